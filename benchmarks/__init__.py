@@ -1,0 +1,1 @@
+"""Speed, size and memory, each as ratios within one run. Run one as `python -m benchmarks.NAME`."""

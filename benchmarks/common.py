@@ -1,0 +1,64 @@
+"""What the benchmarks share: arguments, a corpus, timing and the table of results."""
+
+import argparse
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from shardio.write.pool import cores
+from tools.make_corpus import make_corpus
+
+
+def arguments(description: str | None, examples: int = 1_000_000) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("corpus", nargs="?", type=Path, help="JSONL with token, token_idx, tag and tag_idx")
+    parser.add_argument("--examples", type=int, default=examples, help="of the synthetic corpus, if none is given")
+    parser.add_argument("--repeats", type=int, default=5)
+    return parser
+
+
+@contextmanager
+def workspace(args: argparse.Namespace) -> Iterator[tuple[Path, Path]]:
+    """A scratch folder, and the corpus."""
+    print(f"{platform.machine()}, {cores()} cores, Python {platform.python_version()}")
+    with tempfile.TemporaryDirectory(prefix="shardio-benchmark-") as name:
+        corpus = args.corpus or Path(name, "corpus.jsonl")
+        if not args.corpus:
+            make_corpus(corpus, args.examples)
+        yield Path(name), corpus
+
+
+def write(corpus: Path, out: Path, *options: str) -> Path:
+    command = [sys.executable, "-m", "shardio", "write", str(corpus), str(out), *options]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return out
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def medians(paths: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+    """Time the paths in turn, so that a slow minute on the machine falls on all alike."""
+    times: dict[str, list[float]] = {name: [] for name in paths}
+    for _ in range(repeats):
+        for name, work in paths.items():
+            times[name].append(seconds(work))
+    for name, taken in times.items():
+        print(f"{name:<48} {statistics.median(taken):9.3f} s  ({min(taken):.3f} to {max(taken):.3f})", flush=True)
+    return {name: statistics.median(taken) for name, taken in times.items()}
+
+
+def verdict(what: str, value: float, *, least: float | None = None, most: float | None = None) -> bool:
+    met = (least is None or value >= least) and (most is None or value <= most)
+    target = f"at least {least:g}" if least is not None else f"at most {most:g}"
+    print(f"{what:<64} {value:8.3f}  {target:<14} {'met' if met else 'MISSED'}")
+    return met

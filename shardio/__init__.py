@@ -1,0 +1,55 @@
+"""Compressed shards and a fast, exact PyTorch loader for token/tag sequences."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from shardio.errors import CorruptError, InputError, ShardError, ShardWarning, StorageError, UsageError
+
+if TYPE_CHECKING:
+    from shardio.format.vocab import Vocab
+    from shardio.read.reader import ShardReader
+    from shardio.torch.batch import Batch
+    from shardio.torch.collate import Collate
+    from shardio.torch.dataset import ShardDataset
+    from shardio.torch.loader import Loader
+    from shardio.write.writer import ShardWriter
+
+__version__ = "0.1.0"
+__all__ = [
+    "Batch",
+    "Collate",
+    "CorruptError",
+    "InputError",
+    "Loader",
+    "ShardDataset",
+    "ShardError",
+    "ShardReader",
+    "ShardWarning",
+    "ShardWriter",
+    "StorageError",
+    "UsageError",
+    "Vocab",
+]
+
+# Loaded on first use, so that reading, writing and the command line never wait for torch.
+_HOMES = {
+    "Batch": "torch.batch",
+    "Collate": "torch.collate",
+    "Loader": "torch.loader",
+    "ShardDataset": "torch.dataset",
+    "ShardReader": "read.reader",
+    "ShardWriter": "write.writer",
+    "Vocab": "format.vocab",
+}
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:  # type checkers would take any misspelt name as valid
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'shardio' has no attribute {name!r}")
+        return getattr(import_module(f"shardio.{_HOMES[name]}"), name)

@@ -1,0 +1,58 @@
+"""Progress and notices of a write, on stderr."""
+
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from shardio.cli.report import printable
+from shardio.sources.base import Place
+from shardio.write.convert import Observer
+
+MOST_NOTICES = 1000
+
+
+class WriteProgress(Observer):
+    """Draws only on a terminal, and only when told: a drawing thread would not be safe to fork workers from."""
+
+    def __init__(self, total_bytes: int | None) -> None:
+        self.examples = self.skips = self._combined = 0
+        self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+        self._bar = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(),
+            TaskProgressColumn(),
+            TextColumn("{task.fields[examples]:,} examples"),
+            TimeRemainingColumn(),
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            disable=not self._console.is_terminal,
+        )
+        self._parsing = self._bar.add_task("Reading", total=total_bytes, examples=0)
+        self._writing: TaskID | None = None
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def parsed(self, size: int, examples: int) -> None:
+        self.examples += examples
+        self._bar.update(self._parsing, advance=size, examples=self.examples, refresh=True)
+
+    def skipped(self, place: Place, reason: str) -> None:
+        self.skips += 1
+        if self.skips <= MOST_NOTICES:
+            self._console.print(printable(f"skipped {place}: {reason}"), soft_wrap=True)
+
+    def combined(self, examples: int) -> None:
+        if self._writing is None:
+            self._writing = self._bar.add_task("Writing", total=self.examples or None, examples=0)
+        self._combined += examples
+        self._bar.update(self._writing, advance=examples, examples=self._combined, refresh=True)

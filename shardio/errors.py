@@ -1,0 +1,48 @@
+"""Every error and warning that shardio raises, and the argument checks that they share."""
+
+import numbers
+from collections.abc import Iterable
+
+
+class ShardError(Exception):
+    """The base of all shardio errors."""
+
+
+class CorruptError(ShardError):
+    """Stored bytes are not the ones that were written."""
+
+
+class InputError(ShardError):
+    """The data given to shardio is malformed or inconsistent."""
+
+
+class StorageError(ShardError):
+    """A file could not be found, read or written."""
+
+
+class UsageError(ShardError, ValueError):
+    """An argument is wrong, or does not fit the dataset."""
+
+
+class ShardWarning(UserWarning):
+    """Something allowed that is probably a mistake."""
+
+
+def whole_number(name: str, value: object, least: int | None = 1) -> int:
+    """Return an argument as an int, or refuse it."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or (least is not None and int(value) < least):
+        floor = "" if least is None else f" of at least {least}"
+        raise UsageError(f"{name} must be a whole number{floor}, not {value!r}")
+    return int(value)
+
+
+def name_list(names: str | Iterable[str]) -> list[str]:
+    """Take one name as a list of one, not as its letters."""
+    return [names] if isinstance(names, str) else list(names)
+
+
+def listing(items: Iterable[object], most: int = 12) -> str:
+    """Show a few items in a message."""
+    shown = [repr(item) for item in items]
+    more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
+    return (", ".join(shown[:most]) or "none") + more

@@ -1,0 +1,1 @@
+"""What the stored bytes mean. docs/format.md is the specification."""

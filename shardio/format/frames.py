@@ -1,0 +1,100 @@
+"""The unit of storage: one msgpack value in one zstd frame, under a checksum that is kept elsewhere."""
+
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+import zstandard
+
+from shardio.errors import CorruptError, InputError
+from shardio.format.chunk import Array
+
+MAX_FRAME = 1 << 30  # bytes, decompressed
+_LEVEL = 3
+_INTS = [
+    (name, int(np.iinfo(name).min), int(np.iinfo(name).max)) for name in ("u1", "i1", "u2", "i2", "u4", "i4", "i8")
+]
+_DTYPES = {name: np.dtype("<" + name) for name in ("b1", "u1", "i1", "u2", "i2", "u4", "i4", "i8", "f4", "f8")}
+
+
+class _Codecs(threading.local):
+    """zstd contexts are costly to make and not safe to share between threads."""
+
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(level=_LEVEL)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_codecs = _Codecs()
+
+
+class Frame(NamedTuple):
+    """Compressed bytes, with the size and the CRC-32 that their reader expects."""
+
+    data: bytes
+    raw: int
+    crc: int
+
+
+NO_FRAME = Frame(b"", 0, 0)
+
+
+def pack(value: Any) -> Frame:
+    raw = msgpack.packb(value)
+    if len(raw) > MAX_FRAME:
+        raise InputError(f"one column of one block takes {len(raw):,} bytes; the limit is {MAX_FRAME:,}")
+    data = _codecs.compressor.compress(raw)
+    return Frame(data, len(raw), zlib.crc32(data))
+
+
+def check(frame: Frame) -> None:
+    if zlib.crc32(frame.data) != frame.crc:
+        raise ValueError("the checksum does not match")
+
+
+def unpack(frame: Frame) -> Any:
+    """Check and decode a frame. Call it under `decoding`."""
+    check(frame)
+    # zstd allocates whatever a frame declares, so look before it does.
+    if frame.raw > MAX_FRAME or zstandard.frame_content_size(frame.data) != frame.raw:
+        raise ValueError(f"a frame declares a size that is not the index's, or is over {MAX_FRAME:,} bytes")
+    return msgpack.unpackb(_codecs.decompressor.decompress(frame.data))
+
+
+@contextmanager
+def decoding(place: str) -> Iterator[None]:
+    """Report bytes that do not decode as damage to the file at `place`."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, zstandard.ZstdError) as error:
+        raise CorruptError(f"{place} is damaged: {error}") from error
+
+
+def pack_array(array: Array) -> list[Any]:
+    """[type, bytes], in the narrowest little-endian type that loses nothing."""
+    if array.dtype.kind == "b":
+        name = "b1"
+    elif array.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            name = "f4" if np.array_equal(array.astype("f4"), array, equal_nan=True) else "f8"
+    else:
+        low, high = (int(array.min()), int(array.max())) if array.size else (0, 0)
+        name = next(name for name, least, most in _INTS if least <= low and high <= most)
+    return [name, array.astype(_DTYPES[name], copy=False).tobytes()]
+
+
+def unpack_array(value: Any) -> Array:
+    name, data = value
+    return np.frombuffer(data, _DTYPES[name])
+
+
+def unpack_counts(value: Any) -> Array:
+    """Sizes or counts, widened so that sums cannot wrap."""
+    array = unpack_array(value)
+    if array.dtype.kind not in "ui" or (array.dtype.kind == "i" and array.min(initial=0) < 0):
+        raise ValueError("a count is negative or not whole")
+    return array.astype(np.int64)

@@ -1,0 +1,115 @@
+"""From a column of Python values to a typed chunk, with no Python step for each item."""
+
+import struct
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import reduce
+from itertools import count, islice
+from operator import iadd, itemgetter
+from types import NoneType
+from typing import Any
+
+import numpy as np
+
+from shardio.format.chunk import ABSENT, IS_ABSENT, IS_NULL, Absent, Array, Chunk, objects
+from shardio.format.schema import CODES, EMPTY, JSON, NULL, STRINGS, Type
+
+
+class Coder:
+    """Numbers strings in the order in which they are first seen."""
+
+    def __init__(self) -> None:
+        self.codes: defaultdict[str, int] = defaultdict(count().__next__)
+
+    def encode(self, items: Sequence[Any]) -> Array | None:
+        """The items' codes, or None unless all are strings that UTF-8 can hold."""
+        codes, known = self.codes, len(self.codes)
+        try:
+            found = itemgetter(*items)(codes) if len(items) > 1 else [codes[item] for item in items]
+            "".join(islice(reversed(codes), len(codes) - known)).encode()  # only new items need the check
+        except (TypeError, UnicodeEncodeError):
+            while len(codes) > known:
+                codes.popitem()
+            codes.default_factory = count(known).__next__
+            return None
+        return _array("i", found)
+
+    def words(self) -> Array:
+        return objects(list(self.codes))
+
+
+def infer(values: Sequence[Any], coder: Coder | None = None) -> Chunk:
+    """Store rows under the narrowest type that gives them back exactly. Strings are coded if there is a coder."""
+    kinds = set(map(type, values))
+    missing = None
+    if NoneType in kinds or Absent in kinds:
+        missing = np.array([IS_NULL if v is None else IS_ABSENT * (v is ABSENT) for v in values], np.uint8)
+        kinds -= {NoneType, Absent}
+        if not kinds:
+            return Chunk.blank(NULL, len(values), missing)
+        blank: Any = [] if kinds <= {list, tuple} else False if kinds == {bool} else 0.0 if kinds == {float} else 0
+        values = [blank if v is None or v is ABSENT else v for v in values]
+    chunk = _lists(values, coder) if kinds <= {list, tuple} else _numbers(values, kinds)
+    if chunk is None:
+        chunk = Chunk(JSON, objects(values))
+    chunk.missing = missing
+    return chunk
+
+
+def _lists(rows: Sequence[Any], coder: Coder | None) -> Chunk | None:
+    items = _flatten(rows)
+    if not items:
+        return Chunk.blank(EMPTY, len(rows), None)
+    chunk = _strings(items, coder) if isinstance(items[0], str) else _numbers_or_vectors(items)
+    if chunk is not None:
+        chunk.lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    return chunk
+
+
+def _strings(items: list[Any], coder: Coder | None) -> Chunk | None:
+    if coder is None:
+        return Chunk(STRINGS, objects(items)) if all(issubclass(k, str) for k in set(map(type, items))) else None
+    codes = coder.encode(items)
+    return None if codes is None else Chunk(CODES, codes)
+
+
+def _numbers_or_vectors(items: list[Any]) -> Chunk | None:
+    kinds, width = set(map(type, items)), 0
+    if kinds <= {list, tuple}:
+        width, *others = set(map(len, items))
+        if others or not width:
+            return None
+        items = _flatten(items)
+        kinds = set(map(type, items))
+    chunk = _numbers(items, kinds)
+    if chunk is not None:
+        chunk.type = Type(chunk.type.item, True, width)
+        if width:
+            chunk.values = chunk.values.reshape(-1, width)
+            chunk.was_int = None if chunk.was_int is None else chunk.was_int.reshape(-1, width)
+    return chunk
+
+
+def _numbers(items: Sequence[Any], kinds: set[type]) -> Chunk | None:
+    if kinds == {int}:
+        try:
+            return Chunk(Type("int"), _array("q", items))
+        except struct.error:  # beyond int64
+            return None
+    if kinds == {float}:
+        return Chunk(Type("float"), _array("d", items))
+    if kinds == {bool}:
+        return Chunk(Type("bool"), _array("?", items))
+    if kinds == {int, float}:
+        was_int = np.fromiter(map(int.__instancecheck__, items), bool, len(items))
+        if max(map(abs, objects(items)[was_int])) <= 2**53:
+            return Chunk(Type("float"), _array("d", items), was_int=was_int)
+    return None
+
+
+def _flatten(rows: Sequence[Any]) -> list[Any]:
+    return reduce(iadd, rows, [])
+
+
+def _array(code: str, items: Sequence[Any]) -> Array:
+    return np.frombuffer(struct.pack(f"{len(items)}{code}", *items), code)  # twice as fast as np.array

@@ -1,0 +1,128 @@
+"""manifest.json: the schema, the files and their digests. Publishing it commits a dataset."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import orjson
+
+from shardio.errors import CorruptError, InputError
+from shardio.format.frames import decoding
+from shardio.format.schema import LABEL_PAD, Type
+
+NAME = "manifest.json"
+STAGING = ".shardio-staging"
+VERSION = 1
+DATA_FILE = r"\d{5,}-[0-9a-f]{16}\.(?:shard|dict|index)"
+_HEAD = b'{\n  "checksum": "%s",'
+_HEAD_SIZE = len(_HEAD % bytes(64))
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    bytes: int
+    sha256: str
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(DATA_FILE, self.name):  # a manifest must not lead out of its folder
+            raise ValueError(f"{self.name!r} is not the name of a data file")
+
+
+@dataclass(frozen=True)
+class ShardFile(File):
+    examples: int
+    blocks: int
+
+
+@dataclass(frozen=True)
+class FrameFile(File):
+    """A file that ends with a frame that is read whole: the block table, or a dictionary."""
+
+    offset: int
+    raw: int
+    crc: int
+
+
+@dataclass(frozen=True)
+class Column:
+    """`kind` is labels, words, numbers or other. An `optional` column is null or absent in some record."""
+
+    name: str
+    type: Type
+    kind: str
+    pad: int = 0
+    optional: bool = False
+    vocab_size: int = 0
+    dictionary: FrameFile | None = None
+
+    @classmethod
+    def of(cls, name: str, type: Type, *, labels: bool, optional: bool) -> "Column":
+        if type.is_object:
+            return cls(name, type, "other", optional=optional)
+        if labels and type.item in ("int", "code", "none") and not type.width:
+            return cls(name, type, "labels", LABEL_PAD, optional)
+        return cls(name, type, "words" if type.item == "code" else "numbers", optional=optional)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    examples: int
+    columns: tuple[Column, ...]
+    shards: tuple[ShardFile, ...]
+    index: FrameFile
+
+    def files(self) -> Iterator[File]:
+        yield self.index
+        yield from (column.dictionary for column in self.columns if column.dictionary)
+        yield from self.shards
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies the dataset's content."""
+        return hashlib.sha256(self.encode()).hexdigest()[:16]
+
+    def encode(self) -> bytes:
+        value = {"format": "shardio", "version": VERSION, **asdict(self)}
+        value["columns"] = [{**asdict(column), "type": str(column.type)} for column in self.columns]
+        body = orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)[1:]
+        return _head(body) + body
+
+    @classmethod
+    def decode(cls, data: bytes, place: str) -> "Manifest":
+        if not is_ours(data):
+            raise (InputError if data else CorruptError)(f"{place} is not a shardio manifest, or is damaged")
+        with decoding(place):
+            value = orjson.loads(data)
+            if value["version"] != VERSION:
+                raise InputError(
+                    f"{place} has format version {value['version']!r}, and this shardio reads version {VERSION}: "
+                    "upgrade shardio"
+                )
+            if data[:_HEAD_SIZE] != _head(data[_HEAD_SIZE:]):
+                raise ValueError("the checksum does not match")
+            columns = tuple(map(_column, value["columns"]))
+            shards = tuple(ShardFile(**shard) for shard in value["shards"])
+            return cls(value["examples"], columns, shards, FrameFile(**value["index"]))
+
+
+def is_ours(data: bytes) -> bool:
+    """Whether a manifest.json, whole or damaged, was written by shardio. Other tools use the name too."""
+    head = _HEAD.partition(b"%")[0]
+    return bool(data) and (data.startswith(head) or head.startswith(data) or b'"format": "shardio"' in data)
+
+
+def file_name(number: int, sha256: str, suffix: str) -> str:
+    return f"{number:05}-{sha256[:16]}.{suffix}"
+
+
+def _head(body: bytes) -> bytes:
+    return _HEAD % hashlib.sha256(body).hexdigest().encode()
+
+
+def _column(value: dict[str, Any]) -> Column:
+    dictionary = value["dictionary"] and FrameFile(**value["dictionary"])
+    return Column(**{**value, "type": Type.parse(value["type"]), "dictionary": dictionary})

@@ -1,0 +1,177 @@
+"""Vocabularies: the ids of words and labels."""
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import repeat
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+import orjson
+
+from shardio.errors import InputError, UsageError, listing, whole_number
+from shardio.format import frames
+from shardio.format.chunk import Array, objects
+from shardio.format.frames import Frame
+from shardio.format.schema import LABEL_PAD
+from shardio.storage.local import PathLike, reporting
+
+PAD, UNKNOWN = "<pad>", "<unk>"
+UNKNOWN_ID = 1
+_FILE_FORMAT = "shardio-vocab"
+
+
+class Vocab:
+    """An immutable list of strings, whose positions are their ids.
+
+    With `kind="words"`, id 0 is padding and id 1 is unknown, and the given words follow. A literal `<unk>` is id 1;
+    a literal `<pad>` is an ordinary word. With `kind="labels"` the given labels are 0 to K-1 and padding is -100.
+    """
+
+    def __init__(self, words: Iterable[str], *, kind: str = "words", counts: Iterable[int] | None = None) -> None:
+        if kind not in ("words", "labels"):
+            raise UsageError(f"kind must be 'words' or 'labels', not {kind!r}")
+        if isinstance(words, str | set | frozenset):
+            raise UsageError(f"a Vocab needs its words in order, as a list, not a {type(words).__name__}")
+        given = list(words)
+        numbers = [0] * len(given) if counts is None else list(map(int, counts))
+        if not all(issubclass(found, str) for found in set(map(type, given))):
+            raise UsageError(f"a Vocab holds strings, not {listing(w for w in given if not isinstance(w, str))}")
+        if len(numbers) != len(given):
+            raise UsageError(f"a Vocab got {len(given)} words and {len(numbers)} counts")
+        if len(set(given)) < len(given):
+            raise UsageError(
+                f"a Vocab got these more than once: {listing(w for w, n in Counter(given).items() if n > 1)}"
+            )
+        if kind == "words":
+            unknown = 0
+            if UNKNOWN in given:
+                unknown = numbers.pop(given.index(UNKNOWN))
+                given.remove(UNKNOWN)
+            given, numbers = [PAD, UNKNOWN, *given], [0, unknown, *numbers]
+        self.kind = kind
+        self.words = tuple(given)
+        self.counts = tuple(numbers)
+
+    @property
+    def pad(self) -> int:
+        return 0 if self.kind == "words" else LABEL_PAD
+
+    @property
+    def first(self) -> int:
+        """The first id that a string can have."""
+        return UNKNOWN_ID if self.kind == "words" else 0
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return dict(zip(self.words[self.first :], range(self.first, len(self)), strict=True))
+
+    @cached_property
+    def array(self) -> Array:
+        """The words as a numpy array, for lookups in bulk."""
+        return objects(self.words)
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    def __iter__(self) -> Any:
+        return iter(self.words)
+
+    def __contains__(self, word: object) -> bool:
+        return word in self._ids
+
+    def __getitem__(self, word: str) -> int:
+        return self.encode(word)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Vocab) and (self.kind, self.words) == (other.kind, other.words)
+
+    def __hash__(self) -> int:
+        return hash((self.kind, self.words))
+
+    def __repr__(self) -> str:
+        return f"<Vocab of {len(self):,} {self.kind}: {listing(self.words[:5])}{', ...' * (len(self) > 5)}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"kind": self.kind, "words": self.words, "counts": self.counts}
+
+    def lookup(self, words: Iterable[str]) -> Array:
+        """Ids as an array. An unseen word is 1; an unseen label is -100."""
+        return np.fromiter(
+            map(self._ids.get, words, repeat(UNKNOWN_ID if self.kind == "words" else self.pad)), np.int64
+        )
+
+    @overload
+    def encode(self, words: str) -> int: ...  # type: ignore[overload-overlap]
+    @overload
+    def encode(self, words: Iterable[str]) -> list[int]: ...
+    def encode(self, words: str | Iterable[str]) -> int | list[int]:
+        """The id of one string, or the ids of several. An unseen word is 1; an unseen label raises."""
+        if isinstance(words, str):
+            return self.encode([words])[0]
+        words = list(words)
+        if not all(issubclass(found, str) for found in set(map(type, words))):
+            raise UsageError(f"encode takes strings, not {listing((w for w in words if not isinstance(w, str)), 3)}")
+        ids: list[int] = self.lookup(words).tolist()
+        if LABEL_PAD in ids:
+            unseen = dict.fromkeys(word for word in words if word not in self)
+            raise InputError(f"unknown labels: {listing(unseen)}; the known ones are {listing(self.words)}")
+        return ids
+
+    def decode(self, ids: Any) -> Any:
+        """The strings for an id, or for a list, array or tensor of ids of any depth. Padding becomes `<pad>`."""
+        if hasattr(ids, "tolist"):
+            ids = ids.tolist()
+        if isinstance(ids, Iterable) and not isinstance(ids, str):
+            return [self.decode(item) for item in ids]
+        if ids == self.pad:
+            return PAD
+        if not isinstance(ids, int) or not 0 <= ids < len(self):
+            raise UsageError(f"{ids!r} is not an id of this vocabulary, which has {len(self):,} {self.kind}")
+        return self.words[ids]
+
+    def trim(self, *, min_count: int = 0, max_size: int | None = None) -> "Vocab":
+        """Keep the words seen at least `min_count` times, up to a `len()` of `max_size`. Labels are never trimmed."""
+        min_count = whole_number("min_count", min_count, 0)
+        room = len(self) if max_size is None else whole_number("max_size", max_size, 2) - 2
+        if self.kind == "labels":
+            return self
+        if min_count and len(self) > 2 and not any(self.counts):
+            raise UsageError("min_count needs counts, and this vocabulary was made without them")
+        kept = [index for index in range(2, len(self)) if self.counts[index] >= min_count][:room]
+        counts = [self.counts[index] for index in kept]
+        return Vocab([UNKNOWN, *self.array[kept]], counts=[sum(self.counts) - sum(counts), *counts])
+
+    def save(self, path: PathLike) -> None:
+        """Write the vocabulary as JSON."""
+        value = {"format": _FILE_FORMAT, "version": 1, **self.__getstate__()}
+        with reporting("write", str(path)):
+            Path(path).write_bytes(orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE))
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Vocab":
+        """Read a file that `save` wrote."""
+        with reporting("read", str(path)):
+            data = Path(path).read_bytes()
+        try:
+            value = orjson.loads(data)
+            if (value["format"], value["version"]) != (_FILE_FORMAT, 1):
+                raise ValueError("another format or version")
+            return cls._restore(value["kind"], value["words"], value["counts"])
+        except (ValueError, TypeError, LookupError) as error:
+            raise InputError(f"{path} is not a file that Vocab.save wrote; Vocab(words) takes a word list") from error
+
+    @classmethod
+    def _restore(cls, kind: str, words: list[str], counts: list[int]) -> "Vocab":
+        first = UNKNOWN_ID if kind == "words" else 0
+        return cls(words[first:], kind=kind, counts=counts[first:])
+
+
+def encode_dictionary(vocab: Vocab) -> Frame:
+    return frames.pack({"words": vocab.words, "counts": frames.pack_array(np.array(vocab.counts, np.int64))})
+
+
+def decode_dictionary(frame: Frame, kind: str) -> Vocab:
+    value = frames.unpack(frame)
+    return Vocab._restore(kind, value["words"], frames.unpack_counts(value["counts"]).tolist())

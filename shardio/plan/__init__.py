@@ -1,0 +1,1 @@
+"""Lengths in, batches out. Nothing here does I/O."""

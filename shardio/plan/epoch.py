@@ -1,0 +1,122 @@
+"""One epoch: the batches that one worker of one rank delivers, and when."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import count
+from math import gcd
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from shardio.format.chunk import Array, ranges
+from shardio.plan.deal import Deal, Piece, first_deal, in_runs, remainder
+from shardio.plan.layout import Layout, Windows
+from shardio.plan.tail import Tail, pooled_share, split_tail
+from shardio.plan.window import arrange, longest_first
+
+T = TypeVar("T")
+
+
+class Job(NamedTuple):
+    """Batches of one window, as (start, stop) pieces, and the turns at which their reader delivers them."""
+
+    window: int
+    pieces: Array
+    turns: Sequence[int]
+    filler: bool = False
+
+
+class Selection(NamedTuple):
+    """A job's examples in order of delivery: `rows` of the `blocks` laid end to end, in batches of `sizes`."""
+
+    blocks: Array
+    rows: Array
+    lengths: Array
+    sizes: Array
+    filler: bool
+
+
+class Epoch:
+    """A pure function of its arguments. `history` holds the (ranks, steps) that already ran on other ranks."""
+
+    def __init__(self, layout: Layout, number: int, world: int, history: Sequence[tuple[int, int]] = ()) -> None:
+        self.layout, self.number, self.world = layout, number, world
+        self._windows = Windows(layout, number)
+        options = layout.options
+        self._deal = first_deal(layout, number)
+        worlds = [ranks for ranks, _ in history] + [world]
+        for stage, (ranks, steps) in enumerate(history):
+            done = steps * ranks
+            if steps >= self._steps(ranks):
+                rest = remainder(self._deal, self._deal.total, [])
+            else:
+                rest = remainder(self._deal, done, [piece for piece in self._tail(ranks).splits if piece.slot < done])
+            key = ("steps", options.seed, number, stage) if options.shuffle else None
+            self._deal = rest if options.lanes else in_runs(rest, worlds[stage + 1], key)
+        self.steps = self._steps(world)
+
+    def jobs(self, rank: int, start: int = 0, every: int = 1, *, pooled: bool = False) -> Iterator[Job]:
+        """The jobs for steps `start`, `start + every` and so on, which are turns 0, 1 and so on.
+
+        With `pooled` the last step is an even share of its examples, and may take several turns.
+        """
+        deal, world = self._deal, self.world
+        pooled = pooled and world > 1 and not self.layout.options.drop_last
+        tail = Tail() if pooled else self._tail(world)
+        origin, hop, last_step = start * world + rank, every * world, (self.steps - 1) * world
+        yield from _strand_jobs(deal, origin, hop, last_step if pooled else last_step + world, tail.stops)
+
+        turn, missed = divmod(last_step + rank - origin, hop)
+        if missed or turn < 0:
+            return
+        ends: list[tuple[Piece, bool]] = []
+        if pooled:
+            ends = pooled_share(deal.between(last_step, deal.total), rank, world)
+        elif (extra := last_step + rank - deal.total) >= 0:
+            ends = [([*tail.splits, *tail.fillers][extra], extra >= len(tail.splits))]
+        for offset, (piece, filler) in enumerate(ends):
+            yield Job(piece.window, np.array([piece[2:]]), [turn + offset], filler)
+
+    def select(self, job: Job) -> Selection:
+        """Find a job's examples. Needs the lengths of its window, and nothing else."""
+        options = self.layout.options
+        blocks, rows, lengths = self._windows[job.window]
+        sizes = job.pieces[:, 1] - job.pieces[:, 0]
+        picked = arrange(lengths, options, job.window, self.number)[ranges(job.pieces[:, 0], sizes)]
+        if options.sorts_rows:
+            picked = picked[longest_first(lengths[picked], sizes)]
+        return Selection(blocks, rows[picked], lengths[picked], sizes, job.filler)
+
+    def _steps(self, world: int) -> int:
+        return self.layout.options.steps(self._deal.total, world)
+
+    def _tail(self, world: int) -> Tail:
+        if self.layout.options.drop_last:
+            return Tail()
+        return split_tail(self._deal, world, can_split=self.layout.batches < self.layout.examples)
+
+
+def _strand_jobs(deal: Deal, origin: int, hop: int, end: int, stops: dict[int, int]) -> Iterator[Job]:
+    """The pieces in slots `origin`, `origin + hop` and so on before `end`, strand by strand as they begin."""
+    meets = ((origin - deal.first) % gcd(deal.stride, hop) == 0) & (deal.before(origin) < deal.count)
+    strands = np.flatnonzero(meets)
+    split = np.array(list(stops), np.int64)
+    for strand in strands[np.argsort(deal.first[strands])].tolist():
+        slots = deal.slots(strand)
+        mine = (slots >= origin) & (slots < end) & ((slots - origin) % hop == 0)
+        if mine.any():
+            slots, pieces = slots[mine], deal.pieces(strand)[mine]
+            for index in np.flatnonzero(np.isin(slots, split)).tolist():
+                pieces[index, 1] = stops[int(slots[index])]
+            yield Job(int(deal.window[strand]), pieces, ((slots - origin) // hop).tolist())
+
+
+def in_turn(jobs: Iterable[Job], run: Callable[[Job], Iterator[T]]) -> Iterator[T]:
+    """Interleave the items of lazy iterators, one for each job. Each is dropped, with its window, after its last."""
+    jobs = iter(jobs)
+    due: dict[int, Iterator[T]] = {}
+    for turn in count():
+        while turn not in due:
+            if (job := next(jobs, None)) is None:
+                return
+            due.update(dict.fromkeys(job.turns, run(job)))
+        yield next(due.pop(turn))

@@ -1,0 +1,131 @@
+"""What all epochs share: how many lanes, rounds and windows there are, and how each window is cut into batches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from shardio.format.chunk import Array, ranges
+from shardio.plan.noise import Key, noise, permutation
+from shardio.plan.options import Options
+from shardio.plan.window import cut_budget, halve_until
+
+_WINDOW_EXAMPLES, _WINDOW_TOKENS, _WINDOW_BATCHES = 1 << 16, 2_000_000, 512
+_WINDOW_BYTES, _RANK_BYTES = 32 << 20, 64 << 20  # decoded: in one window, and in all the lanes of one rank
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """All that the planner knows of the data."""
+
+    sizes: Array  # examples in each block
+    lengths: Callable[[Array], Array]  # of the examples in some blocks, end to end
+    tokens: int
+    bytes: int  # decoded, of the columns that will be read
+
+
+class Window(NamedTuple):
+    """Examples that are shuffled together: `rows` of the `blocks` laid end to end."""
+
+    blocks: Array
+    rows: Array
+    lengths: Array
+
+
+class Layout:
+    """An epoch is `rounds` of `lanes` windows. Window `round * lanes + lane` holds `sizes[round, lane]` examples."""
+
+    def __init__(self, corpus: Corpus, options: Options, world: int) -> None:
+        self.corpus, self.options, self.world = corpus, options, world
+        self.examples = examples = int(corpus.sizes.sum())
+        unit = 1 if options.max_tokens else options.run
+        whole, rest = divmod(examples, unit)
+        units = whole + (rest > 0 and not options.drop_last)
+        window = self._window_size()
+        self.lanes = lanes = max(1, min(self._lanes(window), units))
+        rounds = max(1, min(examples // (lanes * window), units // lanes))
+
+        # Lanes are equally long, except that the first few have one unit more in the last round.
+        self.counts = np.diff(np.arange(rounds + 1) * (units // lanes) // rounds)[:, None].repeat(lanes, axis=1)
+        self.counts[-1, : units % lanes] += 1
+        self.sizes = self.counts * unit
+        self.sizes[-1, -1 if options.drop_last else (units - 1) % lanes] += examples - units * unit
+        self._bounds = self._count_budget() if options.max_tokens and examples else []
+        if self._bounds:
+            self.counts = np.array([len(bounds) - 1 for bounds in self._bounds]).reshape(rounds, lanes)
+        self.batches = int(self.counts.sum())
+
+    def bounds(self, window: int) -> Array:
+        """Where each batch begins in the arranged window, and where the last ends."""
+        if self._bounds:
+            return self._bounds[window].astype(np.int64)
+        bounds: Array = np.minimum(np.arange(self.counts.flat[window] + 1) * self.options.run, self.sizes.flat[window])
+        return bounds
+
+    def _window_size(self) -> int:
+        options, examples = self.options, max(self.examples, 1)
+        mean = max(self.corpus.tokens / examples, 1)
+        batch = max(1, int(options.max_tokens / mean)) if options.max_tokens else options.run
+        # Padding falls with the batches in a window, and memory grows with its bytes.
+        wanted = min(_WINDOW_EXAMPLES, max(_WINDOW_TOKENS / mean, _WINDOW_BATCHES * batch))
+        return max(batch, options.window or int(min(wanted, _WINDOW_BYTES * examples / max(self.corpus.bytes, 1))))
+
+    def _lanes(self, window: int) -> int:
+        """As many as have a full window each, so that ranks, and then their workers, decode different blocks."""
+        options, world = self.options, self.world
+        if options.lanes:
+            return options.lanes if options.shuffle else 1
+        choices = [lanes for lanes in range(1, world + 1) if world % lanes == 0]
+        if options.shuffle:
+            window_bytes = window * self.corpus.bytes / max(self.examples, 1)
+            choices += [world * each for each in (2, 4, 8) if each * window_bytes <= _RANK_BYTES]
+        return max((lanes for lanes in choices if lanes * window <= self.examples), default=1)
+
+    def _count_budget(self) -> list[Array]:
+        """One pass over the lengths. The windows of a round get equally many batches, to keep ranks in their lanes."""
+        windows, bounds = Windows(self, epoch=0), []
+        for first in range(0, self.sizes.size, self.lanes):
+            cuts = [cut_budget(windows[w].lengths, self.options, w) for w in range(first, first + self.lanes)]
+            most = max(map(len, cuts)) - 1
+            bounds += [halve_until(cut, most).astype(np.uint32) for cut in cuts]
+        return bounds
+
+
+class Windows:
+    """Which examples each window holds in one epoch."""
+
+    def __init__(self, layout: Layout, epoch: int) -> None:
+        options, sizes = layout.options, layout.sizes.ravel()
+        self._corpus, self._sizes, self._limit = layout.corpus, sizes, options.truncate_at
+        self._blocks, order = np.arange(len(layout.corpus.sizes)), np.arange(len(sizes))
+        if options.shuffle:
+            # A budget's batches are counted once, so its windows are the same in every epoch.
+            key = (options.seed, "any" if options.max_tokens else epoch)
+            self._blocks = _stratified(len(self._blocks), len(sizes), ("blocks", *key))
+            order = permutation(len(sizes), ("windows", *key))
+        self._ends = layout.corpus.sizes[self._blocks].cumsum()
+        self._stops = np.empty_like(sizes)
+        self._stops[order] = sizes[order].cumsum()
+
+    def __getitem__(self, window: int) -> Window:
+        stop = self._stops[window]
+        start = stop - self._sizes[window]
+        inside = np.arange(self._ends.searchsorted(start, "right"), self._ends.searchsorted(stop) + 1)
+        inside = inside[np.argsort(self._blocks[inside])]  # read in stored order
+        blocks, ends = self._blocks[inside], self._ends[inside]
+        sizes = self._corpus.sizes[blocks]
+        before, after = np.maximum(start - (ends - sizes), 0), np.maximum(ends - stop, 0)
+        rows = ranges(sizes.cumsum() - sizes + before, sizes - before - after)
+        lengths = self._corpus.lengths(blocks)[rows]
+        return Window(blocks, rows, lengths if self._limit is None else np.minimum(lengths, self._limit))
+
+
+def _stratified(blocks: int, windows: int, key: Key) -> Array:
+    """Shuffle blocks so that every window gets one from each stretch of the file, however that was sorted."""
+    columns = max(1, min(windows, blocks))
+    rows = -(-blocks // columns)
+    grid = np.argsort(noise(np.arange(rows * columns), key).reshape(rows, columns), axis=1)
+    grid += np.arange(rows)[:, None] * columns
+    order: Array = grid[permutation(rows, ("rows", *key))].T.ravel()
+    return order[order < blocks]

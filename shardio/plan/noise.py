@@ -1,0 +1,33 @@
+"""Random numbers as a pure function of a key and a position.
+
+numpy's Generator may change its streams between versions, and a saved position must always mean the same examples.
+"""
+
+import hashlib
+
+import numpy as np
+
+from shardio.format.chunk import Array
+
+Key = tuple[int | str, ...]
+
+
+def digest(key: Key) -> int:
+    """128 bits that depend on every part of the key."""
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=16).digest(), "little")
+
+
+def noise(positions: Array, key: Key) -> Array:
+    """SplitMix64. It is one to one, so different positions never tie."""
+    state: Array = positions.astype(np.uint64)
+    state *= np.uint64(0x9E3779B97F4A7C15)
+    state += np.uint64(digest(key) % 2**64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        state ^= state >> np.uint64(shift)
+        state *= np.uint64(factor)
+    state ^= state >> np.uint64(31)
+    return state
+
+
+def permutation(count: int, key: Key) -> Array:
+    return np.argsort(noise(np.arange(count), key))

@@ -1,0 +1,1 @@
+"""From stored frames to records and padded arrays, without torch."""

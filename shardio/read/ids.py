@@ -1,0 +1,85 @@
+"""From a dataset's own codes to the ids of the vocabulary in use."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from shardio.errors import InputError, ShardError, ShardWarning, UsageError, listing
+from shardio.format.chunk import Array
+from shardio.format.manifest import Column
+from shardio.format.vocab import Vocab
+from shardio.read.store import Store, Vocabs
+
+# For each column name: the first dataset that this process opened with it, and that dataset's vocabularies.
+_first_opened: dict[str, tuple[Store, Vocabs, bool]] = {}
+_compared: set[tuple[str, str, str]] = set()
+
+
+def check_vocabs(vocab: Mapping[str, Vocab] | None) -> Mapping[str, Vocab]:
+    if isinstance(vocab, Vocabs):  # looking at the values would load them all
+        return vocab
+    if vocab is not None and not (isinstance(vocab, Mapping) and all(isinstance(v, Vocab) for v in vocab.values())):
+        raise UsageError("vocab must map column names to Vocab objects, as another dataset's .vocab does")
+    return vocab or {}
+
+
+def given_vocabs(store: Store, columns: Iterable[Column], vocab: Mapping[str, Vocab] | None) -> dict[str, Vocab]:
+    """Those of the user's vocabularies that apply to these columns."""
+    vocab = check_vocabs(vocab)
+    if vocab and not any(name in store.columns for name in vocab):
+        raise UsageError(f"vocab is for {listing(vocab)}, but {store.folder.label} has {listing(store.columns, 40)}")
+    given = {}
+    for column in columns:
+        if column.name in vocab:
+            if not (column.type.is_text or column.kind == "labels" or column.type.item == "none"):
+                raise UsageError(f"vocab is given for {column.name!r}, which holds {column.type.describe()}")
+            given[column.name] = vocab[column.name]
+    return given
+
+
+def translation(store: Store, column: Column, vocab: Vocab, ignore_unseen: bool) -> Array | None:
+    """The id of each of a column's codes. None where there is nothing to translate."""
+    if not column.dictionary:
+        return None
+    own = store.vocab(column.name)
+    if column.type.item != "code":
+        if own.words != vocab.words[: len(own)]:
+            raise InputError(f"{store.folder.label} names the int labels of {column.name!r} differently from vocab")
+        return None
+    if own.kind == "labels" and vocab.kind != "labels":
+        raise UsageError(f"{column.name!r} holds labels, so its vocabulary must be Vocab([...], kind='labels')")
+    ids = vocab.lookup(own.words)
+    unseen = own.array[(ids < 0) & (np.array(own.counts) > 0)].tolist()
+    if unseen and not ignore_unseen:
+        raise InputError(
+            f"{store.folder.label}: column {column.name!r} has labels that vocab does not: {listing(unseen)}. "
+            "With unseen_labels='ignore' they become -100, which losses skip"
+        )
+    return ids
+
+
+def warn_of_other_ids(store: Store, vocabs: Vocabs, names: Iterable[str], given: Mapping[str, Vocab]) -> None:
+    """Catch dev data that is read with its own ids and not with those of the training data."""
+    clashes: dict[str, str] = {}
+    for name in names:
+        other, theirs, was_given = _first_opened.setdefault(name, (store, vocabs, name in given))
+        pair = (name, other.manifest.digest, store.manifest.digest)
+        if name in given or pair in _compared or (pair[1] == pair[2] and not was_given):
+            continue
+        _compared.add(pair)
+        try:
+            agree = all(map(str.__eq__, theirs[name], vocabs[name])) and not (
+                was_given and len(theirs[name]) < len(vocabs[name])  # trimmed: these ids run past the model's
+            )
+        except ShardError:  # the other dataset is gone, and its dictionary with it
+            agree = False
+        if not agree:
+            clashes[name] = other.folder.label
+    if clashes:
+        warnings.warn(
+            f"{store.folder.label} and {next(iter(clashes.values()))} give different ids to {listing(clashes)}. "
+            "To use both with one model, open this one with vocab=other.vocab",
+            ShardWarning,
+            stacklevel=4,
+        )

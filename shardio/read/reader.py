@@ -1,0 +1,84 @@
+"""ShardReader: the records as they were written, by position."""
+
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any, SupportsIndex, overload
+
+import numpy as np
+
+from shardio.errors import UsageError
+from shardio.format.chunk import Array, Chunk, fill
+from shardio.read.store import Store, Vocabs
+from shardio.storage.local import Folder, PathLike
+
+Record = dict[str, Any]
+
+
+class PositionError(UsageError, IndexError):
+    """An IndexError too, as a sequence's users expect."""
+
+
+class ShardReader:
+    """Random access to a dataset's records. Needs no torch.
+
+    Reading a record decodes its block, so ask for many positions at once: `reader[[7, 2, 9]]` or `reader[10:20]`.
+    """
+
+    def __init__(self, path: PathLike, *, columns: str | Iterable[str] | None = None) -> None:
+        self._store = Store(Folder(path))
+        self.columns = [column.name for column in self._store.select(columns)]
+        self.vocab = Vocabs(self._store)
+        self._last: tuple[int, dict[str, Chunk]] = (-1, {})
+
+    def __len__(self) -> int:
+        return self._store.manifest.examples
+
+    def __repr__(self) -> str:
+        return f"<ShardReader {self._store.folder.label!r}: {len(self):,} examples>"
+
+    def __iter__(self) -> Iterator[Record]:
+        for block, size in enumerate(self._store.table.examples.tolist()):
+            yield from self._records(block, np.arange(size))
+
+    @overload
+    def __getitem__(self, key: SupportsIndex) -> Record: ...
+    @overload
+    def __getitem__(self, key: slice | Iterable[int]) -> list[Record]: ...
+    def __getitem__(self, key: Any) -> Record | list[Record]:
+        if isinstance(key, slice):
+            return self._gather(np.arange(*key.indices(len(self))))
+        if hasattr(key, "tolist"):
+            key = key.tolist()
+        if isinstance(key, Iterable) and not isinstance(key, str):
+            return self._gather(np.array([self._position(item) for item in key], np.int64))
+        return self._gather(np.array([self._position(key)]))[0]
+
+    def _position(self, key: Any) -> int:
+        if isinstance(key, bool | np.bool_) or not isinstance(key, SupportsIndex):
+            raise UsageError(f"a reader takes a position, a slice or a list of positions, not {key!r}")
+        position = operator.index(key)
+        if not -len(self) <= position < len(self):
+            raise PositionError(f"position {position} is outside {self._store.folder.label}, of {len(self):,} examples")
+        return position % len(self)
+
+    def _gather(self, positions: Array) -> list[Record]:
+        """Visit each block once, in whatever order the positions come."""
+        starts = self._store.table.starts
+        order = np.argsort(positions, kind="stable")
+        blocks, firsts = np.unique(np.searchsorted(starts, positions[order], "right") - 1, return_index=True)
+        found: list[Record] = []
+        for block, inside in zip(blocks.tolist(), np.split(positions[order], firsts)[1:], strict=True):
+            found += self._records(block, inside - starts[block])
+        return [found[index] for index in np.argsort(order).tolist()]
+
+    def _records(self, block: int, rows: Array) -> list[Record]:
+        last, chunks = self._last
+        if last != block:
+            chunks = self._store.read(np.array([block]), self.columns)
+            # Nested values are handed out as they are, so a cached one could come back changed by the caller.
+            if all(chunk.type.item != "json" for chunk in chunks.values()):
+                self._last = block, chunks
+        records: list[Record] = [{} for _ in range(len(rows))]
+        for name, chunk in chunks.items():
+            fill(records, name, chunk.take(rows), self._store.words(name))
+        return records

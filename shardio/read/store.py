@@ -1,0 +1,228 @@
+"""An open dataset: checked access to its index, dictionaries and blocks."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from shardio.errors import CorruptError, StorageError, UsageError, listing, name_list
+from shardio.format import blocks as block_format
+from shardio.format import frames, manifest
+from shardio.format.chunk import Array, Chunk, concat
+from shardio.format.frames import Frame, decoding
+from shardio.format.index import PAGE, Histogram, Table
+from shardio.format.manifest import Column, FrameFile, Manifest
+from shardio.format.schema import pick_length_column
+from shardio.format.vocab import Vocab, decode_dictionary
+from shardio.storage.local import Folder
+
+
+class Store:
+    """One version of a dataset. Opening reads the manifest alone; the rest is loaded when it is needed."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.manifest = _read_manifest(folder)
+        self.columns = {column.name: column for column in self.manifest.columns}
+        self._numbers = {name: number for number, name in enumerate(self.columns)}
+        self._vocabs: dict[str, Vocab] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out what a worker can load for itself."""
+        return {**{key: value for key, value in vars(self).items() if key != "table"}, "_vocabs": {}}
+
+    @cached_property
+    def table(self) -> Table:
+        index = self.manifest.index
+        with decoding(self.folder.place(index.name)):
+            return Table.decode(self._last_frame(index), self.manifest)
+
+    def vocab(self, name: str) -> Vocab:
+        if name not in self._vocabs:
+            column = self.columns[name]
+            assert column.dictionary is not None
+            with decoding(self.folder.place(column.dictionary.name)):
+                vocab = decode_dictionary(self._last_frame(column.dictionary), column.kind)
+                if len(vocab) != column.vocab_size:
+                    raise ValueError("the dictionary and the manifest disagree")
+            self._vocabs[name] = vocab
+        return self._vocabs[name]
+
+    def words(self, name: str) -> Array | None:
+        """What a column's codes stand for, if it has codes."""
+        return self.vocab(name).array if self.columns[name].type.item == "code" else None
+
+    def select(self, names: str | Iterable[str] | None) -> list[Column]:
+        """The columns of these names, in this order, or all of them."""
+        if names is None:
+            return list(self.columns.values())
+        names = name_list(names)
+        if unknown := [name for name in names if name not in self.columns]:
+            raise UsageError(
+                f"{self.folder.label} has no column {listing(unknown)}; it has {listing(self.columns, 40)}"
+            )
+        if len(set(names)) < len(names):
+            raise UsageError(f"a column is named twice in {names}")
+        return [self.columns[name] for name in names]
+
+    def length_column(self, among: Sequence[Column] = (), named: str | None = None) -> str | None:
+        """The column to follow: the named one, else the best of `among`, else the best of all."""
+        if named is None:
+            choices = [pick_length_column(c.name for c in cs if c.type.is_list) for cs in (among, self.select(None))]
+            return choices[0] if choices[0] is not None else choices[1]
+        (column,) = self.select([named])
+        if not column.type.is_list:
+            raise UsageError(f"column {named!r} holds {column.type.describe()}, so it has no lengths to follow")
+        return named
+
+    def histogram(self, name: str | None) -> Histogram:
+        if name is None:
+            return Histogram(np.zeros(1, np.int64), np.array([self.manifest.examples]))
+        return self.table.histograms[name]
+
+    def items(self, name: str | None) -> Array:
+        """How many list items each block holds in a column."""
+        if name is None:
+            return np.zeros_like(self.table.examples)
+        return self.table.items[:, self._numbers[name]].astype(np.int64)
+
+    def frame_number(self, name: str) -> int:
+        return 1 + self._numbers[name]
+
+    def lengths(self, blocks: Array, name: str | None) -> Array:
+        """One column's lengths in these blocks, end to end. Reads the index alone."""
+        if name is None:
+            return np.zeros(self.table.examples[blocks].sum(), np.int64)
+        return np.concatenate([page[name] for page in self.pages(blocks, [name])])
+
+    def pages(self, blocks: Array, names: Iterable[str]) -> list[dict[str, Array]]:
+        """For each block, the lengths of those of these columns that are lists."""
+        names = [name for name in names if self.columns[name].type.is_list]
+        if not names:
+            return [{} for _ in blocks]
+        numbers = [self._numbers[name] for name in names]
+        found = self._frames(self.manifest.index.name, blocks, PAGE)
+        with decoding(self.folder.place(self.manifest.index.name)):
+            return [
+                dict(zip(names, block_format.decode_page(frame, rows, numbers), strict=True))
+                for frame, rows in zip(found, self.table.examples[blocks].tolist(), strict=True)
+            ]
+
+    def read(self, blocks: Array, names: Sequence[str]) -> dict[str, Chunk]:
+        """Decode these columns of these blocks, end to end."""
+        pages = self.pages(blocks, names)
+        return {name: concat(self.chunks(blocks, name, pages)) for name in names}
+
+    def chunks(self, blocks: Array, name: str, pages: Sequence[Mapping[str, Array]]) -> list[Chunk]:
+        """Decode one column of each block."""
+        column = self.columns[name]
+        sizes = self.table.examples[blocks].tolist()
+        chunks: list[Chunk] = []
+        for file, found in self._shard_frames(blocks, name):
+            with decoding(f"{self.folder.place(file)} (column {name!r})"):
+                for frame in found:
+                    at = len(chunks)
+                    chunk = block_format.decode_column(frame, column.type, sizes[at], pages[at].get(name))
+                    if column.type.item == "code" and not _are_codes(chunk.values, column.vocab_size):
+                        raise ValueError("a code is not in the dictionary")
+                    chunks.append(chunk)
+        return chunks
+
+    def copy_frames(self, blocks: Array, name: str) -> list[Frame]:
+        """One column's frames, checked but still compressed."""
+        copies: list[Frame] = []
+        for file, found in self._shard_frames(blocks, name):
+            with decoding(f"{self.folder.place(file)} (column {name!r})"):
+                for frame in found:
+                    frames.check(frame)
+            copies += found
+        return copies
+
+    def _shard_frames(self, blocks: Array, name: str) -> Iterator[tuple[str, list[Frame]]]:
+        done = 0
+        for shard, run in groupby(self.table.shard[blocks].tolist()):
+            file, count = self.manifest.shards[shard].name, len(list(run))
+            yield file, self._frames(file, blocks[done : done + count], self.frame_number(name))
+            done += count
+
+    def _frames(self, file: str, blocks: Array, number: int) -> list[Frame]:
+        table = self.table
+        ranges = zip(table.offsets(blocks, number).tolist(), table.size[blocks, number].tolist(), strict=True)
+        with self.expecting(file):
+            found = self.folder.read_ranges(file, ranges)
+        return list(map(Frame, found, table.raw[blocks, number].tolist(), table.crc[blocks, number].tolist()))
+
+    def _last_frame(self, file: FrameFile) -> Frame:
+        if not 0 <= file.bytes - file.offset <= 2 * frames.MAX_FRAME:
+            raise ValueError("the manifest declares a frame over the size limit")
+        with self.expecting(file.name):
+            (data,) = self.folder.read_ranges(file.name, [(file.offset, file.bytes - file.offset)])
+        return Frame(data, file.raw, file.crc)
+
+    @contextmanager
+    def expecting(self, file: str) -> Iterator[None]:
+        """Explain why a file that the manifest names is gone."""
+        try:
+            yield
+        except StorageError as error:
+            if self.folder.exists(file):
+                raise
+            if self.folder.exists(manifest.NAME) and _read_manifest(self.folder) == self.manifest:
+                raise CorruptError(f"{self.folder.place(file)} is missing") from error
+            raise StorageError(
+                f"{self.folder.label} was replaced or deleted while it was being read ({file} is gone): open it again"
+            ) from error
+
+
+class Vocabs(Mapping[str, Vocab]):
+    """A dataset's vocabularies by column, each loaded on first use. `given` ones stand in for the stored ones."""
+
+    def __init__(self, store: Store, given: Mapping[str, Vocab] | None = None) -> None:
+        self._store = store
+        self._given = dict(given or {})
+        self._names = [name for name, column in store.columns.items() if column.dictionary or name in self._given]
+
+    def __getitem__(self, name: str) -> Vocab:
+        if name not in self._names:
+            raise NoVocabError(f"{self._store.folder.label} has no vocabulary for {name!r}, only for {listing(self)}")
+        return self._given[name] if name in self._given else self._store.vocab(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return f"<vocabularies for {listing(self)}>"
+
+
+class NoVocabError(UsageError, KeyError):
+    """A KeyError too, as a mapping's users expect."""
+
+    __str__ = UsageError.__str__
+
+
+def _are_codes(values: Array, size: int) -> bool:
+    return values.dtype.kind == "u" and (not values.size or int(values.max()) < size)
+
+
+def _read_manifest(folder: Folder) -> Manifest:
+    if folder.exists(manifest.NAME):
+        return Manifest.decode(folder.read(manifest.NAME), folder.place(manifest.NAME))
+    if folder.exists(manifest.STAGING):
+        raise StorageError(
+            f"{folder.label} holds an unfinished write, not a dataset: "
+            "wait for it if it is running, else run the same write again to continue it"
+        )
+    if not folder.exists():
+        raise StorageError(f"{folder.label}: no such dataset")
+    raise StorageError(
+        f"{folder.label} is not a dataset: a dataset is a folder with a {manifest.NAME}, made by shardio write"
+    )

@@ -1,0 +1,112 @@
+"""What `shardio inspect` tells of a dataset, from its manifest and index alone."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from shardio.format import manifest
+from shardio.format.index import Histogram
+from shardio.plan.epoch import Epoch
+from shardio.plan.layout import Layout
+from shardio.plan.options import Options
+from shardio.read.store import Store
+from shardio.read.view import View
+
+_SAMPLE = 300_000  # examples to plan for an estimate of the padding
+_BINS = 12
+
+
+def summarise(store: Store, options: Options | None = None, length_column: str | None = None) -> dict[str, Any]:
+    """Plain JSON. With `options`, also what batches of that size or budget would cost."""
+    view = View(store, length_column=length_column)
+    histogram = store.histogram(view.length_column)
+    summary = {
+        "path": store.folder.label,
+        "format_version": manifest.VERSION,
+        "examples": store.manifest.examples,
+        "tokens": histogram.tokens,
+        "bytes": store.folder.size(manifest.NAME) + sum(file.bytes for file in store.manifest.files()),
+        "index_bytes": store.manifest.index.bytes,
+        "length_column": view.length_column,
+        "lengths": _lengths(histogram) if view.length_column is not None and store.manifest.examples else None,
+        "columns": {name: _column(store, name) for name in store.columns},
+        "shards": _shards(store, view.length_column),
+    }
+    if options is not None:
+        summary["batches"] = _batches(view, options)
+    return summary
+
+
+def _sizes(stored: int, raw: int) -> dict[str, Any]:
+    return {"bytes": stored, "raw_bytes": raw, "compression": round(raw / stored, 3) if stored else 1.0}
+
+
+def _column(store: Store, name: str) -> dict[str, Any]:
+    column, frame = store.columns[name], store.frame_number(name)
+    return {
+        "type": column.type.describe(),
+        "kind": column.kind,
+        "pad": column.pad,
+        "optional": column.optional,
+        "tokens": store.histogram(name).tokens if column.type.is_list else None,
+        "vocab_size": column.vocab_size if column.dictionary else None,
+        "vocab_bytes": column.dictionary.bytes if column.dictionary else 0,
+        **_sizes(int(store.table.size[:, frame].sum()), int(store.table.raw[:, frame].sum())),
+    }
+
+
+def _shards(store: Store, length_column: str | None) -> list[dict[str, Any]]:
+    table = store.table
+    tokens = np.bincount(table.shard, store.items(length_column))
+    raw = np.bincount(table.shard, table.raw[:, 1:].sum(axis=1))
+    return [
+        {"file": shard.name, "examples": shard.examples, "tokens": int(tokens[number]), "blocks": shard.blocks}
+        | _sizes(shard.bytes, int(raw[number]))
+        for number, shard in enumerate(store.manifest.shards)
+    ]
+
+
+def _lengths(histogram: Histogram) -> dict[str, Any]:
+    lengths, counts = histogram
+    total = int(counts.sum())
+    median, high = lengths[counts.cumsum().searchsorted([total / 2, total * 0.99])].tolist()
+    # Even bins of a round width for the bulk, and one for the long tail.
+    shortest = int(lengths[0])
+    width = next(w for p in range(12) for w in (10**p, 2 * 10**p, 5 * 10**p) if high // w - shortest // w < _BINS)
+    edges = [shortest, *range(shortest - shortest % width + width, high + width + 1, width)]
+    edges = [*(edge for edge in edges if edge <= histogram.longest), histogram.longest + 1]
+    inside = np.diff(np.append(0, counts.cumsum())[lengths.searchsorted(edges)]).tolist()
+    return {
+        "min": shortest,
+        "mean": histogram.tokens / total,
+        "median": median,
+        "p99": high,
+        "max": histogram.longest,
+        "histogram": [{"from": edges[i], "to": edges[i + 1] - 1, "examples": n} for i, n in enumerate(inside)],
+    }
+
+
+def _batches(view: View, options: Options) -> dict[str, Any]:
+    asked = {"batch_size": options.batch_size} if options.batch_size else {"max_tokens": options.max_tokens}
+    lengths, counts = view.store.histogram(view.length_column)
+    overlong = {"overlong": int(counts[lengths > options.max_tokens].sum())} if options.max_tokens else {}
+    costs = {
+        name: _cost(Layout(view.corpus(), replace(options, bucket=bucket), 1))
+        for name, bucket in (("bucketed", True), ("unbucketed", False))
+    }
+    return asked | overlong | costs
+
+
+def _cost(layout: Layout) -> dict[str, Any]:
+    """Plan epoch 0 on one rank; of a large dataset, only the first windows."""
+    epoch = Epoch(layout, 0, 1)
+    examples = tokens = cells = 0
+    for job in epoch.jobs(0):
+        selection = epoch.select(job)
+        lengths, sizes = selection.lengths, selection.sizes
+        examples, tokens = examples + len(lengths), tokens + int(lengths.sum())
+        cells += int(sizes @ np.maximum.reduceat(lengths, sizes.cumsum() - sizes))
+        if examples >= _SAMPLE:
+            break
+    return {"steps": epoch.steps, "padding": 1 - tokens / cells if cells else 0.0, "exact": examples == layout.examples}

@@ -1,0 +1,106 @@
+"""A dataset as training sees it: chosen columns, ids for strings, and a pad value for each."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from shardio.errors import UsageError, listing, name_list
+from shardio.format.chunk import Array, Chunk
+from shardio.format.manifest import Column
+from shardio.format.schema import CODES, STRINGS, Type
+from shardio.format.vocab import Vocab
+from shardio.plan.epoch import Selection
+from shardio.plan.layout import Corpus
+from shardio.read import ids
+from shardio.read.padding import Field, Rows
+from shardio.read.store import Store, Vocabs
+
+_OBJECT_COST = 8  # about how much larger Python objects are than their msgpack
+_IDS = Type("int", True)
+
+
+@dataclass(frozen=True)
+class _Source:
+    """How a stored column becomes a field."""
+
+    column: Column
+    field: Field
+    vocab: Vocab | None = None
+    translation: Array | None = None
+
+
+class View:
+    def __init__(
+        self,
+        store: Store,
+        columns: str | Iterable[str] | None = None,
+        *,
+        length_column: str | None = None,
+        raw: str | Iterable[str] = (),
+        vocab: Mapping[str, Vocab] | None = None,
+        unseen_labels: str = "error",
+    ) -> None:
+        if unseen_labels not in ("error", "ignore"):
+            raise UsageError(f"unseen_labels must be 'error' or 'ignore', not {unseen_labels!r}")
+        self.store = store
+        chosen, raw = store.select(columns), name_list(raw)
+        if columns is not None and not chosen:
+            raise UsageError("columns is empty: name at least one, or leave it out for all")
+        if strangers := [column.name for column in store.select(raw) if column not in chosen]:
+            raise UsageError(f"raw names {listing(strangers)}, which columns leaves out")
+        self.length_column = store.length_column(chosen, length_column)
+        self.given = ids.given_vocabs(store, chosen, vocab)
+        self.vocab = Vocabs(store, self.given)
+        self._ignore_unseen = unseen_labels == "ignore"
+        self._sources = [self._source(column, column.name in raw) for column in chosen]
+        self.fields = {source.column.name: source.field for source in self._sources}
+
+    def warn_of_other_ids(self) -> None:
+        coded = [s.column.name for s in self._sources if s.column.type == CODES and s.field.type == _IDS]
+        ids.warn_of_other_ids(self.store, self.vocab, coded, self.given)
+
+    def corpus(self) -> Corpus:
+        store, size = self.store, 0
+        for name, field in self.fields.items():
+            raw = int(store.table.raw[:, store.frame_number(name)].sum(dtype=np.int64))
+            size += raw * (_OBJECT_COST if field.type.is_object or store.columns[name].type.is_object else 1)
+        lengths = partial(store.lengths, name=self.length_column)
+        return Corpus(store.table.examples, lengths, store.histogram(self.length_column).tokens, size)
+
+    def decode(self, selection: Selection, truncate_at: int | None = None) -> Rows:
+        """Decode the blocks that a selection touches."""
+        table, blocks, rows = self.store.table, selection.blocks, selection.rows
+        sizes = table.examples[blocks]
+        block_of = np.repeat(np.arange(len(blocks)), sizes)[rows]
+        positions = rows + (table.starts[blocks] - (sizes.cumsum() - sizes))[block_of]
+        touched = np.bincount(block_of, minlength=len(blocks)) > 0
+        if not touched.all():
+            blocks, rows = blocks[touched], rows - np.where(touched, 0, sizes).cumsum()[block_of]
+        stored = self.store.read(blocks, list(self.fields))
+        chunks = {source.column.name: self._convert(source, stored.pop(source.column.name)) for source in self._sources}
+        found = Rows.of(chunks, rows, positions, np.full(len(rows), selection.filler))
+        if truncate_at is not None:
+            found.truncate(self.store.lengths(blocks, self.length_column)[rows], truncate_at)
+        return found
+
+    def _source(self, column: Column, raw: bool) -> _Source:
+        vocab = None if raw else self.given.get(column.name)
+        if column.type.is_text and (raw or (column.type == STRINGS and vocab is None)):
+            return _Source(column, Field(STRINGS, 0, column.optional))
+        field = Field(_IDS if column.type.is_text else column.type, column.pad, column.optional)
+        if vocab is None:
+            return _Source(column, field)
+        translation = ids.translation(self.store, column, vocab, self._ignore_unseen)
+        return _Source(column, field._replace(pad=vocab.pad), vocab, translation)
+
+    def _convert(self, source: _Source, chunk: Chunk) -> Chunk:
+        values = chunk.values
+        if chunk.type == CODES and source.field.type == STRINGS:
+            values = self.store.vocab(source.column.name).array[values]
+        elif source.translation is not None:
+            values = source.translation.astype(np.int32).take(values)
+        elif chunk.type == STRINGS and source.vocab is not None:  # too many distinct strings for a dictionary
+            values = source.vocab.lookup(values) if self._ignore_unseen else np.array(source.vocab.encode(values), int)
+        return replace(chunk, type=source.field.type, values=values, was_int=None)

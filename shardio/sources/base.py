@@ -1,0 +1,65 @@
+"""What the writer asks of every source."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+PART_BYTES = 8 << 20  # of input, for one task of one worker
+RUN_RECORDS, _RUN_BYTES = 256, 256 << 10  # parsed objects should still be in the CPU's cache when they are converted
+
+
+class Place(NamedTuple):
+    """Where a record came from."""
+
+    source: str
+    number: int | None = None
+    unit: str = "line"
+
+    def __str__(self) -> str:
+        return self.source if self.number is None else f"{self.source}, {self.unit} {self.number}"
+
+    def after(self, earlier: int) -> "Place":
+        return self if self.number is None else self._replace(number=self.number + earlier)
+
+
+class Bad(NamedTuple):
+    """Stands where a record could not be parsed, so that faults are reported, or skipped, in input order."""
+
+    reason: str
+
+
+@dataclass
+class Records:
+    """A short run of parsed values. The writer checks them, so they may be anything, `Bad` included."""
+
+    records: list[Any]
+    sizes: Sequence[int]  # about how many bytes of input each took
+    place: Callable[[int], Place]  # of the record at an index
+    lines: int = 0  # how many lines (or rows) of input the run used up, blank ones included
+
+
+class Part(Protocol):
+    """A picklable piece of input of about PART_BYTES. Where parts are cut may depend on the input alone."""
+
+    @property
+    def size(self) -> int:
+        """Its share of the input's bytes, for the progress bar."""
+
+    @property
+    def continues(self) -> bool:
+        """Whether its places count on from the lines of the part before. Each part numbers its own from 1."""
+
+    def key(self) -> str:
+        """Changes whenever the records would, so that a part staged earlier can be trusted."""
+
+    def read(self) -> Iterator[Records]: ...
+
+
+def runs(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Cut records of these sizes into the (start, stop) ranges to parse at once."""
+    weight = np.maximum(np.asarray(sizes) / _RUN_BYTES, 1 / RUN_RECORDS)
+    starts = np.unique((weight.cumsum() - weight).astype(np.int64), return_index=True)[1]
+    return pairwise([*starts.tolist(), len(sizes)])

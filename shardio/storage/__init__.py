@@ -1,0 +1,1 @@
+"""The one place where dataset bytes are read and written."""

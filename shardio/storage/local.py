@@ -1,0 +1,153 @@
+"""A folder on a local or mounted disk. Every OSError leaves here as a StorageError."""
+
+import fcntl
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from shardio.errors import StorageError, UsageError
+
+PathLike = str | os.PathLike[str]
+TEMPORARY = r"\.shardio-[0-9a-f]{16}\.tmp"
+_LOCK_PATIENCE = 0.5  # seconds; the workers of a killed writer hold its lock for a moment longer
+
+
+@contextmanager
+def reporting(action: str, place: str) -> Iterator[None]:
+    """Turn an OSError into a StorageError that says what was tried, and where."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"{place}: cannot {action}: {error.strerror or error}") from error
+
+
+class Folder:
+    """Named, immutable files. Holds no descriptor, so it survives forks and pickles."""
+
+    def __init__(self, path: PathLike, *, durable: bool = True) -> None:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise UsageError(f"expected the path of a folder, not {path!r}")
+        self.label = os.fspath(path)
+        self.path = os.path.realpath(os.path.expanduser(self.label))  # a later chdir must not move the dataset
+        self.durable = durable
+
+    def place(self, name: str) -> str:
+        """A file's path as the user would write it."""
+        return os.path.join(self.label, name)
+
+    def locate(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def scratch(self, name: str) -> "Folder":
+        """A subfolder for files that can be made again, and so need no fsync."""
+        child = Folder(self.locate(name), durable=False)
+        child.label = self.place(name)
+        return child
+
+    def exists(self, name: str = "") -> bool:
+        return os.path.lexists(self.locate(name) if name else self.path)
+
+    def names(self) -> list[str]:
+        with reporting("list the folder", self.label):
+            return sorted(os.listdir(self.path))
+
+    def size(self, name: str) -> int:
+        with reporting("read", self.place(name)):
+            return os.stat(self.locate(name)).st_size
+
+    def read(self, name: str, most: int = -1) -> bytes:
+        with reporting("read", self.place(name)), open(self.locate(name), "rb") as file:
+            return file.read(most)
+
+    def read_ranges(self, name: str, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
+        """Read (offset, size) pairs. A range past the end comes back short, for the caller's checksum to catch."""
+        with reporting("read", self.place(name)), open(self.locate(name), "rb", buffering=0) as file:
+            return [os.pread(file.fileno(), size, offset) for offset, size in ranges]
+
+    def make(self) -> None:
+        with reporting("create the folder", self.label):
+            os.makedirs(self.path, exist_ok=True)
+
+    def create(self) -> "NewFile":
+        return NewFile(self)
+
+    def write(self, name: str, data: bytes) -> None:
+        """Put a whole file in place at once."""
+        file = self.create()
+        file.write(data)
+        file.publish(name)
+
+    def sync(self) -> None:
+        """Make the folder's renames survive a power cut."""
+        if self.durable:
+            with reporting("sync", self.label):
+                descriptor = os.open(self.path, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+
+    def remove(self, name: str) -> None:
+        with reporting("delete", self.place(name)), suppress(FileNotFoundError):
+            os.unlink(self.locate(name))
+
+    def remove_all(self) -> None:
+        with reporting("delete", self.label), suppress(FileNotFoundError):
+            shutil.rmtree(self.path)
+
+    def remove_if_empty(self) -> None:
+        with suppress(OSError):
+            os.rmdir(self.path)
+
+    @contextmanager
+    def lock(self, name: str) -> Iterator[bool]:
+        """Try for an exclusive lock, which dies with its process. Yields whether it was had."""
+        path = self.locate(name)
+        with reporting("lock", self.place(name)):
+            descriptor = _take_lock(path)
+        try:
+            yield descriptor is not None
+        finally:
+            if descriptor is not None:
+                with suppress(OSError):
+                    os.unlink(path)
+                os.close(descriptor)
+
+
+def _take_lock(path: str) -> int | None:
+    deadline = time.monotonic() + _LOCK_PATIENCE
+    while time.monotonic() < deadline:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # The last holder deletes the file, and a lock on a deleted file keeps nobody out.
+            if os.path.samestat(os.fstat(descriptor), os.stat(path)):
+                return descriptor
+        except (BlockingIOError, FileNotFoundError):
+            time.sleep(0.02)
+        os.close(descriptor)
+    return None
+
+
+class NewFile:
+    """A file being written. It gets its name only when it is whole."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._path = folder.locate(f".shardio-{secrets.token_hex(8)}.tmp")
+        self.write(b"")
+
+    def write(self, data: bytes) -> None:
+        # Opened for each write, so a writer that fails leaves no descriptor to clean up.
+        with reporting("write", self._folder.label), open(self._path, "ab") as file:
+            file.write(data)
+
+    def publish(self, name: str) -> None:
+        with reporting("write", self._folder.place(name)):
+            if self._folder.durable:
+                with open(self._path, "r+b") as file:
+                    os.fsync(file.fileno())
+            os.replace(self._path, self._folder.locate(name))

@@ -1,0 +1,1 @@
+"""The PyTorch layer: the only package that imports torch."""

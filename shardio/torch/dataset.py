@@ -1,0 +1,153 @@
+"""ShardDataset: a dataset's examples or batches, shuffled, bucketed and shared out over ranks and workers."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from shardio.errors import UsageError, whole_number
+from shardio.format.vocab import Vocab
+from shardio.plan.epoch import Epoch
+from shardio.plan.options import Options
+from shardio.read.store import Store
+from shardio.read.view import View
+from shardio.storage.local import Folder, PathLike
+from shardio.torch.clock import EpochClock
+from shardio.torch.collate import Collate
+from shardio.torch.example import Example
+from shardio.torch.feed import CollateFunction, Feed, Transform
+from shardio.torch.passes import Pass
+from shardio.torch.ranks import Ranks
+
+
+class ShardDataset(IterableDataset[Example]):
+    """An iterable dataset over a folder that shardio wrote. Each pass is the next epoch, until `set_epoch` is called.
+
+    Args:
+        columns: The columns to read, in the order in which a batch unpacks. All by default.
+        batch_size: Examples in a batch. Give a DataLoader that forms batches the same.
+        max_tokens: A budget for rows times padded width, in place of `batch_size`.
+        overlong: For an example over `max_tokens`: "error", "truncate", or "alone" in a batch of its own.
+        shuffle: False gives stored order, with no buckets.
+        bucket: Whether a batch holds examples of like length.
+        window: About how many examples are shuffled and bucketed together.
+        lanes: How many windows are read side by side. Given, the order no longer depends on the number of ranks.
+        drop_last: Leave out the examples that do not fill a whole step.
+        transform: `transform(example, rng)` returns the example. Draw random numbers from `rng`.
+        vocab: Vocabularies by column, such as the training set's `.vocab`, in place of this dataset's own.
+        unseen_labels: For labels that `vocab` lacks: "error", or "ignore" to make them -100.
+        raw: Columns to keep as strings.
+        length_column: The list column that lengths and buckets follow. By default the tokens, else the first list.
+        distributed: Whether each rank that is found reads its share (True) or everything (False).
+        rank, world_size: This process's share, in place of what torch.distributed or the environment says.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        columns: str | Iterable[str] | None = None,
+        batch_size: int | None = None,
+        max_tokens: int | None = None,
+        overlong: str = "error",
+        shuffle: bool = True,
+        bucket: bool = True,
+        window: int | None = None,
+        lanes: int | None = None,
+        seed: int = 0,
+        drop_last: bool = False,
+        transform: Transform | None = None,
+        vocab: Mapping[str, Vocab] | None = None,
+        unseen_labels: str = "error",
+        raw: str | Iterable[str] = (),
+        length_column: str | None = None,
+        distributed: bool | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        options = Options(
+            batch_size, max_tokens, overlong, bool(shuffle), bool(bucket), window, lanes, seed, bool(drop_last)
+        )
+        if transform is not None and not callable(transform):
+            raise UsageError(f"transform must be a function of (example, rng), not {transform!r}")
+        self._ranks = Ranks.of(rank, world_size, distributed, options.shuffle)
+        self._ranks.resolve()  # an open choice is better refused now than in a worker
+        store = Store(Folder(path))
+        view = View(store, columns, length_column=length_column, raw=raw, vocab=vocab, unseen_labels=unseen_labels)
+        self._feed = Feed(view, options, transform)
+        self._clock = EpochClock()
+        view.warn_of_other_ids()
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self._feed.view.fields)
+
+    @property
+    def vocab(self) -> Mapping[str, Vocab]:
+        """The vocabulary in use for each column of strings."""
+        return self._feed.view.vocab
+
+    @property
+    def tokens_per_batch(self) -> float:
+        """The mean over an epoch. Divide a summed loss by it, so that batches of short examples weigh no more."""
+        feed = self._feed
+        if not feed.options.knows_batches:
+            raise UsageError("tokens_per_batch needs batch_size or max_tokens")
+        lengths, counts = feed.view.store.histogram(feed.view.length_column)
+        tokens = int(lengths.clip(0, feed.options.truncate_at) @ counts)
+        layout = feed.layout(self._ranks.resolve()[1])
+        if feed.options.drop_last and not feed.options.max_tokens:
+            return tokens / max(layout.examples, 1) * feed.options.run
+        return tokens / max(layout.batches, 1)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make every pass from now on this epoch, in persistent workers too."""
+        self._clock.set(whole_number("epoch", epoch, 0), hold=True)
+
+    def batches(self, collate: CollateFunction | None = None) -> "Batches":
+        """The same epochs as ready batches, for `DataLoader(ds.batches(), batch_size=None)`."""
+        return Batches(self, collate)
+
+    def __len__(self) -> int:
+        """This rank's examples in the next epoch."""
+        feed, (rank, world) = self._feed, self._ranks.resolve()
+        if not feed.options.max_tokens:
+            return feed.examples_per_rank(world)
+        jobs = Epoch(feed.layout(world), self._clock.read().next, world).jobs(rank)
+        return sum(int((job.pieces[:, 1] - job.pieces[:, 0]).sum()) for job in jobs)
+
+    def __iter__(self) -> Iterator[Example]:
+        if self._feed.options.max_tokens:
+            raise UsageError(
+                "batches under max_tokens vary in size, so a DataLoader cannot form them: "
+                "use Loader(ds) or DataLoader(ds.batches(), batch_size=None)"
+            )
+        return Pass(self._feed, self._clock, self._ranks.resolve(), None)
+
+    def __getitem__(self, index: Any) -> Example:
+        raise UsageError("a ShardDataset is iterated, not indexed: ShardReader(path)[i] reads one record")
+
+    def __repr__(self) -> str:
+        store = self._feed.view.store
+        return f"<ShardDataset {store.folder.label!r}: {store.manifest.examples:,} examples of {self.columns}>"
+
+
+class Batches(IterableDataset[Any]):
+    """A ShardDataset's epochs as ready batches. It shares the dataset's epoch."""
+
+    def __init__(self, dataset: ShardDataset, collate: CollateFunction | None) -> None:
+        if collate is not None and (isinstance(collate, type) or not callable(collate)):
+            raise UsageError(f"collate must be a Collate(...) or a function of a list of examples, not {collate!r}")
+        self.dataset = dataset
+        self.collate: CollateFunction = Collate() if collate is None else collate
+        self.feed, self.clock, self.ranks = dataset._feed.for_collate(self.collate), dataset._clock, dataset._ranks
+        len(self)  # count a budget's batches once, here, and not in every worker
+
+    def set_epoch(self, epoch: int) -> None:
+        self.dataset.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return self.feed.steps(self.ranks.resolve()[1])
+
+    def __iter__(self) -> Iterator[Any]:
+        return Pass(self.feed, self.clock, self.ranks.resolve(), self.collate)

@@ -1,0 +1,43 @@
+"""An example: a dict that remembers where it came from, so that it can be collated with no further instructions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardio.read.padding import Field
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What the examples of one dataset have in common."""
+
+    fields: Mapping[str, Field]
+    main: str | None = None  # the column that lengths follow
+    batch_size: int | None = None  # what a batch of these must hold; None where it may be short
+    max_tokens: int | None = None
+    sends_alone: bool = False  # whether a batch of one may be over `max_tokens`
+    masks_fillers: bool = False
+    listed: tuple[str, ...] = ()  # columns that come as lists even in a batch whose values would fit a tensor
+
+
+class Example(dict[str, Any]):
+    """Plain lists and scalars by column."""
+
+    __slots__ = ("origin",)
+    origin: tuple[int, bool, Schema]
+
+    @property
+    def id(self) -> int:
+        """Its stored position."""
+        return self.origin[0]
+
+    @property
+    def filler(self) -> bool:
+        """Whether it is a repeat that keeps the ranks in step. A metric should leave it out."""
+        return self.origin[1]
+
+    def copy(self) -> "Example":
+        copy = Example(self)
+        if hasattr(self, "origin"):
+            copy.origin = self.origin
+        return copy

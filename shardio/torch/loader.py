@@ -1,0 +1,218 @@
+"""Loader: the tuned path, with background decoding, pinning, copies to the device and checkpoints."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import cycle
+from typing import Any, Self
+
+import torch
+
+from shardio.errors import UsageError, whole_number
+from shardio.plan.epoch import Epoch
+from shardio.torch.dataset import ShardDataset
+from shardio.torch.device import Mover, choose
+from shardio.torch.feed import CollateFunction, Item
+from shardio.torch.passes import begin_epoch
+from shardio.torch.prefetch import MOST_BYTES, Prefetcher
+from shardio.torch.state import Position
+
+
+@dataclass(eq=False)
+class _Run:
+    """One pass of a Loader."""
+
+    position: Position
+    prefetchers: list[Prefetcher] = field(default_factory=list)
+    open: bool = True
+    began: float = field(default_factory=time.perf_counter)
+    ended: float | None = None
+    waited: float = 0.0
+    batches: int = 0
+    examples: int = 0
+    tokens: int = 0
+    cells: int = 0
+
+    def close(self) -> None:
+        self.open, self.ended = False, self.ended or time.perf_counter()
+        for prefetcher in self.prefetchers:
+            prefetcher.stop()
+        for prefetcher in self.prefetchers:
+            prefetcher.join()
+
+
+class Loader:
+    """Iterates over a ShardDataset's batches, made ahead of time by background threads.
+
+    Args:
+        collate: A `Collate`, or any function of a list of examples.
+        device: Where batches are delivered. A copy to a GPU runs on a side stream while the model works.
+        pin_memory: Whether to pin; by default, when `device` is a GPU. Without a GPU nothing is pinned.
+        workers: Background threads. One is enough unless a transform is slow and releases the GIL. 0 uses none.
+        prefetch: How many batches to hold ready, or "auto" for as many as keep the consumer busy, up to 64 MB.
+    """
+
+    def __init__(
+        self,
+        dataset: ShardDataset,
+        *,
+        collate: CollateFunction | None = None,
+        device: torch.device | str | int | None = None,
+        pin_memory: bool | None = None,
+        workers: int = 1,
+        prefetch: int | str = "auto",
+    ) -> None:
+        if not isinstance(dataset, ShardDataset):
+            raise UsageError(f"Loader takes a ShardDataset, not {type(dataset).__name__}")
+        self.dataset = dataset
+        self.workers = whole_number("workers", workers, 0)
+        self._depth = None if prefetch == "auto" else whole_number("prefetch, unless 'auto',", prefetch)
+        self.device, self.pin_memory = choose(device, pin_memory)
+        self._batches = dataset.batches(collate)
+        self._loaded: Position | None = None
+        self._latest: _Run | None = None
+        self._open: set[_Run] = set()
+
+    def __len__(self) -> int:
+        """The batches of a whole epoch on this rank."""
+        return len(self._batches)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_latest": None, "_open": set()}
+
+    def __iter__(self) -> Iterator[Any]:
+        """A generator, so a pass begins at its first batch: frameworks call `iter` before they set the epoch."""
+        rank, world = self._batches.ranks.resolve()
+        position, epoch = self._begin(world)
+        run = self._latest = _Run(position)
+        self._open.add(run)
+        try:
+            takers = cycle(self._start(run, epoch, rank))
+            if position.steps >= epoch.steps:
+                self._batches.clock.finish()
+            while position.steps < epoch.steps:
+                item = next(takers)() if run.open else None
+                if item is None:
+                    raise UsageError("the loader was closed, or given a state, during this pass")
+                group, number, examples, tokens, cells, _ = item
+                batch = group[number]
+                run.batches += 1
+                run.examples += examples
+                run.tokens += tokens
+                run.cells += cells
+                position.steps += 1
+                self._latest = run
+                if position.steps == epoch.steps:  # a caller that trusts len() asks for nothing more
+                    self._batches.clock.finish()
+                    run.close()
+                yield batch
+        finally:
+            run.close()
+            self._open.discard(run)
+
+    @property
+    def sampler(self) -> Self:
+        """Lightning sets the epoch through `loader.sampler.set_epoch`."""
+        return self
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the running or latest pass, or the one just set or loaded."""
+        return self._position().epoch
+
+    @property
+    def step(self) -> int:
+        """The batches delivered so far in that epoch."""
+        position = self._position()
+        return position.steps + sum(steps for _, steps in position.history)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make every pass from now on this epoch. After `load_state_dict`, the saved epoch keeps its position."""
+        self.dataset.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch delivered: small, plain JSON, and the same on all ranks."""
+        return self._position().save(self._batches.feed.fingerprint())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a saved position, on any number of ranks and workers."""
+        position = Position.load(state, self._batches.feed.fingerprint())
+        self.close()
+        self._loaded, self._latest = position, None
+        self._batches.clock.set(position.epoch, hold=False)
+
+    def stats(self) -> dict[str, float]:
+        """Figures of the running or latest pass on this rank. Tokens and padding are counted before any transform."""
+        run = self._latest or _Run(self._position())
+        seconds = (run.ended or time.perf_counter()) - run.began
+        return {
+            "batches": run.batches,
+            "examples": run.examples,
+            "tokens": run.tokens,
+            "padding": 1 - run.tokens / run.cells if run.cells else 0.0,
+            "seconds": seconds,
+            "wait_seconds": run.waited + sum(prefetcher.waited for prefetcher in run.prefetchers),
+            "examples_per_second": run.examples / seconds if run.examples else 0.0,
+            "prefetch": sum(prefetcher.depth for prefetcher in run.prefetchers),
+        }
+
+    def close(self) -> None:
+        """End any running pass and its threads. The loader can be iterated again."""
+        for run in list(self._open):
+            run.close()
+
+    def _position(self) -> Position:
+        clock, world = self._batches.clock.read(), self._batches.ranks.resolve()[1]
+        if self._loaded and self._loaded.epoch == clock.next:
+            return self._loaded
+        if self._latest and (self._latest.open or not clock.just_set):
+            return self._latest.position
+        return Position(clock.next, world)
+
+    def _begin(self, world: int) -> tuple[Position, Epoch]:
+        clock = self._batches.clock
+        loaded, self._loaded = self._loaded, None
+        held, number = clock.read().held, begin_epoch(clock, world)
+        if loaded and loaded.epoch == number:
+            position = loaded.on(world)
+            epoch = self._plan(position)
+            if held or position.steps < epoch.steps:
+                return position, epoch
+            clock.finish()  # a finished epoch leads into the next
+            number = begin_epoch(clock, world)
+        position = Position(number, world)
+        return position, self._plan(position)
+
+    def _plan(self, position: Position) -> Epoch:
+        layout = self._batches.feed.layout(position.planning_world)
+        return Epoch(layout, position.epoch, position.world, position.history)
+
+    def _start(self, run: _Run, epoch: Epoch, rank: int) -> list[Callable[[], Item | None]]:
+        """Worker k of K makes every K-th batch."""
+        batches, mover, workers = self._batches, Mover(self.device, self.pin_memory), max(self.workers, 1)
+        shares = [
+            batches.feed.batches(epoch, epoch.jobs(rank, run.position.steps + worker, workers), batches.collate, mover)
+            for worker in range(workers)
+        ]
+        if not self.workers:
+            return [partial(_take_inline, shares[0], run)]
+        depth, most_bytes = (-(-self._depth // workers), math.inf) if self._depth else (None, MOST_BYTES / workers)
+        for share in shares:
+            run.prefetchers.append(Prefetcher(share, depth, most_bytes))
+            run.prefetchers[-1].start()
+        return [prefetcher.take for prefetcher in run.prefetchers]
+
+
+def _take_inline(items: Iterator[Item], run: _Run) -> Item | None:
+    began = time.perf_counter()
+    item = next(items, None)
+    run.waited += time.perf_counter() - began
+    return item

@@ -1,0 +1,69 @@
+"""Run tasks on several cores, in order and in bounded memory."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from shardio.errors import ShardError
+
+T = TypeVar("T")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_order(
+    executor: Executor | None, function: Callable[..., T], tasks: Iterable[tuple[Any, ...]], ahead: int
+) -> Iterator[T]:
+    """Like `executor.map`, but takes tasks only `ahead` of the results. Without an executor, runs them here."""
+    if executor is None:
+        yield from (function(*task) for task in tasks)
+        return
+    running: deque[Future[T]] = deque()
+    for task in tasks:
+        running.append(executor.submit(function, *task))
+        if len(running) > ahead:
+            yield running.popleft().result()
+    while running:
+        yield running.popleft().result()
+
+
+@contextmanager
+def processes(workers: int) -> Iterator[Executor | None]:
+    if workers <= 1:
+        yield None
+        return
+    # A fork starts in milliseconds, and does not ask the user's script for a __main__ guard.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
+    executor = ProcessPoolExecutor(workers, context, _start_worker)
+    try:
+        yield executor
+    except BrokenProcessPool as error:
+        raise ShardError("a worker process died, perhaps for lack of memory: try fewer workers") from error
+    finally:
+        executor.shutdown(cancel_futures=True)
+
+
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the driver answers it
+    gc.freeze()
+    gc.set_threshold(100_000)  # parsed records hold no cycles, so the collector would scan them for nothing
+    threading.Thread(target=_follow_parent, daemon=True).start()
+
+
+def _follow_parent() -> None:
+    """The pool's workers would wait forever for a driver that was killed."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

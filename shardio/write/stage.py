@@ -1,0 +1,158 @@
+"""The first phase of a write: one part of the input becomes a small dataset with dictionaries of its own."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from itertools import chain, pairwise, repeat
+from typing import Any
+
+import numpy as np
+
+from shardio.errors import ShardError
+from shardio.format import manifest
+from shardio.format.blocks import Block, encode_column
+from shardio.format.chunk import ABSENT, Array, Chunk, concat
+from shardio.format.infer import Coder, infer
+from shardio.format.manifest import Column
+from shardio.format.schema import CODES, JSON, join
+from shardio.format.vocab import Vocab
+from shardio.read.store import Store
+from shardio.read.verify import check_file
+from shardio.sources.base import Part, Place, Records
+from shardio.storage.local import Folder
+from shardio.write import checks
+from shardio.write.builder import Builder
+from shardio.write.options import Options
+
+_BLOCK_EXAMPLES, _BLOCK_VALUES, _BLOCK_INPUT = 1024, 1 << 16, 1 << 20
+_REPORT = "report.json"
+
+
+@dataclass
+class Report:
+    """What the driver needs to know of a staged part. Its places count from the part's first line."""
+
+    name: str = ""
+    size: int = 0
+    continues: bool = False
+    examples: int = 0
+    lines: int = 0
+    shapes: checks.Shapes = field(default_factory=dict)
+    faults: list[tuple[Place, checks.Fault]] = field(default_factory=list)
+
+
+class Stage:
+    """Collects one part's records as columns."""
+
+    def __init__(self, options: Options) -> None:
+        self.report = Report()
+        self._options = options
+        self._runs: list[tuple[int, dict[str, Chunk]]] = []
+        self._sizes: list[int] = []
+        self._coders: dict[str, Coder] = {}
+
+    def add(self, run: Records) -> None:
+        """Take the good records of a run, and report the others."""
+        records, sizes = run.records, run.sizes
+        chunks = self._columns(records, run) if set(map(type, records)) == {dict} else None
+        if chunks is None or not checks.looks_sound(chunks, self.report.shapes):
+            checks.learn_shapes(run, self.report.shapes)
+            faults = [checks.fault(record, self.report.shapes) for record in records]
+            self.report.faults += [(run.place(index), fault) for index, fault in enumerate(faults) if fault]
+            if chunks is None or any(faults):
+                good = [index for index, fault in enumerate(faults) if not fault]
+                records, sizes = [records[index] for index in good], [sizes[index] for index in good]
+                chunks = self._columns(records, run)
+        self._runs.append((len(records), chunks))
+        self._sizes += sizes
+        self.report.examples += len(records)
+        self.report.lines += run.lines
+
+    def write(self, folder: Folder) -> None:
+        columns, chunks, vocabs = [], [], {}
+        for name in dict.fromkeys(chain.from_iterable(run for _, run in self._runs)):
+            chunk = self._whole_column(name)
+            labels = self._options.is_labels(name)
+            columns.append(Column.of(name, chunk.type, labels=labels, optional=chunk.missing is not None))
+            if chunk.type == CODES:
+                vocabs[name], chunk = _by_frequency(chunk, self._coders[name].words(), columns[-1].kind)
+            chunks.append(chunk)
+        folder.remove_all()
+        folder.make()
+        builder = Builder(folder, columns, shard_size=1 << 62)
+        for block in self._blocks(chunks):
+            builder.add(block)
+        folder.write(manifest.NAME, builder.finish(vocabs).encode())
+
+    def _columns(self, records: list[dict[str, Any]], run: Records) -> dict[str, Chunk]:
+        chunks = {}
+        for name in dict.fromkeys(chain.from_iterable(records)):
+            if name not in self._coders:
+                checks.limit_columns(len(self._coders) + 1, name, run.place(0).source)
+                self._coders[name] = Coder()
+            chunks[name] = infer(list(map(dict.get, records, repeat(name), repeat(ABSENT))), self._coders[name])
+        return chunks
+
+    def _whole_column(self, name: str) -> Chunk:
+        chunks = [run[name] if name in run else Chunk.absent(rows) for rows, run in self._runs if rows]
+        type = reduce(join, (chunk.type for chunk in chunks))
+        if type.item == "float" and not all(chunk.fits_float() for chunk in chunks):
+            type = JSON
+        words = self._coders[name].words()
+        return concat([chunk.cast(type, words) for chunk in chunks])
+
+    def _blocks(self, chunks: list[Chunk]) -> Iterator[Block]:
+        """Blocks of even weight, each within the limits on examples, values and bytes."""
+        # Input seldom shrinks to less than half, so blocks of this much fit the smallest shards.
+        most_input = min(_BLOCK_INPUT, 2 * self._options.shard_size)
+        weight = np.maximum(np.array(self._sizes) / most_input, 1 / _BLOCK_EXAMPLES)
+        for chunk in chunks:
+            if chunk.lengths is not None:
+                weight = np.maximum(weight, chunk.lengths * max(chunk.type.width, 1) / _BLOCK_VALUES)
+        weight = np.minimum(weight, 1)
+        total = weight.sum()
+        number = ((weight.cumsum() - weight / 2) * np.ceil(total) / max(total, 1e-9)).astype(np.int64)
+        bounds = [*np.unique(number, return_index=True)[1].tolist(), len(weight)]
+        for (start, stop), *pieces in zip(pairwise(bounds), *(chunk.cut(bounds) for chunk in chunks), strict=True):
+            yield Block(stop - start, list(map(encode_column, pieces)), [piece.lengths for piece in pieces])
+
+
+def _by_frequency(chunk: Chunk, words: Array, kind: str) -> tuple[Vocab, Chunk]:
+    """Also drops the words that only skipped records had."""
+    counts = np.bincount(chunk.values, minlength=len(words))
+    used = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+    vocab = Vocab(words[used].tolist(), kind=kind, counts=counts[used].tolist())
+    return vocab, replace(chunk, values=vocab.lookup(words).astype(np.int32).take(chunk.values))
+
+
+def stage_part(part: Part, number: int, staging: Folder, options: Options) -> Report:
+    """Stage a part, unless an earlier run left it whole."""
+    key = hashlib.sha256(ascii((manifest.VERSION, part.key(), options)).encode()).hexdigest()
+    name = f"{number:05}-{key[:32]}"
+    folder = staging.scratch(name)
+    if report := _staged_earlier(folder):
+        return report
+    stage = Stage(options)
+    for run in part.read():
+        stage.add(run)
+        if stage.report.faults and not options.skip_bad:
+            return replace(stage.report, continues=part.continues)
+    stage.write(folder)
+    report = replace(stage.report, name=name, size=part.size, continues=part.continues)
+    folder.write(_REPORT, json.dumps(vars(report)).encode())
+    return report
+
+
+def _staged_earlier(folder: Folder) -> Report | None:
+    try:
+        report = Report(**json.loads(folder.read(_REPORT)))
+        store = Store(folder)
+        for file in store.manifest.files():  # staging is never synced, so a power cut may have left anything
+            check_file(store, file)
+    except (ShardError, ValueError, TypeError):
+        return None
+    report.shapes = {name: (shape, Place(*place)) for name, (shape, place) in report.shapes.items()}
+    report.faults = [(Place(*place), fault) for place, fault in report.faults]
+    return report

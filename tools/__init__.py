@@ -1,0 +1,1 @@
+"""Scripts to read and copy. They are not installed with the package."""
