@@ -27,7 +27,7 @@ def encode_column(chunk: Chunk) -> Frame:
     for key, flags in (("missing", chunk.missing), ("was_int", chunk.was_int)):
         if flags is not None and flags.any():
             value[key] = frames.pack_array(flags)
-    return frames.pack(value)
+    return frames.pack(value, arrays=not chunk.type.is_object)
 
 
 def decode_column(frame: Frame, type: Type, rows: int, lengths: Array | None) -> Chunk:

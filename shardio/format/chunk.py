@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -80,8 +80,7 @@ class Chunk:
             values[self.was_int] = self.values[self.was_int].astype(np.int64)
         rows: list[Any] = values.tolist()
         if self.lengths is not None:
-            ends = self.lengths.cumsum().tolist()
-            rows = list(map(rows.__getitem__, map(slice, [0, *ends], ends)))
+            rows = [rows[start:stop] for start, stop in pairwise(accumulate(self.lengths.tolist(), initial=0))]
         if self.missing is not None:
             for row in np.flatnonzero(self.missing).tolist():
                 rows[row] = None if self.missing[row] == IS_NULL else absent

@@ -1,5 +1,6 @@
 """From a column of Python values to a typed chunk, with no Python step for each item."""
 
+import marshal
 import struct
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from shardio.format.chunk import ABSENT, IS_ABSENT, IS_NULL, Absent, Array, Chunk, objects
-from shardio.format.schema import CODES, EMPTY, JSON, NULL, STRINGS, Type
+from shardio.format.schema import CODES, EMPTY, INTS, JSON, NULL, STRINGS, Type
 
 
 class Coder:
@@ -74,6 +75,8 @@ def _strings(items: list[Any], coder: Coder | None) -> Chunk | None:
 
 
 def _numbers_or_vectors(items: list[Any]) -> Chunk | None:
+    if type(items[0]) is int and (values := _small_ints(items)) is not None:
+        return Chunk(INTS, values)
     kinds, width = set(map(type, items)), 0
     if kinds <= {list, tuple}:
         width, *others = set(map(len, items))
@@ -105,6 +108,19 @@ def _numbers(items: Sequence[Any], kinds: set[type]) -> Chunk | None:
         if max(map(abs, objects(items)[was_int])) <= 2**53:
             return Chunk(Type("float"), _array("d", items), was_int=was_int)
     return None
+
+
+def _small_ints(items: list[Any]) -> Array | None:
+    """The items, if all are 32-bit ints and none is a bool.
+
+    Version 2 of marshal writes a list as a 5-byte head, and each such int as "i" and 4 bytes. That checks and converts
+    them in half the time of any direct way.
+    """
+    try:
+        data = marshal.dumps(items, 2)
+    except ValueError:
+        return None
+    return np.ndarray(len(items), "<i4", data, 6, (5,)).copy() if data[5::5] == b"i" * len(items) else None
 
 
 def _flatten(rows: Sequence[Any]) -> list[Any]:

@@ -52,6 +52,7 @@ class Type(NamedTuple):
 NULL = Type("none")
 EMPTY = Type("none", True)
 JSON = Type("json")
+INTS = Type("int", True)
 CODES = Type("code", True)
 STRINGS = Type("str", True)
 

@@ -1,7 +1,7 @@
 """One epoch: the batches that one worker of one rank delivers, and when."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import count
+from itertools import chain, count, filterfalse
 from math import gcd
 from typing import NamedTuple, TypeVar
 
@@ -112,11 +112,15 @@ def _strand_jobs(deal: Deal, origin: int, hop: int, end: int, stops: dict[int, i
 
 def in_turn(jobs: Iterable[Job], run: Callable[[Job], Iterator[T]]) -> Iterator[T]:
     """Interleave the items of lazy iterators, one for each job. Each is dropped, with its window, after its last."""
-    jobs = iter(jobs)
+    return chain.from_iterable(_stretches(jobs, run))
+
+
+def _stretches(jobs: Iterable[Job], run: Callable[[Job], Iterator[T]]) -> Iterator[Iterator[T]]:
+    """Each time a job is added, the turns that have no gap before them."""
     due: dict[int, Iterator[T]] = {}
-    for turn in count():
-        while turn not in due:
-            if (job := next(jobs, None)) is None:
-                return
-            due.update(dict.fromkeys(job.turns, run(job)))
-        yield next(due.pop(turn))
+    turn = 0
+    for job in jobs:
+        due.update(dict.fromkeys(job.turns, run(job)))
+        gap = next(filterfalse(due.__contains__, count(turn)))
+        yield map(next, map(due.pop, range(turn, gap)))
+        turn = gap

@@ -79,7 +79,7 @@ class Layout:
         choices = [lanes for lanes in range(1, world + 1) if world % lanes == 0]
         if options.shuffle:
             window_bytes = window * self.corpus.bytes / max(self.examples, 1)
-            choices += [world * each for each in (2, 4, 8) if each * window_bytes <= _RANK_BYTES]
+            choices += [world * each for each in (2, 4) if each * window_bytes <= _RANK_BYTES]
         return max((lanes for lanes in choices if lanes * window <= self.examples), default=1)
 
     def _count_budget(self) -> list[Array]:

@@ -62,8 +62,10 @@ def longest_first(lengths: Array, sizes: Array) -> Array:
 
 def _classes(lengths: Array) -> Array:
     """From 1, rising with the length: its leading bits and how many follow them."""
-    dropped = np.maximum(np.frexp(lengths)[1] - _CLASS_BITS, 0).astype(np.int64)
-    classes: Array = (dropped << (_CLASS_BITS - 1)) + (lengths >> dropped) + 1
+    classes: Array = lengths + 1
+    long = np.flatnonzero(lengths >= 2**_CLASS_BITS)
+    dropped = np.frexp(lengths[long])[1] - _CLASS_BITS
+    classes[long] = (dropped << (_CLASS_BITS - 1)) + (lengths[long] >> dropped) + 1
     return classes
 
 

@@ -1,18 +1,17 @@
-"""Pad many batches at once, with one gather for each column and no Python step for each example."""
+"""Pad columns with no Python step for each example: many batches straight from a window, or one from its values."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from itertools import pairwise
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardio.format.chunk import Array, Chunk, ranges
+from shardio.format.chunk import Array, Chunk
 from shardio.format.schema import Type, is_aligned_name
 from shardio.plan.options import PadTo, widen
+from shardio.read.rows import Rows, Spans
 
-_GROUP_VALUES = 1 << 17  # padded at once: enough to hide numpy's overhead, few enough to stay in the CPU's cache
+_SHORT = 32
 _DTYPES = {"float": np.float32, "bool": np.bool_}
 
 
@@ -28,124 +27,107 @@ class Field(NamedTuple):
         """A single number that may be missing has no place in a tensor; a missing list is an empty one."""
         return not self.type.is_object and (self.type.is_list or not (self.optional or self.type.item == "none"))
 
+    @property
+    def dtype(self) -> Any:
+        return _DTYPES.get(self.type.item, np.int64)
 
-class Spans(NamedTuple):
-    """Where each row's items are in a column's values."""
-
-    starts: Array
-    lengths: Array
-
-
-@dataclass
-class Rows:
-    """Examples in order of delivery: some `rows` of decoded `chunks`. Columns of equal lengths share their spans."""
-
-    chunks: Mapping[str, Chunk]
-    spans: dict[str, Spans]
-    rows: Array
-    ids: Array | None
-    filler: Array
-
-    @classmethod
-    def of(cls, chunks: Mapping[str, Chunk], rows: Array, ids: Array | None, filler: Array) -> "Rows":
-        lists = {name: chunk.lengths for name, chunk in chunks.items() if chunk.lengths is not None}
-        spans: dict[str, Spans] = {}
-        for name, lengths in lists.items():
-            twin = next((other for other in spans if np.array_equal(lists[other], lengths)), None)
-            spans[name] = Spans(chunks[name].starts()[rows], lengths[rows]) if twin is None else spans[twin]
-        return cls(chunks, spans, rows, ids, filler)
-
-    def truncate(self, full: Array, limit: int) -> None:
-        """Cut the rows whose `full` length is over the limit, in every column that is as long, so tags stay aligned."""
-        for spans in self.spans.values():
-            spans.lengths[(spans.lengths == full) & (full > limit)] = limit
-
-    def cells(self, sizes: Array) -> Array:
-        """About how many values each batch holds once it is padded."""
-        starts, cells = sizes.cumsum() - sizes, sizes * len(self.chunks)
-        for name, spans in self.spans.items():
-            cells += sizes * np.maximum.reduceat(spans.lengths, starts) * max(self.chunks[name].type.width, 1)
-        return cells
-
-    def groups(self, sizes: Array) -> Iterator[tuple["Rows", Array]]:
-        """Runs of whole batches, each with its batches' sizes, that are worth converting at once."""
-        bounds, cost = np.append(0, sizes.cumsum()), self.cells(sizes)
-        firsts = np.unique((cost.cumsum() - cost) // _GROUP_VALUES, return_index=True)[1]
-        for first, last in pairwise([*firsts.tolist(), len(sizes)]):
-            yield self.select(slice(bounds[first], bounds[last])), sizes[first:last]
-
-    def select(self, which: Array | slice) -> "Rows":
-        cut = {id(spans): Spans(spans.starts[which], spans.lengths[which]) for spans in self.spans.values()}
-        shared = {name: cut[id(spans)] for name, spans in self.spans.items()}
-        return Rows(
-            self.chunks, shared, self.rows[which], None if self.ids is None else self.ids[which], self.filler[which]
-        )
-
-    def column(self, name: str) -> Chunk:
-        """One column of just these rows."""
-        chunk = self.chunks[name]
-        if name not in self.spans:
-            return chunk.take(self.rows)
-        missing = None if chunk.missing is None else chunk.missing[self.rows]
-        return Chunk(chunk.type, chunk.values[ranges(*self.spans[name])], self.spans[name].lengths, missing)
+    def follows_tokens(self, name: str) -> bool:
+        """Tags that some examples lack must still be as wide as their tokens."""
+        return self.optional and is_aligned_name(name)
 
 
 class Padded(NamedTuple):
-    """One column of several batches. Batch i is `data[bounds[i]:bounds[i + 1]]`, in `shapes[i]` if it is a list's."""
+    """One column of several batches. Batch i is `data[bounds[i]:bounds[i + 1]]`; a list's has the i-th of each `shape`.
+
+    An array is still in a narrow type, and is widened to `dtype` a little at a time, just before its use.
+    """
 
     data: Any  # an array, a tensor or a list
-    bounds: list[int]
-    shapes: list[tuple[int, ...]] | None = None
+    dtype: Any
+    bounds: Array
+    shape: list[list[int]] | None = None  # by axis: a tuple kept for each batch would keep the garbage collector busy
 
 
-def pad(
+def pad_one(chunk: Chunk, field: Field, width: int, batch_first: bool) -> Any:
+    """One column of one batch: an array, or a list if it can be no tensor."""
+    if not field.is_tensor:
+        return chunk.to_python(absent=None)
+    if chunk.lengths is None:
+        return chunk.values.astype(field.dtype)
+    shape = (len(chunk.lengths), width, *chunk.values.shape[1:])
+    if len(chunk.values) == shape[0] * width:  # no padding, as in most batches from buckets
+        data = chunk.values.astype(field.dtype).reshape(shape)
+    else:
+        data = np.full(shape, field.pad, field.dtype)
+        data[np.arange(width) < chunk.lengths[:, None]] = chunk.values
+    return data if batch_first else data.swapaxes(0, 1).copy()
+
+
+def pad_many(
     rows: Rows, sizes: Array, fields: Mapping[str, Field], main: str | None, pad_to: PadTo, batch_first: bool
 ) -> dict[str, Padded]:
-    """Pad `rows`, in batches of `sizes`. `main` is the column that lengths follow."""
+    """What `pad_one` would give for batches of these sizes, with a few copies for each column."""
     ends = sizes.cumsum()
-    bounds = [0, *ends.tolist()]
-    longest = {id(spans): np.maximum.reduceat(spans.lengths, ends - sizes) for spans in rows.spans.values()}
     grids: dict[tuple[int, bool], _Grid] = {}
     padded = {}
     for name, field in fields.items():
-        chunk, dtype = rows.chunks[name], _DTYPES.get(field.type.item, np.int64)
-        if not field.is_tensor:
-            padded[name] = Padded(rows.column(name).to_python(absent=None), bounds)
-        elif name not in rows.spans:
-            padded[name] = Padded(chunk.values[rows.rows].astype(dtype, copy=False), bounds)
-        else:
-            spans = rows.spans[name]
-            # Tags that some examples lack must still be as wide as their tokens.
-            follows = field.optional and main in rows.spans and is_aligned_name(name)
-            if (key := (id(spans), follows)) not in grids:
-                least = np.maximum(longest[id(spans)], longest[id(rows.spans[main or ""])] if follows else 0)
-                grids[key] = _Grid(spans, sizes, widen(least, pad_to))
-            padded[name] = grids[key].fill(chunk.values, dtype, field.pad, batch_first)
+        if not field.is_tensor or name not in rows.spans:
+            padded[name] = Padded(pad_one(rows.column(name), field, 0, batch_first), field.dtype, np.append(0, ends))
+            continue
+        spans, follows = rows.spans[name], field.follows_tokens(name)
+        if (id(spans), follows) not in grids:
+            lengths = np.maximum(spans.lengths, rows.spans[main].lengths) if follows and main else spans.lengths
+            grids[id(spans), follows] = _Grid(spans, sizes, widen(np.maximum.reduceat(lengths, ends - sizes), pad_to))
+        padded[name] = grids[id(spans), follows].fill(_with_room_for_pad(rows.chunks[name], field), field, batch_first)
     return padded
 
 
 class _Grid:
-    """For each cell of some padded batches, the item that goes there."""
+    """How to copy rows into padded batches. Rows of one length go in one step, each as a single opaque item.
+
+    So that there are few steps, a row of `_SHORT` or more goes as two overlapping halves whose length is a power of 2.
+    """
 
     def __init__(self, spans: Spans, sizes: Array, widths: Array) -> None:
         cells = widths.repeat(sizes)
-        gaps = cells - spans.lengths
-        self._items = ranges(spans.starts, cells)  # these run on past a row's end; `_gaps` are painted over
-        self._gaps = ranges(cells.cumsum() - gaps, gaps)
-        self._bounds = [0, *(sizes * widths).cumsum().tolist()]
-        self._shapes = list(zip(sizes.tolist(), widths.tolist(), strict=True))
+        source, target, lengths = spans.starts, cells.cumsum() - cells, spans.lengths
+        long = np.flatnonzero(lengths >= _SHORT)
+        power = np.frexp(lengths[long])[1].astype(np.int64) - 1
+        rest = lengths[long] - (1 << power)
+        steps = np.append(lengths.astype(np.uint8), (_SHORT + power).astype(np.uint8))
+        steps[long] = _SHORT + power
+        order = np.argsort(steps, kind="stable")
+        source, target = (np.append(at, at[long] + rest).take(order) for at in (source, target))
+        self._copies = [
+            (step if step < _SHORT else 1 << (step - _SHORT), source[first:last], target[first:last])
+            for step, (first, last) in enumerate(pairwise(np.bincount(steps).cumsum().tolist()), 1)
+            if first < last
+        ]
+        self._bounds = np.append(0, (sizes * widths).cumsum())
+        self._shape = [sizes.tolist(), widths.tolist()]
 
-    def fill(self, values: Array, dtype: Any, pad: float, batch_first: bool) -> Padded:
+    def fill(self, values: Array, field: Field, batch_first: bool) -> Padded:
         item = values.shape[1:]
-        if len(values):
-            data = values.take(self._items, axis=0, mode="clip").astype(dtype, copy=False)
-        else:
-            data = np.empty((len(self._items), *item), dtype)
-        data[self._gaps] = pad
-        shapes: list[tuple[int, ...]] = [shape + item for shape in self._shapes] if item else list(self._shapes)
+        data = np.full((self._bounds[-1], *item), field.pad, values.dtype)
+        for length, source, target in self._copies:
+            _runs(data, length)[target] = _runs(values, length)[source]
         if not batch_first:
-            for (start, stop), shape in zip(pairwise(self._bounds), shapes, strict=True):
-                turned = data[start:stop].reshape(shape).swapaxes(0, 1)
-                data[start:stop] = turned.reshape(prod(shape[:2]), *item)
-            shapes = [(width, size, *item) for size, width in self._shapes]
-        return Padded(data, self._bounds, shapes)
+            for (start, stop), *shape in zip(pairwise(self._bounds.tolist()), *self._shape, strict=True):
+                data[start:stop] = data[start:stop].reshape(*shape, *item).swapaxes(0, 1).reshape(stop - start, *item)
+        vector = [[size] * len(self._shape[0]) for size in item]
+        return Padded(data, field.dtype, self._bounds, [*self._shape[:: 1 if batch_first else -1], *vector])
+
+
+def _runs(array: Array, length: int) -> Array:
+    """A view whose item i is all of `array[i : i + length]`."""
+    return np.ndarray(len(array) - length + 1, f"V{length * array.strides[0]}", array, 0, array.strides[:1])
+
+
+def _with_room_for_pad(chunk: Chunk, field: Field) -> Array:
+    """A column's values in a narrow type that holds its pad value too. The chunk keeps them for the next group."""
+    dtype = field.dtype
+    if dtype is np.int64:
+        types = (chunk.values.dtype, *(np.promote_types(chunk.values.dtype, wider) for wider in ("i1", "i4")))
+        dtype = next((each for each in types if np.iinfo(each).min <= field.pad <= np.iinfo(each).max), dtype)
+    chunk.values = chunk.values.astype(dtype, copy=False)
+    return chunk.values

@@ -7,18 +7,18 @@ from functools import partial
 import numpy as np
 
 from shardio.errors import UsageError, listing, name_list
-from shardio.format.chunk import Array, Chunk
+from shardio.format.chunk import Array, Chunk, ranges
 from shardio.format.manifest import Column
-from shardio.format.schema import CODES, STRINGS, Type
+from shardio.format.schema import CODES, INTS, STRINGS
 from shardio.format.vocab import Vocab
 from shardio.plan.epoch import Selection
 from shardio.plan.layout import Corpus
 from shardio.read import ids
-from shardio.read.padding import Field, Rows
+from shardio.read.padding import Field
+from shardio.read.rows import Rows
 from shardio.read.store import Store, Vocabs
 
 _OBJECT_COST = 8  # about how much larger Python objects are than their msgpack
-_IDS = Type("int", True)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class View:
         self.fields = {source.column.name: source.field for source in self._sources}
 
     def warn_of_other_ids(self) -> None:
-        coded = [s.column.name for s in self._sources if s.column.type == CODES and s.field.type == _IDS]
+        coded = [s.column.name for s in self._sources if s.column.type == CODES and s.field.type == INTS]
         ids.warn_of_other_ids(self.store, self.vocab, coded, self.given)
 
     def corpus(self) -> Corpus:
@@ -73,14 +73,14 @@ class View:
         """Decode the blocks that a selection touches."""
         table, blocks, rows = self.store.table, selection.blocks, selection.rows
         sizes = table.examples[blocks]
-        block_of = np.repeat(np.arange(len(blocks)), sizes)[rows]
-        positions = rows + (table.starts[blocks] - (sizes.cumsum() - sizes))[block_of]
-        touched = np.bincount(block_of, minlength=len(blocks)) > 0
-        if not touched.all():
+        positions = ranges(table.starts[blocks], sizes).take(rows)
+        if len(rows) < sizes.sum() // 16:  # so few that they may leave whole blocks alone
+            block_of = sizes.cumsum().searchsorted(rows, "right")
+            touched = np.bincount(block_of, minlength=len(blocks)) > 0
             blocks, rows = blocks[touched], rows - np.where(touched, 0, sizes).cumsum()[block_of]
         stored = self.store.read(blocks, list(self.fields))
         chunks = {source.column.name: self._convert(source, stored.pop(source.column.name)) for source in self._sources}
-        found = Rows.of(chunks, rows, positions, np.full(len(rows), selection.filler))
+        found = Rows.of(chunks, rows, positions, selection.filler)
         if truncate_at is not None:
             found.truncate(self.store.lengths(blocks, self.length_column)[rows], truncate_at)
         return found
@@ -89,7 +89,7 @@ class View:
         vocab = None if raw else self.given.get(column.name)
         if column.type.is_text and (raw or (column.type == STRINGS and vocab is None)):
             return _Source(column, Field(STRINGS, 0, column.optional))
-        field = Field(_IDS if column.type.is_text else column.type, column.pad, column.optional)
+        field = Field(INTS if column.type.is_text else column.type, column.pad, column.optional)
         if vocab is None:
             return _Source(column, field)
         translation = ids.translation(self.store, column, vocab, self._ignore_unseen)

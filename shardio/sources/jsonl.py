@@ -4,7 +4,6 @@ import codecs
 import hashlib
 import json
 import os
-import re
 import stat
 import sys
 from collections.abc import Iterator, Sequence
@@ -19,7 +18,10 @@ from shardio.errors import InputError
 from shardio.sources.base import PART_BYTES, Bad, Part, Place, Records, runs
 from shardio.storage.local import reporting
 
-_LONG_INT = re.compile(rb"[\[:,]\s*-?\d{19,}\s*[,\]}]")
+# Digits become 0, points and letters stay apart from them, and all else becomes a space.
+_SKETCH = bytes(
+    48 if char.isdigit() else 46 if char.isalpha() or char == b"." else 32 for char in map(int.to_bytes, range(256))
+)
 
 
 @dataclass(frozen=True)
@@ -111,9 +113,10 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
 def parse(data: bytes, source: str) -> Iterator[Records]:
     lines = BytesIO(data).readlines()  # splits on LF alone: U+2028 may stand raw inside a string
     sizes = list(map(len, lines))
-    careful = _may_hold_long_int(data)
+    offset = 0
     for start, stop in runs(sizes):
-        run = lines[start:stop]
+        run, size = lines[start:stop], sum(sizes[start:stop])
+        careful, offset = _may_hold_long_int(data[offset : offset + size]), offset + size
         kept: Sequence[int] = range(start, stop)
         try:
             records = None if careful else list(map(orjson.loads, run))
@@ -132,7 +135,7 @@ def _records(records: list[Any], sizes: list[int], kept: Sequence[int], source: 
 def parse_value(text: bytes) -> Any:
     """One JSON value, or `Bad`. Also takes NaN and Infinity, which Python's own json module writes."""
     text = text.removeprefix(codecs.BOM_UTF8)
-    if not _LONG_INT.search(text):
+    if not _has_19_digits(text):
         try:
             return orjson.loads(text)
         except orjson.JSONDecodeError:
@@ -162,4 +165,8 @@ def _may_hold_long_int(data: bytes) -> bool:
     """
     words = np.frombuffer(data, np.uint64, len(data) // 8)
     digits = (words & np.uint64(0xF0F0F0F0F0F0F0F0)) == np.uint64(0x3030303030303030)
-    return bool(digits.any()) and _LONG_INT.search(data) is not None
+    return bool(digits.any()) and _has_19_digits(data)
+
+
+def _has_19_digits(data: bytes) -> bool:
+    return b" " + b"0" * 19 in data.translate(_SKETCH)

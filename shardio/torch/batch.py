@@ -1,6 +1,6 @@
 """Batch: padded columns, with their lengths and ids."""
 
-from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +12,14 @@ from shardio.errors import UsageError, listing
 from shardio.format.chunk import Array
 from shardio.plan.options import PadTo, widen
 
-IDS, FILLER = 0, 1  # the first rows of a batch's `facts`; the lengths of its list columns follow
+_IDS, _FILLER, _LENGTHS = range(3)  # the rows of a batch's facts; each list column has one of lengths
 
 
 class Form(NamedTuple):
     """What the batches of a group have in common."""
 
-    length_rows: Mapping[str, int]
+    names: tuple[str, ...]
+    lists: tuple[str, ...]  # the columns that have lengths
     main: str | None
     batch_first: bool
     pad_to: PadTo
@@ -38,61 +39,63 @@ class Batch:
     It is not a Mapping, which would have to iterate over names; and frameworks would move its lengths off the CPU.
     """
 
-    __slots__ = ("_columns", "_facts", "_form", "_mask")
+    __slots__ = ("_facts", "_form", "_mask", "_rows", "_values")
 
-    def __init__(self, columns: dict[str, Any], facts: Array | Tensor, form: Form) -> None:
-        self._columns = columns
-        self._facts = facts  # [fact, row]; one array, so that a batch is cheap to cut out and to send
+    def __init__(self, values: tuple[Any, ...], form: Form, facts: Array | Tensor, rows: slice) -> None:
+        self._values = values
         self._form = form
+        self._facts = facts  # [fact, row], shared with other batches and cut only on demand, which is cheaper
+        self._rows = rows
         self._mask: Tensor | None = None
 
     def __getitem__(self, name: str) -> Any:
         try:
-            return self._columns[name]
-        except KeyError:
-            raise NoColumnError(f"the batch has no column {name!r}; it has {listing(self._columns, 40)}") from None
+            return self._values[self._form.names.index(name)]
+        except ValueError:
+            raise NoColumnError(f"the batch has no column {name!r}; it has {listing(self.keys(), 40)}") from None
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self._columns[name] = value
+        columns = {**self.to_dict(), name: value}
+        self._values, self._form = tuple(columns.values()), self._form._replace(names=tuple(columns))
 
     def __contains__(self, name: object) -> bool:
-        return name in self._columns
+        return name in self._form.names
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._columns.values())
+        return iter(self._values)
 
     def __len__(self) -> int:
         """The number of columns. The number of rows is `size`."""
-        return len(self._columns)
+        return len(self._values)
 
     def __repr__(self) -> str:
         shapes = (f"{n}={list(v.shape) if isinstance(v, Tensor) else type(v).__name__}" for n, v in self.items())
         return f"Batch({', '.join(shapes)})"
 
     def keys(self) -> KeysView[str]:
-        return self._columns.keys()
+        return self.to_dict().keys()
 
     def items(self) -> ItemsView[str, Any]:
-        return self._columns.items()
+        return self.to_dict().items()
 
     def to_dict(self) -> dict[str, Any]:
         """The columns, as a plain dict."""
-        return dict(self._columns)
+        return dict(zip(self._form.names, self._values, strict=True))
 
     @property
     def size(self) -> int:
         """The number of rows."""
-        return self._facts.shape[1]
+        return int(self._rows.stop - self._rows.start)
 
     @property
     def ids(self) -> Tensor | None:
         """Each row's stored position, on the CPU. None for a batch of plain dicts."""
-        return self._fact(IDS) if self._form.has_ids else None
+        return self._fact(_IDS) if self._form.has_ids else None
 
     @property
     def filler(self) -> Tensor:
         """Which rows are repeats that keep the ranks in step, on the CPU."""
-        return self._fact(FILLER).bool()
+        return self._fact(_FILLER).bool()
 
     @property
     def lengths(self) -> Tensor:
@@ -101,18 +104,18 @@ class Batch:
 
     def lengths_of(self, column: str | None) -> Tensor:
         """Each row's length in any list column."""
-        rows = self._form.length_rows
-        if column is None or column not in rows:
+        lists = self._form.lists
+        if column is None or column not in lists:
             asked = "" if column is None else f" for {column!r}"
-            raise UsageError(f"the batch has no lengths{asked}; its list columns are {listing(rows)}")
-        return self._fact(rows[column])
+            raise UsageError(f"the batch has no lengths{asked}; its list columns are {listing(lists)}")
+        return self._fact(_LENGTHS + lists.index(column))
 
     @property
     def mask(self) -> Tensor:
         """True at real tokens, in the layout and on the device of the columns. In evaluation a filler has none."""
         if self._mask is None:
             form, lengths = self._form, self.lengths
-            main = self._columns[form.main or ""]
+            main = self[form.main or ""]
             if isinstance(main, Tensor):
                 width = main.shape[form.batch_first]
             else:
@@ -147,45 +150,48 @@ class Batch:
         """A batch with its columns on a device. Lengths and ids stay on the CPU."""
         if isinstance(device, torch.dtype):
             raise UsageError("Batch.to takes a device; a dtype would spoil the ids, so convert one column instead")
-        return self.map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        return self._changed(lambda tensor: tensor.to(device, non_blocking=non_blocking), None)
 
     def pin_memory(self) -> "Batch":
         """A batch with its columns and lengths in pinned memory, or this one where there is no GPU."""
-        if not can_pin():
-            return self
-        pinned = self.map(Tensor.pin_memory)
-        pinned._facts = torch.as_tensor(self._facts).pin_memory()
-        return pinned
-
-    def map(self, function: Callable[[Tensor], Any]) -> "Batch":
-        """A batch with a function applied to each column that is a tensor."""
-        columns = {name: function(value) if isinstance(value, Tensor) else value for name, value in self.items()}
-        return Batch(columns, self._facts, self._form)
+        return self._changed(Tensor.pin_memory, Tensor.pin_memory) if can_pin() else self
 
     def __copy__(self) -> "Batch":
-        return Batch(self.to_dict(), self._facts, self._form)
+        return Batch(self._values, self._form, self._facts, self._rows)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A tensor leaves a worker through shared memory, at a millisecond and a descriptor each. Arrays use the pipe.
-        columns, arrays = self.to_dict(), []
-        for name, value in self.items():
-            if isinstance(value, Tensor) and value.is_cpu and value.dtype in _PLAIN and not value.requires_grad:
-                columns[name] = value.numpy()
-                arrays.append(name)
-        return _rebuild, (columns, arrays, np.asarray(self._facts), self._form)
+        plain = [isinstance(v, Tensor) and v.is_cpu and v.dtype in _PLAIN and not v.requires_grad for v in self]
+        values = [value.numpy() if is_plain else value for value, is_plain in zip(self, plain, strict=True)]
+        return _rebuild, (values, plain, self._form, np.asarray(self._facts)[:, self._rows])
 
-    def _fact(self, row: int) -> Tensor:
-        fact = self._facts[row]
+    def _changed(self, column: Callable[[Tensor], Tensor], facts: Callable[[Tensor], Tensor] | None) -> "Batch":
+        values = tuple(column(value) if isinstance(value, Tensor) else value for value in self)
+        if facts is None:
+            return Batch(values, self._form, self._facts, self._rows)
+        own = torch.as_tensor(self._facts[:, self._rows]).contiguous()
+        return Batch(values, self._form, facts(own), slice(0, self.size))
+
+    def _fact(self, which: int) -> Tensor:
+        fact = self._facts[which, self._rows]
         return fact if isinstance(fact, Tensor) else torch.from_numpy(fact)
 
 
 _PLAIN = (torch.int64, torch.float32, torch.bool)
 
 
-def _rebuild(columns: dict[str, Any], arrays: list[str], facts: Array, form: Form) -> Batch:
-    for name in arrays:
-        columns[name] = torch.from_numpy(columns[name])
-    return Batch(columns, facts, form)
+def stack_facts(size: int, ids: Any, filler: Any, lengths: Iterable[Array]) -> Array:
+    """The ids, the filler flags and each list column's lengths, as a Batch holds them."""
+    given = [ids, filler, *lengths]
+    facts = np.empty((len(given), size), np.int64)
+    for row, values in enumerate(given):
+        facts[row] = values
+    return facts
+
+
+def _rebuild(values: list[Any], plain: list[bool], form: Form, facts: Array) -> Batch:
+    tensors = (torch.from_numpy(value) if is_plain else value for value, is_plain in zip(values, plain, strict=True))
+    return Batch(tuple(tensors), form, facts, slice(0, facts.shape[1]))
 
 
 def can_pin() -> bool:

@@ -2,23 +2,25 @@
 
 import pickle
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from shardio.errors import ShardWarning, UsageError, listing
-from shardio.format.chunk import Array
+from shardio.format.chunk import Array, Chunk
 from shardio.format.schema import JSON, pick_length_column
 from shardio.format.vocab import Vocab
 from shardio.plan.options import check_pad_to, widen
 from shardio.plan.window import longest_first
 from shardio.read.ids import check_vocabs
-from shardio.read.padding import Field, Rows, pad
-from shardio.torch.batch import FILLER, IDS, Batch, Form
+from shardio.read.padding import Field, pad_many, pad_one
+from shardio.read.rows import Rows
+from shardio.torch.batch import Batch, Form, stack_facts
 from shardio.torch.example import Example, Schema
 from shardio.torch.gather import gather
 from shardio.torch.group import Group
@@ -51,38 +53,51 @@ class Collate:
         self.vocab = check_vocabs(vocab)
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> Batch:
-        return self.group_examples(examples)[0]
-
-    def group_examples(self, examples: Sequence[Mapping[str, Any]]) -> Group:
-        rows, schema = gather(examples, self.vocab)
-        if schema.batch_size not in (None, len(examples)):
+        chunks, fields, ids, filler, schema = gather(examples, self.vocab)
+        size = len(examples)
+        if schema.batch_size not in (None, size):
             warnings.warn(
-                f"the dataset was made for batch_size={schema.batch_size}, but Collate got {len(examples)} examples, "
+                f"the dataset was made for batch_size={schema.batch_size}, but Collate got {size} examples, "
                 "which spoils the buckets and len(): give the DataLoader the same batch_size",
                 ShardWarning,
-                stacklevel=3,
+                stacklevel=2,
             )
         if get_worker_info():
-            _require_picklable(rows)
-        return self.group_rows(rows, np.array([len(examples)]), schema)
-
-    def group_rows(self, rows: Rows, sizes: Array, schema: Schema) -> Group:
-        """Pad rows in batches of these sizes."""
-        main = schema.main if schema.main in rows.spans else pick_length_column(rows.spans)
-        if main is not None:
+            _require_picklable(chunks)
+        lengths = {name: chunk.lengths for name, chunk in chunks.items() if chunk.lengths is not None}
+        form = self._form(fields, lengths, schema, has_ids=ids is not None)
+        facts = stack_facts(size, ids or -1, filler, lengths.values())
+        longest = {name: max(values.tolist()) for name, values in lengths.items()}
+        if form.main is not None:
+            self._check_widths(lengths[form.main], [size], ids, schema)
             if self.sort:
-                rows = rows.select(longest_first(rows.spans[main].lengths, sizes))
-            if schema.max_tokens or isinstance(self.pad_to, tuple):
-                self._check_widths(rows, rows.spans[main].lengths, sizes, schema)
-        columns = pad(rows, sizes, self._with_pads(schema.fields), main, self.pad_to, self.batch_first)
+                order = longest_first(lengths[form.main], np.array([size]))
+                chunks, facts = {name: chunk.take(order) for name, chunk in chunks.items()}, facts.take(order, axis=1)
+        values = []
+        for name, field in self._with_pads(fields).items():
+            width = longest.get(name, 0)
+            if form.main is not None and field.follows_tokens(name):
+                width = max(width, longest[form.main])
+            if self.pad_to is not None:
+                width = int(widen(np.array(width), self.pad_to))
+            value = pad_one(chunks[name], field, width, self.batch_first)
+            values.append(value if isinstance(value, list) else torch.from_numpy(value))
+        return Batch(tuple(values), form, facts, slice(0, size))
 
-        facts = np.empty((2 + len(rows.spans), len(rows.rows)), np.int64)
-        facts[IDS], facts[FILLER] = -1 if rows.ids is None else rows.ids, rows.filler
-        length_rows = dict(zip(rows.spans, range(2, len(facts)), strict=True))
-        for name, row in length_rows.items():
-            facts[row] = rows.spans[name].lengths
-        form = Form(length_rows, main, self.batch_first, self.pad_to, rows.ids is not None, schema.masks_fillers)
-        return Group(columns, facts, sizes, form)
+    def _group(self, rows: Rows, sizes: Array, schema: Schema) -> Group:
+        """The batches that calling would give for these rows, made together and without making examples."""
+        form = self._form(schema.fields, rows.spans, schema, has_ids=True)
+        if form.main is not None:
+            self._check_widths(rows.spans[form.main].lengths, sizes, rows.ids, schema)
+            if self.sort:
+                rows = rows.select(longest_first(rows.spans[form.main].lengths, sizes))
+        columns = pad_many(rows, sizes, self._with_pads(schema.fields), form.main, self.pad_to, self.batch_first)
+        facts = stack_facts(len(rows.ids), rows.ids, rows.filler, (spans.lengths for spans in rows.spans.values()))
+        return Group(list(columns.values()), facts, sizes, form)
+
+    def _form(self, names: Iterable[str], lists: Collection[str], schema: Schema, has_ids: bool) -> Form:
+        main = schema.main if schema.main in lists else pick_length_column(lists)
+        return Form(tuple(names), tuple(lists), main, self.batch_first, self.pad_to, has_ids, schema.masks_fillers)
 
     def _with_pads(self, fields: Mapping[str, Field]) -> Mapping[str, Field]:
         if self.pad is None:
@@ -95,7 +110,10 @@ class Collate:
                 raise UsageError(f"column {name!r} holds ints and cannot be padded with {value}")
         return {name: field._replace(pad=pads.get(name, field.pad)) for name, field in fields.items()}
 
-    def _check_widths(self, rows: Rows, lengths: Array, sizes: Array, schema: Schema) -> None:
+    def _check_widths(self, lengths: Array, sizes: Array | list[int], ids: Any, schema: Schema) -> None:
+        if not schema.max_tokens and not isinstance(self.pad_to, tuple):
+            return
+        sizes = np.asarray(sizes)
         starts = sizes.cumsum() - sizes
         longest = np.maximum.reduceat(lengths, starts)
         alone = (sizes == 1) & schema.sends_alone
@@ -104,16 +122,16 @@ class Collate:
         cells = sizes * widen(longest, self.pad_to)
         if schema.max_tokens and (over := np.flatnonzero((cells > schema.max_tokens) & ~alone)).size:
             first = over[0]
-            which = "" if rows.ids is None else f" (the one with example {rows.ids[starts[first]]})"
+            which = "" if ids is None else f" (the one with example {ids[starts[first]]})"
             raise UsageError(
                 f"a batch{which} takes {cells[first]} tokens with its padding, over max_tokens={schema.max_tokens}. "
                 "Batches are planned from the stored lengths, so a transform must not make examples longer"
             )
 
 
-def _require_picklable(rows: Rows) -> None:
+def _require_picklable(chunks: Mapping[str, Chunk]) -> None:
     """A worker pickles later, in a thread whose errors are only printed, and the batch would be lost."""
-    for name, chunk in rows.chunks.items():
+    for name, chunk in chunks.items():
         if chunk.type == JSON:
             try:
                 pickle.dumps(chunk.values)

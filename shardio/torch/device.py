@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from shardio.errors import ShardWarning, UsageError
 from shardio.torch.batch import can_pin
-from shardio.torch.group import Custom, Group
+from shardio.torch.group import Group, Single
 
 
 def choose(device: torch.device | str | int | None, pin_memory: bool | None) -> tuple[torch.device | None, bool]:
@@ -42,9 +43,7 @@ class Mover:
         elif pin:
             self._gpu = torch.cuda.current_device()
 
-    def __call__(self, group: Group | Custom) -> Any:
-        if self._device is None and not self._pin:
-            return group
+    def __call__(self, group: Group | Single) -> Iterator[Any]:
         moved: list[Tensor] = []
 
         def move(tensor: Tensor) -> Tensor:
@@ -58,22 +57,21 @@ class Mover:
             torch.cuda.set_device(self._gpu)
         with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
             group.change(move, Tensor.pin_memory if self._pin else None)
-        return group if self._stream is None else _Arriving(group, moved, self._stream)
+        if self._stream is None:
+            return iter(group)
+        return _on_arrival(group, moved, self._stream.record_event(), self._stream.device)
 
 
-class _Arriving:
-    """A group whose copy may still be running on the side stream."""
-
-    def __init__(self, group: Group | Custom, tensors: list[Tensor], side: torch.cuda.Stream) -> None:
-        self._group, self._tensors, self._device = group, tensors, side.device
-        self._copied = side.record_event()
-        self._user: torch.cuda.Stream | None = None
-
-    def __getitem__(self, index: int) -> Any:
-        current = torch.cuda.current_stream(self._device)
-        if self._user is None or self._user != current:
-            current.wait_event(self._copied)
-            for tensor in self._tensors:  # or the allocator could hand their memory to the next copy too early
+def _on_arrival(
+    group: Group | Single, tensors: list[Tensor], copied: torch.cuda.Event, device: torch.device
+) -> Iterator[Any]:
+    """Runs in the consumer's thread, and makes its stream wait for a copy that may still be running."""
+    user = None
+    for batch in group:
+        current = torch.cuda.current_stream(device)
+        if user is None or user != current:
+            current.wait_event(copied)
+            for tensor in tensors:  # or the allocator could hand their memory to the next copy too early
                 tensor.record_stream(current)
-            self._user = current
-        return self._group[index]
+            user = current
+        yield batch

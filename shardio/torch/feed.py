@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import partial
 from hashlib import sha256
-from itertools import pairwise, repeat
-from typing import Any, NamedTuple
+from itertools import chain, pairwise, repeat, starmap
+from typing import Any
 
 import numpy as np
 
@@ -17,26 +17,23 @@ from shardio.plan.epoch import Epoch, Job, in_turn
 from shardio.plan.layout import Layout
 from shardio.plan.noise import digest
 from shardio.plan.options import Options, widen
-from shardio.read.padding import Rows
+from shardio.read.rows import Rows
 from shardio.read.view import View
 from shardio.torch.collate import Collate
 from shardio.torch.example import Example, Schema
-from shardio.torch.group import Custom, Group
+from shardio.torch.group import Group, Single
 
 Transform = Callable[[Example, np.random.Generator], Mapping[str, Any]]
-Stage = Callable[[Group | Custom], Any]
+Stage = Callable[[Group | Single], Iterator[Any]]
 CollateFunction = Callable[[list[Example]], Any]
 
 
-class Item(NamedTuple):
-    """One batch, not yet cut out of its group, with its stored size. `cells` counts tokens and padding."""
+# A batch in waiting: the iterator that gives it next, then its examples, tokens, tokens with padding, and bytes.
+Item = tuple[Iterator[Any], int, int, int, int]
 
-    group: Any
-    number: int
-    examples: int
-    tokens: int
-    cells: int
-    bytes: int
+
+# Values converted at once. A large group has many rows of each length, but suits only data that stays narrow.
+_LARGE_GROUP, _SMALL_GROUP = 1 << 22, 1 << 19
 
 
 class Feed:
@@ -115,57 +112,56 @@ class Feed:
         return in_turn(jobs, partial(self._job_examples, epoch))
 
     def batches(
-        self, epoch: Epoch, jobs: Iterable[Job], collate: CollateFunction, stage: Stage | None = None
+        self, epoch: Epoch, jobs: Iterable[Job], collate: CollateFunction, stage: Stage = iter
     ) -> Iterator[Item]:
         """The jobs' batches, collated. `stage` gets each group once, before any of its batches is delivered."""
-        return in_turn(jobs, partial(self._job_batches, epoch, collate, stage or (lambda group: group)))
+        return in_turn(jobs, partial(self._job_batches, epoch, collate, stage))
 
-    def _groups(self, epoch: Epoch, job: Job) -> Iterator[tuple[Rows, Array, Array]]:
-        selection = epoch.select(job)
-        rows, sizes, lengths = self.view.decode(selection, self.options.truncate_at), selection.sizes, selection.lengths
-        del selection
-        done = 0
-        for group, counts in rows.groups(sizes):
-            yield group, counts, lengths[done : done + len(group.rows)]
-            done += len(group.rows)
+    def is_tuned(self, collate: CollateFunction) -> bool:
+        """Whether batches can be padded straight from the decoded window, with no example ever made."""
+        if type(collate) is not Collate or self.transform:
+            return False
+        return not any(name in collate.vocab and field.type == STRINGS for name, field in self.schema.fields.items())
 
     def _job_examples(self, epoch: Epoch, job: Job) -> Iterator[list[Example]]:
-        for rows, sizes, _ in self._groups(epoch, job):
-            yield from self._examples(rows, sizes, epoch.number)
+        rows = self.view.decode(selection := epoch.select(job), self.options.truncate_at)
+        for group, sizes in rows.groups(selection.sizes, rows.cells(selection.sizes), _SMALL_GROUP):
+            yield from self._examples(group, sizes, epoch.number)
 
     def _job_batches(self, epoch: Epoch, collate: CollateFunction, stage: Stage, job: Job) -> Iterator[Item]:
-        stock = collate if type(collate) is Collate else None
-        encodes = stock and any(name in stock.vocab and f.type == STRINGS for name, f in self.schema.fields.items())
-        pad_to = collate.pad_to if isinstance(collate, Collate) else None
-        for rows, sizes, lengths in self._groups(epoch, job):
-            starts = sizes.cumsum() - sizes
-            tokens, cells = (
-                np.add.reduceat(lengths, starts),
-                sizes * widen(np.maximum.reduceat(lengths, starts), pad_to),
-            )
-            tallies = sizes.tolist(), tokens.tolist(), cells.tolist(), (8 * rows.cells(sizes)).tolist()
-            if stock and not self.transform and not encodes:  # the tuned path: no example is ever made
-                groups: Iterable[Any] = repeat(stage(stock.group_rows(rows, sizes, self.schema)))
-                numbers: Iterable[int] = range(len(sizes))
-            else:
-                lists = self._examples(rows, sizes, epoch.number)
-                groups = (stage(stock.group_examples(batch) if stock else Custom(collate(batch))) for batch in lists)
-                numbers = repeat(0, len(sizes))
-            yield from map(Item._make, zip(groups, numbers, *tallies, strict=False))
+        rows = self.view.decode(selection := epoch.select(job), self.options.truncate_at)
+        lengths, sizes = selection.lengths, selection.sizes
+        starts, values = sizes.cumsum() - sizes, rows.cells(sizes)
+        widths = widen(np.maximum.reduceat(lengths, starts), collate.pad_to if isinstance(collate, Collate) else None)
+        tallies = (sizes, np.add.reduceat(lengths, starts), sizes * widths, 8 * values)
+        del selection, lengths
+        most = _LARGE_GROUP if stage is iter and self.is_tuned(collate) else _SMALL_GROUP
+        groups = (
+            self._collated(group, counts, epoch.number, collate, stage)
+            for group, counts in rows.groups(sizes, values, most)
+        )
+        yield from zip(chain.from_iterable(groups), *(tally.tolist() for tally in tallies), strict=True)
+
+    def _collated(
+        self, rows: Rows, sizes: Array, epoch: int, collate: CollateFunction, stage: Stage
+    ) -> Iterator[Iterator[Any]]:
+        """For each batch, the iterator that gives it."""
+        if isinstance(collate, Collate) and self.is_tuned(collate):
+            return repeat(stage(collate._group(rows, sizes, self.schema)), len(sizes))
+        return (stage(Single(collate(examples))) for examples in self._examples(rows, sizes, epoch))
 
     def _examples(self, rows: Rows, sizes: Array, epoch: int) -> Iterator[list[Example]]:
         """A batch at a time: thousands of lists alive at once would set off full garbage collections."""
-        assert rows.ids is not None
         bounds = [0, *sizes.cumsum().tolist()]
         columns = {name: rows.column(name).cut(bounds) for name in self.schema.fields}
-        ids, filler = rows.ids.tolist(), rows.filler.tolist()
+        ids, short = rows.ids.tolist(), replace(self.schema, batch_size=None)
         for index, (start, stop) in enumerate(pairwise(bounds)):
-            examples = [Example() for _ in range(start, stop)]
+            schema = self.schema if stop - start == self.schema.batch_size else short
+            examples = list(starmap(Example, repeat((), stop - start)))
+            for example, position in zip(examples, ids[start:stop], strict=True):
+                example.origin = position, rows.filler, schema
             for name, chunks in columns.items():
                 fill(examples, name, chunks[index])
-            schema = self.schema if stop - start == self.schema.batch_size else replace(self.schema, batch_size=None)
-            for example, origin in zip(examples, zip(ids[start:stop], filler[start:stop], repeat(schema)), strict=True):
-                example.origin = origin
             yield self._transformed(examples, schema, epoch) if self.transform else examples
 
     def _transformed(self, examples: list[Example], schema: Schema, epoch: int) -> list[Example]:

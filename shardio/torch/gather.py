@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, repeat
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -11,27 +12,36 @@ from torch import Tensor
 from shardio.errors import UsageError
 from shardio.format.chunk import Chunk, objects
 from shardio.format.infer import infer
-from shardio.format.schema import EMPTY, JSON, LABEL_PAD, STRINGS, Type, is_label_name
+from shardio.format.schema import EMPTY, INTS, JSON, LABEL_PAD, STRINGS, Type, is_label_name
 from shardio.format.vocab import Vocab
-from shardio.read.padding import Field, Rows
+from shardio.read.padding import Field
 from shardio.torch.example import Schema
 
 _PLAIN = Schema({})
 _ITEMS = {"i": "int", "u": "int", "f": "float", "b": "bool"}
 
 
-def gather(examples: Sequence[Mapping[str, Any]], vocab: Mapping[str, Vocab]) -> tuple[Rows, Schema]:
-    """The examples' rows, and their schema with the fields that they really have."""
-    if not isinstance(examples, Sequence) or not examples:
+class Gathered(NamedTuple):
+    chunks: dict[str, Chunk]
+    fields: dict[str, Field]  # as the examples really have them, whatever the schema says
+    ids: Sequence[int] | None
+    filler: Sequence[bool] | bool
+    schema: Schema
+
+
+def gather(examples: Sequence[Mapping[str, Any]], vocab: Mapping[str, Vocab]) -> Gathered:
+    if not isinstance(examples, list | tuple) or not examples:
         raise UsageError("Collate takes a list of examples; with ds.batches(), give the DataLoader batch_size=None")
+    ids: Any
+    filler: Any
     try:
-        ids, filler, schemas = zip(*[example.origin for example in examples], strict=True)  # type: ignore[attr-defined]
-        schema, positions, flags = schemas[-1], np.array(ids), np.array(filler)
+        ids, filler, schemas = zip(*map(attrgetter("origin"), examples), strict=True)
+        schema = schemas[-1]
     except AttributeError:
         if odd := {type(example).__name__ for example in examples if not isinstance(example, Mapping)}:
             hint = "; with ds.batches(), give the DataLoader batch_size=None" * ("Batch" in odd)
             raise UsageError(f"Collate takes examples that are dicts, not {odd.pop()}{hint}") from None
-        examples, schema, positions, flags = list(map(dict, examples)), _PLAIN, None, np.zeros(len(examples), bool)
+        examples, ids, filler, schema = list(map(dict, examples)), None, False, _PLAIN
 
     present = dict.fromkeys(chain.from_iterable(examples))
     stored = [name for name, field in schema.fields.items() if name in present or field.optional]
@@ -42,19 +52,21 @@ def gather(examples: Sequence[Mapping[str, Any]], vocab: Mapping[str, Vocab]) ->
             chunks[name], fields[name] = Chunk(JSON, objects(values)), Field(JSON)
         else:
             chunks[name], fields[name] = _column(name, values, schema.fields.get(name), vocab)
-    return Rows.of(chunks, np.arange(len(examples)), positions, flags), replace(schema, fields=fields)
+    return Gathered(chunks, fields, ids, filler, schema)
 
 
 def _column(name: str, values: list[Any], known: Field | None, vocab: Mapping[str, Vocab]) -> tuple[Chunk, Field]:
     """The values decide the type. What is known of the column settles what they leave open."""
     chunk = infer(values)
+    if known and chunk.type == known.type and chunk.missing is None and name not in vocab:
+        return chunk, known
     if chunk.type == JSON:
         chunk = _from_arrays(values) or chunk
     if chunk.type.item == "none" and known:
         chunk = chunk.cast(known.type) if known.type.is_list else chunk
     if name in vocab and chunk.type in (STRINGS, EMPTY):
         ids = np.array(vocab[name].encode(chunk.values), np.int64)
-        chunk, pad = replace(chunk, type=Type("int", True), values=ids), float(vocab[name].pad)
+        chunk, pad = replace(chunk, type=INTS, values=ids), float(vocab[name].pad)
     elif known and known.is_tensor:
         pad = known.pad
     else:

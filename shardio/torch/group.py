@@ -1,85 +1,99 @@
-"""Several batches in shared buffers. They are padded, pinned and copied together, and cut apart on delivery."""
+"""Batches on their way to the consumer. Those that share buffers are padded, pinned and copied together."""
 
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from copy import copy
 from dataclasses import fields, is_dataclass
+from itertools import chain, pairwise, repeat
+from math import prod
+from operator import attrgetter, getitem
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, from_numpy
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from shardio.format.chunk import Array
 from shardio.read.padding import Padded
 from shardio.torch.batch import Batch, Form
 
+_WIDEN = 1 << 16  # values; they stay in the cache, and are all the memory that a kept batch holds on to
 Change = Callable[[Tensor], Tensor]
 
 
 class Group:
-    """Batches that `Collate` made."""
+    """Many batches from the tuned path. Iterating cuts them apart, with C-level iterators: this is the hot loop."""
 
-    def __init__(self, columns: dict[str, Padded], facts: Array, sizes: Array, form: Form) -> None:
-        self._columns, self._form, self._sizes = columns, form, sizes
+    def __init__(self, columns: list[Padded], facts: Array, sizes: Array, form: Form) -> None:
+        self._columns, self._form = columns, form
         self._facts: Array | Tensor = facts
         self._bounds = [0, *sizes.cumsum().tolist()]
 
-    def __len__(self) -> int:
-        return len(self._sizes)
-
-    def __getitem__(self, index: int) -> Batch:
-        columns = {}
-        for name, (data, bounds, shapes) in self._columns.items():
-            value = data[bounds[index] : bounds[index + 1]]
-            if shapes is not None:
-                value = value.reshape(shapes[index])
-            if type(value) is np.ndarray:
-                value = from_numpy(value)
-            elif type(value) is Tensor:
-                value = value.data  # its own version counter: changing one batch must not fail another's backward
-            columns[name] = value
-        return Batch(columns, self._facts[:, self._bounds[index] : self._bounds[index + 1]], self._form)
+    def __iter__(self) -> Iterator[Batch]:
+        values = zip(*map(_cut, self._columns), strict=True) if self._columns else repeat(())
+        return map(Batch, values, repeat(self._form), repeat(self._facts), map(slice, self._bounds, self._bounds[1:]))
 
     def change(self, column: Change, facts: Change | None) -> None:
-        for name, padded in self._columns.items():
+        for index, padded in enumerate(self._columns):
             if not isinstance(padded.data, list):
-                self._columns[name] = padded._replace(data=column(torch.as_tensor(padded.data)))
+                self._columns[index] = padded._replace(data=column(torch.from_numpy(padded.data.astype(padded.dtype))))
         if facts:
             self._facts = facts(torch.as_tensor(self._facts))
 
 
-class Custom:
-    """One batch of any shape, from a user's own collate function."""
+def _cut(column: Padded) -> Iterator[Any]:
+    data, _, bounds, shape = column
+    is_array = isinstance(data, np.ndarray)
+    pieces = chain.from_iterable(_widened(column)) if is_array else _pieces(data, bounds)
+    if shape is not None:
+        pieces = map(type(data).reshape, pieces, *shape)
+    if is_array:
+        return map(torch.from_numpy, pieces)
+    # `.data` has a version counter of its own: changing one batch in place must not fail another's backward pass.
+    return map(attrgetter("data"), pieces) if isinstance(data, Tensor) else pieces
+
+
+def _widened(column: Padded) -> Iterator[Iterator[Array]]:
+    data, dtype, bounds, _ = column
+    firsts = np.unique(bounds[:-1] * prod(data.shape[1:]) // _WIDEN, return_index=True)[1]
+    for first, last in pairwise([*firsts.tolist(), len(bounds) - 1]):
+        start = bounds[first]
+        yield _pieces(data[start : bounds[last]].astype(dtype), bounds[first : last + 1] - start)
+
+
+def _pieces(data: Any, bounds: Array) -> Iterator[Any]:
+    at = bounds.tolist()
+    return map(getitem, repeat(data), map(slice, at, at[1:]))
+
+
+class Single:
+    """One batch of any shape, as a collate function gave it."""
 
     def __init__(self, batch: Any) -> None:
         self._batch = batch
 
-    def __len__(self) -> int:
-        return 1
-
-    def __getitem__(self, index: int) -> Any:
-        return self._batch
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self._batch,))
 
     def change(self, column: Change, facts: Change | None) -> None:
-        self._batch = _map_tensors(self._batch, column)
+        self._batch = _map_tensors(self._batch, column, facts)
 
 
-def _map_tensors(value: Any, change: Change) -> Any:
+def _map_tensors(value: Any, change: Change, facts: Change | None) -> Any:
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, Batch):
-        return value.map(change)
+        return value._changed(change, facts)
     if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
-        return PackedSequence(change(value.data), value.batch_sizes, *_map_tensors(value[2:], change))
+        return PackedSequence(change(value.data), value.batch_sizes, *_map_tensors(value[2:], change, facts))
     if isinstance(value, Mapping):
         changed = copy(value) if isinstance(value, MutableMapping) else {}
-        changed.update({key: _map_tensors(item, change) for key, item in value.items()})
+        changed.update({key: _map_tensors(item, change, facts) for key, item in value.items()})
         return changed
     if isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))([_map_tensors(item, change) for item in value])
+        return getattr(value, "_make", type(value))([_map_tensors(item, change, facts) for item in value])
     if is_dataclass(value) and not isinstance(value, type):
         value = copy(value)
         for field in fields(value):
-            object.__setattr__(value, field.name, _map_tensors(getattr(value, field.name), change))
+            object.__setattr__(value, field.name, _map_tensors(getattr(value, field.name), change, facts))
     return value

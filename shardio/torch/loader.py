@@ -2,10 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import cycle
+from itertools import chain, cycle
 from typing import Any, Self
 
 import torch
@@ -14,7 +13,7 @@ from shardio.errors import UsageError, whole_number
 from shardio.plan.epoch import Epoch
 from shardio.torch.dataset import ShardDataset
 from shardio.torch.device import Mover, choose
-from shardio.torch.feed import CollateFunction, Item
+from shardio.torch.feed import CollateFunction, Item, Stage
 from shardio.torch.passes import begin_epoch
 from shardio.torch.prefetch import MOST_BYTES, Prefetcher
 from shardio.torch.state import Position
@@ -50,7 +49,7 @@ class Loader:
         collate: A `Collate`, or any function of a list of examples.
         device: Where batches are delivered. A copy to a GPU runs on a side stream while the model works.
         pin_memory: Whether to pin; by default, when `device` is a GPU. Without a GPU nothing is pinned.
-        workers: Background threads. One is enough unless a transform is slow and releases the GIL. 0 uses none.
+        workers: Background threads. By default one, or two on large data with no transform. 0 uses none.
         prefetch: How many batches to hold ready, or "auto" for as many as keep the consumer busy, up to 64 MB.
     """
 
@@ -61,13 +60,13 @@ class Loader:
         collate: CollateFunction | None = None,
         device: torch.device | str | int | None = None,
         pin_memory: bool | None = None,
-        workers: int = 1,
+        workers: int | None = None,
         prefetch: int | str = "auto",
     ) -> None:
         if not isinstance(dataset, ShardDataset):
             raise UsageError(f"Loader takes a ShardDataset, not {type(dataset).__name__}")
         self.dataset = dataset
-        self.workers = whole_number("workers", workers, 0)
+        self.workers = None if workers is None else whole_number("workers", workers, 0)
         self._depth = None if prefetch == "auto" else whole_number("prefetch, unless 'auto',", prefetch)
         self.device, self.pin_memory = choose(device, pin_memory)
         self._batches = dataset.batches(collate)
@@ -95,15 +94,13 @@ class Loader:
         run = self._latest = _Run(position)
         self._open.add(run)
         try:
-            takers = cycle(self._start(run, epoch, rank))
             if position.steps >= epoch.steps:
                 self._batches.clock.finish()
-            while position.steps < epoch.steps:
-                item = next(takers)() if run.open else None
-                if item is None:
-                    raise UsageError("the loader was closed, or given a state, during this pass")
-                group, number, examples, tokens, cells, _ = item
-                batch = group[number]
+                return
+            for batches, examples, tokens, cells, _ in self._start(run, epoch, rank):
+                if not run.open:
+                    break
+                batch = next(batches)
                 run.batches += 1
                 run.examples += examples
                 run.tokens += tokens
@@ -113,7 +110,10 @@ class Loader:
                 if position.steps == epoch.steps:  # a caller that trusts len() asks for nothing more
                     self._batches.clock.finish()
                     run.close()
+                    yield batch
+                    return
                 yield batch
+            raise UsageError("the loader was closed, or given a state, during this pass")
         finally:
             run.close()
             self._open.discard(run)
@@ -195,24 +195,29 @@ class Loader:
         layout = self._batches.feed.layout(position.planning_world)
         return Epoch(layout, position.epoch, position.world, position.history)
 
-    def _start(self, run: _Run, epoch: Epoch, rank: int) -> list[Callable[[], Item | None]]:
+    def _start(self, run: _Run, epoch: Epoch, rank: int) -> Iterator[Item]:
         """Worker k of K makes every K-th batch."""
-        batches, mover, workers = self._batches, Mover(self.device, self.pin_memory), max(self.workers, 1)
+        feed, collate, workers = self._batches.feed, self._batches.collate, self.workers
+        tuned = feed.is_tuned(collate)
+        if workers is None:  # a second thread helps where it has lanes of its own, and runs no code of the user's
+            workers = 2 if tuned and epoch.layout.lanes % (2 * epoch.world) == 0 and not run.position.history else 1
+        stage: Stage = Mover(self.device, self.pin_memory) if self.device or self.pin_memory else iter
         shares = [
-            batches.feed.batches(epoch, epoch.jobs(rank, run.position.steps + worker, workers), batches.collate, mover)
-            for worker in range(workers)
+            feed.batches(epoch, epoch.jobs(rank, run.position.steps + worker, max(workers, 1)), collate, stage)
+            for worker in range(max(workers, 1))
         ]
-        if not self.workers:
-            return [partial(_take_inline, shares[0], run)]
+        if not workers:
+            return _timed(shares[0], run)
         depth, most_bytes = (-(-self._depth // workers), math.inf) if self._depth else (None, MOST_BYTES / workers)
         for share in shares:
-            run.prefetchers.append(Prefetcher(share, depth, most_bytes))
+            run.prefetchers.append(Prefetcher(share, depth, most_bytes, quick=tuned))
             run.prefetchers[-1].start()
-        return [prefetcher.take for prefetcher in run.prefetchers]
+        return map(next, cycle([chain.from_iterable(iter(each.take, [])) for each in run.prefetchers]))
 
 
-def _take_inline(items: Iterator[Item], run: _Run) -> Item | None:
+def _timed(items: Iterator[Item], run: _Run) -> Iterator[Item]:
     began = time.perf_counter()
-    item = next(items, None)
-    run.waited += time.perf_counter() - began
-    return item
+    for item in items:
+        run.waited += time.perf_counter() - began
+        yield item
+        began = time.perf_counter()

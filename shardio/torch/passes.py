@@ -98,7 +98,7 @@ class Pass(Iterator[Any]):
         skipped, within = divmod(self._delivered, unit)
         jobs = epoch.jobs(self._rank, mine[skipped], every, pooled=self._collate is None)
         if self._collate:
-            return (item.group[item.number] for item in feed.batches(epoch, jobs, self._collate))
+            return (next(batches) for batches, *_ in feed.batches(epoch, jobs, self._collate))
         runs = self._whole_runs(feed.examples(epoch, jobs), len(mine) - skipped)
         return islice(chain.from_iterable(runs), within, None)
 

@@ -6,27 +6,29 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
+from operator import itemgetter
 
 from shardio.torch.feed import Item
 
-FIRST_DEPTH, MOST_DEPTH, MOST_BYTES = 8, 1024, 64 << 20
+FIRST_DEPTH, MOST_DEPTH, MOST_BYTES = 8, 8192, 64 << 20
 _running: weakref.WeakSet["Prefetcher"] = weakref.WeakSet()
 
 
 class Prefetcher:
-    """Holds up to `depth` items and `most_bytes`, but always one. With no depth given, it finds one.
+    """Holds about `depth` items and `most_bytes` at most, but always one item. With no depth given, it finds one.
 
-    The lock is taken only when a side has to wait, so a steady flow costs a deque operation for each item.
+    Items that are `quick` to make are handed over many at a time, since waking a thread costs more than one of them.
     """
 
-    def __init__(self, items: Iterator[Item], depth: int | None, most_bytes: float) -> None:
+    def __init__(self, items: Iterator[Item], depth: int | None, most_bytes: float, quick: bool) -> None:
         self.depth = depth or FIRST_DEPTH
         self.waited = 0.0
-        self._adapts, self._most_bytes = depth is None, most_bytes
-        self._ready: deque[Item] = deque()
-        self._made = self._taken = 0  # bytes; each is written by one side only
+        self._adapts, self._most_bytes, self._quick = depth is None, most_bytes, quick
+        self._ready: deque[tuple[list[Item], int]] = deque()
+        self._count = self._bytes = 0  # of the items that are ready
         self._changed = threading.Condition()
-        self._starving = self._resting = self._was_full = self._stopped = self._ended = False
+        self._was_full = self._stopped = self._ended = False
         self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._produce, args=(items,), name="shardio-prefetch", daemon=True)
 
@@ -34,17 +36,24 @@ class Prefetcher:
         _running.add(self)
         self._thread.start()
 
-    def take(self) -> Item | None:
-        """The next item, or None after the last. An error comes in its turn, after the items made before it."""
-        if not self._ready and not self._wait():
-            return None
-        item = self._ready.popleft()
-        self._taken += item.bytes
-        if self._resting and self._has_room():
-            with self._changed:
-                self._resting = False
-                self._changed.notify_all()
-        return item
+    def take(self) -> list[Item]:
+        """The next items; none after the last. An error comes in its turn, after the items made before it."""
+        with self._changed:
+            if not self._ready:
+                if self._adapts and self._was_full:  # the producer could keep up, but its buffer did not last
+                    self.depth, self._was_full = min(2 * self.depth, MOST_DEPTH), False
+                began = time.perf_counter()
+                self._changed.wait_for(lambda: self._ready or self._ended)
+                self.waited += time.perf_counter() - began
+            if self._ready:
+                items, size = self._ready.popleft()
+                self._count, self._bytes = self._count - len(items), self._bytes - size
+                if self._has_room():
+                    self._changed.notify_all()
+                return items
+        if self._error:
+            raise self._error
+        return []
 
     def stop(self) -> None:
         with self._changed:
@@ -57,57 +66,32 @@ class Prefetcher:
             self._thread.join()
         self._ready.clear()
 
-    def _wait(self) -> bool:
-        began = time.perf_counter()
-        with self._changed:
-            if self._adapts and self._was_full:  # the producer could keep up, but its buffer did not last
-                self.depth, self._was_full = min(2 * self.depth, MOST_DEPTH), False
-            while True:
-                self._starving = True
-                if self._ready or self._ended:
-                    break
-                self._changed.wait()
-            self._starving = False
-        self.waited += time.perf_counter() - began
-        if not self._ready and (error := self._error):
-            self._error = None
-            raise error
-        return bool(self._ready)
-
     def _has_room(self) -> bool:
         """Half empty, so that the producer wakes seldom and then does a run of work."""
-        return 2 * len(self._ready) <= self.depth and 2 * (self._made - self._taken) <= self._most_bytes
+        return 2 * self._count <= self.depth and 2 * self._bytes <= self._most_bytes
 
     def _produce(self, items: Iterator[Item]) -> None:
-        ready = self._ready
-        try:
-            for item in items:
-                self._made += item.bytes
-                ready.append(item)
-                if self._starving:
-                    with self._changed:
-                        self._starving = False
-                        self._changed.notify_all()
-                if len(ready) >= self.depth or self._made - self._taken >= self._most_bytes:
-                    self._rest()
-                if self._stopped:
-                    break
-        except BaseException as error:
-            self._error = error
-        finally:
+        wanted, ended = 1, False
+        while not ended:
+            made: list[Item] = []
+            try:
+                made.extend(islice(items, wanted))
+            except BaseException as error:
+                self._error = error
+            size = sum(map(itemgetter(-1), made))
             with self._changed:
-                self._ended = True
+                if made:
+                    self._ready.append((made, size))
+                    self._count, self._bytes = self._count + len(made), self._bytes + size
                 self._changed.notify_all()
-
-    def _rest(self) -> None:
-        with self._changed:
-            self._was_full = True
-            while True:
-                self._resting = True
-                if self._stopped or self._has_room():
-                    break
-                self._changed.wait()
-            self._resting = False
+                if len(made) == wanted and (self._count >= self.depth or self._bytes >= self._most_bytes):
+                    self._was_full = True
+                    self._changed.wait_for(lambda: self._stopped or self._has_room())
+                ended = self._ended = self._stopped or len(made) < wanted
+                if ended:
+                    self._changed.notify_all()
+            if self._quick:
+                wanted = max(1, int(min(2 * wanted, self.depth / 4, wanted * self._most_bytes / 8 / max(size, 1))))
 
 
 @atexit.register

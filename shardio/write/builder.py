@@ -18,6 +18,7 @@ from shardio.read.store import Store
 from shardio.storage.local import Folder
 
 _BUFFER = 1 << 20
+_COUNT_EVERY = 64  # blocks
 
 
 class _DataFile:
@@ -62,6 +63,7 @@ class Builder:
         self._examples, self._items = array("q"), array("q")
         self._frames = array("I")  # size, raw size and checksum of each frame
         self._histograms: dict[str, Counter[int]] = {c.name: Counter() for c in columns if c.type.is_list}
+        self._uncounted: dict[str, list[Array]] = {name: [] for name in self._histograms}
 
     def add(self, block: Block) -> None:
         data = b"".join(frame.data for frame in block.frames)
@@ -83,6 +85,7 @@ class Builder:
 
     def finish(self, vocabs: Mapping[str, Vocab]) -> Manifest:
         self._close_shard()
+        self._count_lengths()
         columns = list(self._columns)
         for number, column in enumerate(columns):
             if (vocab := vocabs.get(column.name)) is not None:
@@ -100,7 +103,16 @@ class Builder:
         for column, values in zip(self._columns, lengths, strict=True):
             self._items.append(0 if values is None else int(values.sum()))
             if column.type.is_list:
-                self._histograms[column.name].update({0: examples} if values is None else values.tolist())
+                self._uncounted[column.name].append(np.zeros(examples, np.int64) if values is None else values)
+        if len(self._examples) % _COUNT_EVERY == 0:
+            self._count_lengths()
+
+    def _count_lengths(self) -> None:
+        for name, arrays in self._uncounted.items():
+            if arrays:
+                lengths, counts = np.unique(np.concatenate(arrays), return_counts=True)
+                self._histograms[name].update(dict(zip(lengths.tolist(), counts.tolist(), strict=True)))
+                arrays.clear()
 
     def _close_shard(self) -> None:
         if self._shard:

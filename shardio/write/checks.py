@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -41,17 +42,22 @@ def limit_columns(count: int, name: str, where: object) -> None:
         )
 
 
-def looks_sound(chunks: Mapping[str, Chunk], shapes: Shapes) -> bool:
-    """True only if `fault` would pass every record behind these chunks and learn no new shape."""
+def looks_sound(chunks: Mapping[str, Chunk], run: Records, shapes: Shapes) -> bool:
+    """True only if `fault` would pass every record of the run. Then the shapes of new columns are learnt too."""
     if _unstorable(list(chunks)) or any(c.type == JSON and _unstorable(c.values.tolist()) for c in chunks.values()):
         return False
     aligned = {name: chunk for name, chunk in chunks.items() if is_aligned_name(name)}
-    for name, chunk in aligned.items():
-        if chunk.type == JSON or (chunk.type.item != "none" and _chunk_shape(chunk) != shapes.get(name, [None])[0]):
-            return False
     lists = [(chunk.lengths, chunk.missing) for chunk in aligned.values() if chunk.lengths is not None]
-    longest = np.max([lengths for lengths, _ in lists], axis=0) if lists else 0
-    return all(np.all((lengths == longest) | (missing is not None and missing > 0)) for lengths, missing in lists)
+    longest = reduce(np.maximum, (lengths for lengths, _ in lists)) if lists else 0
+    if not all(np.all((lengths == longest) | (missing is not None and missing > 0)) for lengths, missing in lists):
+        return False
+    found = {name: _chunk_shape(chunk) for name, chunk in aligned.items() if chunk.type.item != "none"}
+    if any(aligned[name].type == JSON or shapes.get(name, [shape])[0] != shape for name, shape in found.items()):
+        return False
+    for name in (name for name in found if name not in shapes):
+        first = next(index for index, record in enumerate(run.records) if _shape(record.get(name)))
+        shapes[name] = found[name], run.place(first)
+    return True
 
 
 def learn_shapes(run: Records, shapes: Shapes) -> None:

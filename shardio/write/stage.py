@@ -57,7 +57,7 @@ class Stage:
         """Take the good records of a run, and report the others."""
         records, sizes = run.records, run.sizes
         chunks = self._columns(records, run) if set(map(type, records)) == {dict} else None
-        if chunks is None or not checks.looks_sound(chunks, self.report.shapes):
+        if chunks is None or not checks.looks_sound(chunks, run, self.report.shapes):
             checks.learn_shapes(run, self.report.shapes)
             faults = [checks.fault(record, self.report.shapes) for record in records]
             self.report.faults += [(run.place(index), fault) for index, fault in enumerate(faults) if fault]
