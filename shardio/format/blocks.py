@@ -30,10 +30,10 @@ def encode_column(chunk: Chunk) -> Frame:
     return frames.pack(value, arrays=not chunk.type.is_object)
 
 
-def decode_column(frame: Frame, type: Type, rows: int, lengths: Array | None) -> Chunk:
-    if not frame.raw:
+def decode_column(value: Any, type: Type, rows: int, lengths: Array | None) -> Chunk:
+    """From an unpacked frame."""
+    if value is None:
         return Chunk.absent(rows, type)
-    value = frames.unpack(frame)
     if value["type"] != str(type) or type.is_list != (lengths is not None):
         raise ValueError(f"a frame holds {value['type']!r} where the manifest says {str(type)!r}")
     count = rows if lengths is None else int(lengths.sum())
@@ -56,9 +56,8 @@ def encode_page(lengths: Sequence[Array | None]) -> Frame:
     return frames.pack(page)
 
 
-def decode_page(frame: Frame, rows: int, columns: Sequence[int]) -> list[Array]:
-    """The lengths of the list columns with these numbers. Columns of equal lengths share one array."""
-    page = frames.unpack(frame)
+def decode_page(page: Any, rows: int, columns: Sequence[int]) -> list[Array]:
+    """From an unpacked frame, the lengths of the list columns with these numbers."""
     arrays: dict[int, Array] = {}
     lengths = []
     for column in columns:

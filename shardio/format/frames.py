@@ -2,7 +2,7 @@
 
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -59,13 +59,22 @@ def check(frame: Frame) -> None:
         raise ValueError("the checksum does not match")
 
 
-def unpack(frame: Frame) -> Any:
-    """Check and decode a frame. Call it under `decoding`."""
-    check(frame)
-    # zstd allocates whatever a frame declares, so look before it does.
-    if frame.raw > MAX_FRAME or zstandard.frame_content_size(frame.data) != frame.raw:
-        raise ValueError(f"a frame declares a size that is not the index's, or is over {MAX_FRAME:,} bytes")
-    return msgpack.unpackb(_codecs.decompressor.decompress(frame.data))
+def unpack(frames: Sequence[Frame]) -> list[Any]:
+    """Check and decode frames; NO_FRAME gives None. Call it under `decoding`."""
+    filled = [frame for frame in frames if frame != NO_FRAME]
+    for frame in filled:
+        check(frame)
+        # zstd allocates whatever a frame declares, so look before it does.
+        if not 0 < frame.raw <= MAX_FRAME or zstandard.frame_content_size(frame.data) != frame.raw:
+            raise ValueError(f"a frame declares a size that is not the index's, or is over {MAX_FRAME:,} bytes")
+    data: list[Any] = [frame.data for frame in filled]
+    if len(data) > 1 and "multi_decompress_to_buffer" in zstandard.backend_features:
+        # One call releases the GIL once. Taking it back after every frame would cost a thread switch each time.
+        raw: Any = _codecs.decompressor.multi_decompress_to_buffer(data)
+    else:
+        raw = list(map(_codecs.decompressor.decompress, data))
+    values = (msgpack.unpackb(raw[index]) for index in range(len(data)))
+    return [None if frame == NO_FRAME else next(values) for frame in frames]
 
 
 @contextmanager

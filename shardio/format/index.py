@@ -70,7 +70,7 @@ class Table:
 
     @classmethod
     def decode(cls, frame: Frame, manifest: Manifest) -> "Table":
-        value = frames.unpack(frame)
+        (value,) = frames.unpack([frame])
         examples = frames.unpack_counts(value["examples"])
         counts = [shard.blocks for shard in manifest.shards]
         if examples.sum() != manifest.examples or len(examples) != sum(counts) or not examples.all():

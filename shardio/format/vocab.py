@@ -173,5 +173,5 @@ def encode_dictionary(vocab: Vocab) -> Frame:
 
 
 def decode_dictionary(frame: Frame, kind: str) -> Vocab:
-    value = frames.unpack(frame)
+    (value,) = frames.unpack([frame])
     return Vocab._restore(kind, value["words"], frames.unpack_counts(value["counts"]).tolist())

@@ -107,8 +107,8 @@ class Store:
         found = self._frames(self.manifest.index.name, blocks, PAGE)
         with decoding(self.folder.place(self.manifest.index.name)):
             return [
-                dict(zip(names, block_format.decode_page(frame, rows, numbers), strict=True))
-                for frame, rows in zip(found, self.table.examples[blocks].tolist(), strict=True)
+                dict(zip(names, block_format.decode_page(page, rows, numbers), strict=True))
+                for page, rows in zip(frames.unpack(found), self.table.examples[blocks].tolist(), strict=True)
             ]
 
     def read(self, blocks: Array, names: Sequence[str]) -> dict[str, Chunk]:
@@ -123,9 +123,9 @@ class Store:
         chunks: list[Chunk] = []
         for file, found in self._shard_frames(blocks, name):
             with decoding(f"{self.folder.place(file)} (column {name!r})"):
-                for frame in found:
+                for value in frames.unpack(found):
                     at = len(chunks)
-                    chunk = block_format.decode_column(frame, column.type, sizes[at], pages[at].get(name))
+                    chunk = block_format.decode_column(value, column.type, sizes[at], pages[at].get(name))
                     if column.type.item == "code" and not _are_codes(chunk.values, column.vocab_size):
                         raise ValueError("a code is not in the dictionary")
                     chunks.append(chunk)

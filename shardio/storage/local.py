@@ -12,6 +12,7 @@ from shardio.errors import StorageError, UsageError
 
 PathLike = str | os.PathLike[str]
 TEMPORARY = r"\.shardio-[0-9a-f]{16}\.tmp"
+_MOST_GAP, _MOST_JOINED = 16 << 10, 4 << 20
 _LOCK_PATIENCE = 0.5  # seconds; the workers of a killed writer hold its lock for a moment longer
 
 
@@ -65,7 +66,11 @@ class Folder:
     def read_ranges(self, name: str, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
         """Read (offset, size) pairs. A range past the end comes back short, for the caller's checksum to catch."""
         with reporting("read", self.place(name)), open(self.locate(name), "rb", buffering=0) as file:
-            return [os.pread(file.fileno(), size, offset) for offset, size in ranges]
+            found = []
+            for start, stop, inside in _joined(ranges):
+                data = os.pread(file.fileno(), stop - start, start)
+                found += [data[offset - start : offset - start + size] for offset, size in inside]
+            return found
 
     def make(self) -> None:
         with reporting("create the folder", self.label):
@@ -115,6 +120,17 @@ class Folder:
                 with suppress(OSError):
                     os.unlink(path)
                 os.close(descriptor)
+
+
+def _joined(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int, list[tuple[int, int]]]]:
+    """Runs of rising ranges that lie so close that one read of them all is cheaper."""
+    runs: list[tuple[int, int, list[tuple[int, int]]]] = []
+    for offset, size in ranges:
+        near = runs and 0 <= offset - runs[-1][1] <= _MOST_GAP and offset + size - runs[-1][0] <= _MOST_JOINED
+        start, _, inside = runs.pop() if near else (offset, offset, [])
+        inside.append((offset, size))
+        runs.append((start, offset + size, inside))
+    return runs
 
 
 def _take_lock(path: str) -> int | None:
