@@ -1,0 +1,49 @@
+# Every target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+DEMO := build/demo
+
+.PHONY: demo test integration lint benchmark clean
+
+# torch goes in first and by its exact version, so that no other package chooses a larger build of it.
+$(VENV)/.installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) torch==2.13.0
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.installed
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+$(VENV)/.integration: $(VENV)/.dev
+	$(PIP) --editable '.[integration]'
+	touch $@
+
+demo: $(VENV)/.installed
+	mkdir -p $(DEMO)
+ifndef CORPUS
+	$(BIN)/python tools/make_corpus.py $(DEMO)/corpus.jsonl
+endif
+	$(BIN)/shardio write "$(or $(CORPUS),$(DEMO)/corpus.jsonl)" $(DEMO)/shards --overwrite
+	$(BIN)/shardio inspect $(DEMO)/shards --batch-size 24
+	$(BIN)/python tools/run_epoch.py $(DEMO)/shards
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -m 'not integration'
+
+integration: $(VENV)/.integration
+	$(BIN)/python -m pytest -m integration
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.loading $(if $(CORPUS),"$(CORPUS)")
+
+clean:
+	rm -rf build

@@ -1,0 +1,37 @@
+"""shardio inspect"""
+
+import click
+
+from shardio.cli.options import dataset_argument
+
+
+@click.command()
+@dataset_argument
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+@click.option(
+    "--batch-size", type=click.IntRange(1), metavar="B", help="Show the steps and padding of this batch size."
+)
+@click.option(
+    "--max-tokens", type=click.IntRange(1), metavar="T", help="Show the steps and padding of this token budget."
+)
+@click.option("--length-column", metavar="COLUMN", help="The list column to count.  [default: the tokens]")
+def inspect(
+    dataset: str, as_json: bool, batch_size: int | None, max_tokens: int | None, length_column: str | None
+) -> None:
+    """Show a dataset's counts, sizes and lengths, without reading its shards."""
+    import json
+
+    from shardio.cli.report import show
+    from shardio.plan.options import Options
+    from shardio.read.store import Store
+    from shardio.read.summary import summarise
+    from shardio.storage.local import Folder
+
+    if batch_size and max_tokens:
+        raise click.UsageError("choose either --batch-size or --max-tokens, not both")
+    options = Options(batch_size, max_tokens, "alone" if max_tokens else "error") if batch_size or max_tokens else None
+    summary = summarise(Store(Folder(dataset)), options, length_column)
+    if as_json:
+        click.echo(json.dumps(summary, indent=2))
+    else:
+        show(summary)
