@@ -18,16 +18,26 @@ class Block(NamedTuple):
     frames: list[Frame]
     lengths: list[Array | None]
 
+    @property
+    def size(self) -> int:
+        return sum(len(frame.data) for frame in self.frames)
+
 
 def encode_column(chunk: Chunk) -> Frame:
+    value = column_value(chunk)
+    return NO_FRAME if value is None else frames.pack(value, arrays=not chunk.type.is_object)
+
+
+def column_value(chunk: Chunk) -> dict[str, Any] | None:
+    """What a column's frame holds. None if no example has the field."""
     if chunk.missing is not None and (chunk.missing == IS_ABSENT).all():
-        return NO_FRAME
+        return None
     values = chunk.values.tolist() if chunk.type.is_object else frames.pack_array(chunk.values)
     value: dict[str, Any] = {"type": str(chunk.type), "values": values}
     for key, flags in (("missing", chunk.missing), ("was_int", chunk.was_int)):
         if flags is not None and flags.any():
             value[key] = frames.pack_array(flags)
-    return frames.pack(value, arrays=not chunk.type.is_object)
+    return value
 
 
 def decode_column(value: Any, type: Type, rows: int, lengths: Array | None) -> Chunk:

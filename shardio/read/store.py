@@ -1,9 +1,10 @@
 """An open dataset: checked access to its index, dictionaries and blocks."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from shardio.format.schema import pick_length_column
 from shardio.format.vocab import Vocab, decode_dictionary
 from shardio.storage.local import Folder
 
+_BATCH_BLOCKS, _BATCH_BYTES = 32, 2 << 20
+
 
 class Store:
     """One version of a dataset. Opening reads the manifest alone; the rest is loaded when it is needed."""
@@ -33,6 +36,10 @@ class Store:
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what a worker can load for itself."""
         return {**{key: value for key, value in vars(self).items() if key != "table"}, "_vocabs": {}}
+
+    def unloaded(self) -> "Store":
+        """The same version of the dataset, with an index and dictionaries that are freed when the copy is."""
+        return copy.copy(self)
 
     @cached_property
     def table(self) -> Table:
@@ -88,6 +95,12 @@ class Store:
         if name is None:
             return np.zeros_like(self.table.examples)
         return self.table.items[:, self._numbers[name]].astype(np.int64)
+
+    def batches_of_blocks(self) -> Iterator[Array]:
+        """All blocks in order, as many at a time as are worth one call and are small when decoded."""
+        weight = np.maximum(self.table.raw.sum(axis=1) / _BATCH_BYTES, 1 / _BATCH_BLOCKS)
+        firsts = np.unique((weight.cumsum() - weight).astype(np.int64), return_index=True)[1]
+        return (np.arange(*bounds) for bounds in pairwise([*firsts.tolist(), len(weight)]))
 
     def frame_number(self, name: str) -> int:
         return 1 + self._numbers[name]

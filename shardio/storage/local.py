@@ -152,13 +152,16 @@ class NewFile:
     """A file being written. It gets its name only when it is whole."""
 
     def __init__(self, folder: Folder) -> None:
-        self._folder = folder
-        self._path = folder.locate(f".shardio-{secrets.token_hex(8)}.tmp")
-        self.write(b"")
+        self.name = f".shardio-{secrets.token_hex(8)}.tmp"
+        self._folder, self._path = folder, folder.locate(self.name)
+        with reporting("write", folder.label):
+            open(self._path, "xb").close()
 
     def write(self, data: bytes) -> None:
-        # Opened for each write, so a writer that fails leaves no descriptor to clean up.
-        with reporting("write", self._folder.label), open(self._path, "ab") as file:
+        # Opened for each write, so a writer that fails leaves no descriptor to clean up. Never created here:
+        # a file that was deleted meanwhile must not come back without its beginning.
+        with reporting("write", self._folder.label), open(self._path, "r+b") as file:
+            file.seek(0, os.SEEK_END)
             file.write(data)
 
     def publish(self, name: str) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -65,21 +65,18 @@ class Builder:
         self._histograms: dict[str, Counter[int]] = {c.name: Counter() for c in columns if c.type.is_list}
         self._uncounted: dict[str, list[Array]] = {name: [] for name in self._histograms}
 
-    def add(self, block: Block) -> None:
-        data = b"".join(frame.data for frame in block.frames)
-        if self._shard and self._shard.size + len(data) > self._shard_size:
-            self._close_shard()
-        self._shard = self._shard or _DataFile(self._folder)
-        self._shard.write(data)
-        self._index_block(block.examples, block.lengths, [(len(f.data), f.raw, f.crc) for f in block.frames])
+    def extend(self, blocks: Iterable[Block]) -> None:
+        for block in blocks:
+            self._add(block)
 
     def adopt(self, old: Store) -> None:
         """Begin with the shards of a dataset in the same folder, whose columns are the first of ours."""
         table, added = old.table, [(0, 0, 0)] * (len(self._columns) - len(old.columns))
-        for block, examples in enumerate(table.examples.tolist()):
-            (page,) = old.pages(np.array([block]), old.columns)
-            stored = zip(*(values[block, 1:].tolist() for values in (table.size, table.raw, table.crc)), strict=True)
-            self._index_block(examples, [page.get(column.name) for column in self._columns], [*stored, *added])
+        for blocks in old.batches_of_blocks():
+            for block, page in zip(blocks, old.pages(blocks, old.columns), strict=True):
+                stored = zip(*(array[block, 1:].tolist() for array in (table.size, table.raw, table.crc)), strict=True)
+                lengths = [page.get(column.name) for column in self._columns]
+                self._index_block(int(table.examples[block]), lengths, [*stored, *added])
         self._shards += old.manifest.shards
         self._first = len(self._examples)
 
@@ -93,6 +90,14 @@ class Builder:
                 columns[number] = replace(column, vocab_size=len(vocab), dictionary=file)
         index = self._index.end_with(self._table().encode(), 0, "index")
         return Manifest(sum(self._examples), tuple(columns), tuple(self._shards), index)
+
+    def _add(self, block: Block) -> None:
+        data = b"".join(frame.data for frame in block.frames)
+        if self._shard and self._shard.size + len(data) > self._shard_size:
+            self._close_shard()
+        self._shard = self._shard or _DataFile(self._folder)
+        self._shard.write(data)
+        self._index_block(block.examples, block.lengths, [(len(f.data), f.raw, f.crc) for f in block.frames])
 
     def _index_block(self, examples: int, lengths: list[Array | None], frames: Sequence[tuple[int, ...]]) -> None:
         page = encode_page(lengths)

@@ -1,25 +1,19 @@
 """The second phase of a write: join datasets, or staged parts, under shared columns and dictionaries."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 
-import numpy as np
-
-from shardio.format.blocks import Block, encode_column
-from shardio.format.chunk import Array
-from shardio.format.frames import NO_FRAME
-from shardio.format.manifest import Column, Manifest
-from shardio.format.schema import CODES
-from shardio.format.vocab import Vocab
+from shardio.format.blocks import Block
+from shardio.format.manifest import STAGING, Column, Manifest
 from shardio.read.store import Store
 from shardio.storage.local import Folder
 from shardio.write.builder import Builder
+from shardio.write.cut import cut_blocks
 from shardio.write.options import Options
 from shardio.write.pool import in_order
+from shardio.write.recode import Recoder, row_bytes
+from shardio.write.shuffle import Run, shuffle
 from shardio.write.survey import survey
-
-_TASK_BLOCKS = 32
 
 
 def combine(
@@ -29,54 +23,46 @@ def combine(
     *,
     base: Store | None = None,
     workers: int = 1,
+    shuffle_seed: int | None = None,
     advance: Callable[[int], None] = lambda examples: None,
 ) -> Manifest:
     """Write the inputs' examples into `folder`, after those of `base`, the dataset already there."""
-    everything = [base.folder, *inputs] if base else inputs
-    columns, vocabs = survey(everything, options, keep_ids=("words", "labels") if base else ())
+    stores = list(map(Store, inputs))  # opened once, so that both passes see one version of each
+    columns, vocabs = survey(
+        [base.folder, *inputs] if base else inputs, options, keep_ids=("words", "labels") if base else ()
+    )
     builder = Builder(folder, columns, options.shard_size)
-    if base and all(old.type == new.type for old, new in zip(base.manifest.columns, columns, strict=False)):
-        builder.adopt(base)
-    else:  # a column's type has widened, so the old blocks are written again
-        inputs = everything
+    recoders = (Recoder(store.unloaded(), columns, vocabs) for store in stores)
     with ThreadPoolExecutor(workers) as threads:  # the work is zstd and numpy, which release the GIL
-        for blocks in in_order(threads, _recode, _tasks(inputs, columns, vocabs), workers):
-            for block in blocks:
-                builder.add(block)
+        if base and all(old.type == new.type for old, new in zip(base.manifest.columns, columns, strict=False)):
+            builder.adopt(base)
+        elif base:  # a column's type has widened, so the old blocks are written again
+            for blocks in _in_order([Recoder(base, columns, vocabs)], options, threads, workers):
+                builder.extend(blocks)
+        if shuffle_seed is None:
+            batches = _in_order(recoders, options, threads, workers)
+        else:
+            decoded = (recoder.decoded(blocks) for recoder in recoders for blocks in recoder.store.batches_of_blocks())
+            scratch = folder.scratch(STAGING).scratch("shuffle")
+            runs = shuffle(decoded, _size(stores, columns), [c.type for c in columns], shuffle_seed, scratch)
+            batches = in_order(threads, _blocks, ((run, options) for run in runs), 1)
+        for blocks in batches:
+            builder.extend(blocks)
             advance(sum(block.examples for block in blocks))
     return builder.finish(vocabs)
 
 
-def _tasks(
-    inputs: Sequence[Folder], columns: list[Column], vocabs: Mapping[str, Vocab]
-) -> Iterator[tuple[Store, Array, list[Column], dict[str, Array]]]:
-    for store in map(Store, inputs):
-        codes = {
-            column.name: vocabs[column.name].lookup(store.vocab(column.name).words).astype(np.int32)
-            for column in columns
-            if column.type == CODES and column.name in store.columns and store.columns[column.name].type == CODES
-        }
-        count = len(store.table.examples)
-        for start in range(0, count, _TASK_BLOCKS):
-            yield store, np.arange(start, min(start + _TASK_BLOCKS, count)), columns, codes
+def _in_order(recoders: Iterable[Recoder], options: Options, threads: Executor, ahead: int) -> Iterator[list[Block]]:
+    tasks = ((each, blocks, options.shard_size) for each in recoders for blocks in each.store.batches_of_blocks())
+    return in_order(threads, Recoder.encoded, tasks, ahead)
 
 
-def _recode(store: Store, blocks: Array, columns: list[Column], codes: Mapping[str, Array]) -> list[Block]:
-    pages = store.pages(blocks, store.columns)
-    result = [Block(examples, [], []) for examples in store.table.examples[blocks].tolist()]
-    for column in columns:
-        name = column.name
-        if name not in store.columns:
-            frames = [NO_FRAME] * len(blocks)
-        elif name in codes:
-            chunks = store.chunks(blocks, name, pages)
-            frames = [encode_column(replace(chunk, values=codes[name].take(chunk.values))) for chunk in chunks]
-        elif store.columns[name].type == column.type:
-            frames = store.copy_frames(blocks, name)
-        else:
-            words = store.words(name)
-            frames = [encode_column(chunk.cast(column.type, words)) for chunk in store.chunks(blocks, name, pages)]
-        for block, frame, page in zip(result, frames, pages, strict=True):
-            block.frames.append(frame)
-            block.lengths.append(page.get(name) if column.type.is_list else None)
-    return result
+def _blocks(run: Run, options: Options) -> list[Block]:
+    return list(cut_blocks(run.chunks, run.sizes, options.shard_size))
+
+
+def _size(stores: Sequence[Store], columns: Sequence[Column]) -> int:
+    """The sum of the sizes that `Recoder.decoded` gives, from the indexes alone."""
+    return sum(
+        int(store.unloaded().table.raw[:, 1:].sum()) + store.manifest.examples * row_bytes(columns) for store in stores
+    )

@@ -36,8 +36,10 @@ def convert(
     append: bool = False,
     overwrite: bool = False,
     workers: int = 1,
+    shuffle_seed: int | None = None,
     observer: Observer,
 ) -> Manifest:
+    """Write the parts' records to `path`, in their own order or, given a seed, shuffled."""
     with open_output(path, append=append, overwrite=overwrite, resumable=True) as output:
         parts = iter(parts)
         first = list(islice(parts, workers))  # a small input should not pay for processes that it cannot use
@@ -50,7 +52,15 @@ def convert(
                     staged.append(output.staging.scratch(report.name))
         if not staged:  # a producer that failed upstream of a pipe must not replace a dataset with nothing
             raise InputError("the input holds no examples, so nothing was written")
-        new = combine(staged, output.folder, options, base=output.base, workers=workers, advance=observer.combined)
+        new = combine(
+            staged,
+            output.folder,
+            options,
+            base=output.base,
+            workers=workers,
+            shuffle_seed=shuffle_seed,
+            advance=observer.combined,
+        )
         output.commit(new)
         return new
 

@@ -2,17 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from itertools import chain, pairwise, repeat
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 
 from shardio.errors import ShardError
 from shardio.format import manifest
-from shardio.format.blocks import Block, encode_column
 from shardio.format.chunk import ABSENT, Array, Chunk, concat
 from shardio.format.infer import Coder, infer
 from shardio.format.manifest import Column
@@ -24,9 +22,9 @@ from shardio.sources.base import Part, Place, Records
 from shardio.storage.local import Folder
 from shardio.write import checks
 from shardio.write.builder import Builder
+from shardio.write.cut import cut_blocks
 from shardio.write.options import Options
 
-_BLOCK_EXAMPLES, _BLOCK_VALUES, _BLOCK_INPUT = 1024, 1 << 16, 1 << 20
 _REPORT = "report.json"
 
 
@@ -82,8 +80,7 @@ class Stage:
         folder.remove_all()
         folder.make()
         builder = Builder(folder, columns, shard_size=1 << 62)
-        for block in self._blocks(chunks):
-            builder.add(block)
+        builder.extend(cut_blocks(chunks, np.array(self._sizes), self._options.shard_size))
         folder.write(manifest.NAME, builder.finish(vocabs).encode())
 
     def _columns(self, records: list[dict[str, Any]], run: Records) -> dict[str, Chunk]:
@@ -102,21 +99,6 @@ class Stage:
             type = JSON
         words = self._coders[name].words()
         return concat([chunk.cast(type, words) for chunk in chunks])
-
-    def _blocks(self, chunks: list[Chunk]) -> Iterator[Block]:
-        """Blocks of even weight, each within the limits on examples, values and bytes."""
-        # Input seldom shrinks to less than half, so blocks of this much fit the smallest shards.
-        most_input = min(_BLOCK_INPUT, 2 * self._options.shard_size)
-        weight = np.maximum(np.array(self._sizes) / most_input, 1 / _BLOCK_EXAMPLES)
-        for chunk in chunks:
-            if chunk.lengths is not None:
-                weight = np.maximum(weight, chunk.lengths * max(chunk.type.width, 1) / _BLOCK_VALUES)
-        weight = np.minimum(weight, 1)
-        total = weight.sum()
-        number = ((weight.cumsum() - weight / 2) * np.ceil(total) / max(total, 1e-9)).astype(np.int64)
-        bounds = [*np.unique(number, return_index=True)[1].tolist(), len(weight)]
-        for (start, stop), *pieces in zip(pairwise(bounds), *(chunk.cut(bounds) for chunk in chunks), strict=True):
-            yield Block(stop - start, list(map(encode_column, pieces)), [piece.lengths for piece in pieces])
 
 
 def _by_frequency(chunk: Chunk, words: Array, kind: str) -> tuple[Vocab, Chunk]:

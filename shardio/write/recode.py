@@ -1,0 +1,79 @@
+"""The blocks of one input, under the columns and dictionaries of the dataset that they go into."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from shardio.format import frames
+from shardio.format.blocks import Block, encode_column
+from shardio.format.chunk import Array, Chunk, concat
+from shardio.format.manifest import Column
+from shardio.format.schema import CODES
+from shardio.format.vocab import Vocab
+from shardio.read.store import Store
+from shardio.write.cut import is_oversize, split_block
+
+
+class Recoder:
+    def __init__(self, store: Store, columns: Sequence[Column], vocabs: Mapping[str, Vocab]) -> None:
+        self.store, self._columns = store, columns
+        self._codes = {
+            column.name: vocabs[column.name].lookup(store.vocab(column.name).words).astype(np.int32)
+            for column in columns
+            if column.type == CODES and column.name in store.columns and store.columns[column.name].type == CODES
+        }
+
+    def encoded(self, blocks: Array, shard_size: int) -> list[Block]:
+        """The blocks, ready for shards. Frames that need no change are copied without being decoded."""
+        store = self.store
+        pages = store.pages(blocks, store.columns)
+        result = [Block(examples, [], []) for examples in store.table.examples[blocks].tolist()]
+        for column in self._columns:
+            name = column.name
+            if name not in store.columns:
+                found = [frames.NO_FRAME] * len(blocks)
+            elif name not in self._codes and store.columns[name].type == column.type:
+                found = store.copy_frames(blocks, name)
+            else:
+                found = list(map(encode_column, self._chunks(blocks, column, pages)))
+            for block, frame, page in zip(result, found, pages, strict=True):
+                block.frames.append(frame)
+                block.lengths.append(page.get(name) if column.type.is_list else None)
+        return list(self._fitted(blocks, result, shard_size))
+
+    def decoded(self, blocks: Array) -> tuple[list[Chunk], Array]:
+        """The blocks' columns end to end, and about how many bytes each example takes in them."""
+        pages = self.store.pages(blocks, self.store.columns)
+        chunks = [concat(self._chunks(blocks, column, pages)) for column in self._columns]
+        examples = self.store.table.examples[blocks]
+        sizes = np.full(examples.sum(), row_bytes(self._columns), np.float64)
+        for name, column in self.store.columns.items():
+            raw = self.store.table.raw[blocks, self.store.frame_number(name)]
+            if column.type.is_list:
+                items = np.array([max(page[name].sum(), 1) for page in pages])
+                sizes += np.concatenate([page[name] for page in pages]) * (raw / items).repeat(examples)
+            else:
+                sizes += (raw / examples).repeat(examples)
+        return chunks, sizes.astype(np.int64)
+
+    def _fitted(self, numbers: Array, blocks: list[Block], shard_size: int) -> Iterator[Block]:
+        for number, block in zip(numbers, blocks, strict=True):
+            if is_oversize(block, shard_size):
+                yield from split_block(block, self.decoded(np.array([number]))[0], shard_size)
+            else:
+                yield block
+
+    def _chunks(self, blocks: Array, column: Column, pages: Sequence[Mapping[str, Array]]) -> list[Chunk]:
+        store, name = self.store, column.name
+        if name not in store.columns:
+            return [Chunk.absent(rows, column.type) for rows in store.table.examples[blocks].tolist()]
+        chunks = store.chunks(blocks, name, pages)
+        if name in self._codes:
+            return [replace(chunk, values=self._codes[name].take(chunk.values)) for chunk in chunks]
+        return [chunk.cast(column.type, store.words(name)) for chunk in chunks]
+
+
+def row_bytes(columns: Sequence[Column]) -> int:
+    """What an example counts for even if it holds nothing: decoded, it has a place in every column."""
+    return 4 + 2 * len(columns)
