@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from shardio import __version__
-from shardio.cli import cat, inspect, write
+from shardio.cli import cat, inspect, merge, verify, write
 from shardio.errors import ShardError
 
 
@@ -35,5 +35,5 @@ def main() -> None:
     """Store token/tag sequences as compressed shards, for fast training with PyTorch."""
 
 
-for command in (write.write, inspect.inspect, cat.cat):
+for command in (write.write, inspect.inspect, verify.verify, cat.cat, merge.merge):
     main.add_command(command)

@@ -14,6 +14,10 @@ def _size(ctx: click.Context, parameter: click.Parameter, value: str) -> int:
         raise click.BadParameter(str(error)) from error
 
 
+def _labels(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, list[str] | None]:
+    return {name: order.split(",") if order else None for name, _, order in (value.partition("=") for value in values)}
+
+
 dataset_argument = click.argument("dataset", type=click.Path(readable=False))
 shard_size_option = click.option(
     "--shard-size",
@@ -22,4 +26,11 @@ shard_size_option = click.option(
     metavar="SIZE",
     callback=_size,
     help="Compressed size of a shard.",
+)
+labels_option = click.option(
+    "--labels",
+    multiple=True,
+    metavar="COLUMN[=A,B,...]",
+    callback=_labels,
+    help="Take a column as labels, optionally with their ids in this order. Repeatable.",
 )

@@ -5,9 +5,9 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from shardio.cli.report import printable
+from shardio.cli.report import count, printable
 from shardio.sources.base import Place
-from shardio.write.convert import Observer
+from shardio.write.observer import Observer
 
 MOST_NOTICES = 1000
 
@@ -17,6 +17,7 @@ class WriteProgress(Observer):
 
     def __init__(self, total_bytes: int | None) -> None:
         self.examples = self.skips = self._combined = 0
+        self._demoted: set[str] = set()
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
         self._bar = Progress(
             TextColumn("{task.description}"),
@@ -31,7 +32,7 @@ class WriteProgress(Observer):
             redirect_stderr=False,
             disable=not self._console.is_terminal,
         )
-        self._parsing = self._bar.add_task("Reading", total=total_bytes, examples=0)
+        self._parsing = self._bar.add_task("Reading", total=total_bytes, visible=total_bytes != 0, examples=0)
         self._writing: TaskID | None = None
 
     def __enter__(self) -> Self:
@@ -49,10 +50,24 @@ class WriteProgress(Observer):
     def skipped(self, place: Place, reason: str) -> None:
         self.skips += 1
         if self.skips <= MOST_NOTICES:
-            self._console.print(printable(f"skipped {place}: {reason}"), soft_wrap=True)
+            self._say(f"skipped {place}: {reason}")
+
+    def resumed(self, parts: int, examples: int) -> None:
+        self._say(f"Resumed: an earlier run had staged {count(parts, 'part')} ({count(examples, 'example')})")
+
+    def demoted(self, column: str, why: str) -> None:
+        if column not in self._demoted:
+            self._demoted.add(column)
+            self._say(f"Note: field {column!r} {why}")
+
+    def already_committed(self) -> None:
+        self._say("An earlier run had committed this write, so only its clean-up was left to do")
 
     def combined(self, examples: int) -> None:
         if self._writing is None:
             self._writing = self._bar.add_task("Writing", total=self.examples or None, examples=0)
         self._combined += examples
         self._bar.update(self._writing, advance=examples, examples=self._combined, refresh=True)
+
+    def _say(self, text: str) -> None:
+        self._console.print(printable(text), soft_wrap=True)

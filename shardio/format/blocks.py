@@ -10,6 +10,8 @@ from shardio.format.chunk import IS_ABSENT, Array, Chunk, objects
 from shardio.format.frames import NO_FRAME, Frame
 from shardio.format.schema import Type
 
+_ARRAY_KINDS = {"none": "u", "code": "u", "int": "ui", "float": "f", "bool": "b"}
+
 
 class Block(NamedTuple):
     """An encoded block, ready for a shard. Both lists follow the dataset's columns."""
@@ -43,18 +45,38 @@ def column_value(chunk: Chunk) -> dict[str, Any] | None:
 def decode_column(value: Any, type: Type, rows: int, lengths: Array | None) -> Chunk:
     """From an unpacked frame."""
     if value is None:
+        if lengths is not None and lengths.any():
+            raise ValueError("the index gives lengths to a column that the block does not have")
         return Chunk.absent(rows, type)
-    if value["type"] != str(type) or type.is_list != (lengths is not None):
-        raise ValueError(f"a frame holds {value['type']!r} where the manifest says {str(type)!r}")
+    if value["type"] != str(type):
+        raise ValueError(f"a frame holds {value['type']!r:.40} where the manifest says {str(type)!r}")
     count = rows if lengths is None else int(lengths.sum())
     shape = (count, type.width) if type.width else (count,)
-    values = objects(value["values"]) if type.is_object else frames.unpack_array(value["values"])
-    chunk = Chunk(type, values.reshape(shape), lengths)
+    chunk = Chunk(type, _values(value["values"], type.item).reshape(shape), lengths)
     if "missing" in value:
-        chunk.missing = frames.unpack_array(value["missing"]).reshape(rows)
+        chunk.missing = _flags(value["missing"], "u1", IS_ABSENT).reshape(rows)
     if "was_int" in value:
-        chunk.was_int = frames.unpack_array(value["was_int"]).astype(bool).reshape(shape)
+        chunk.was_int = _flags(value["was_int"], "b1", 1).reshape(shape)
+        if type.item != "float" or not (abs(chunk.values[chunk.was_int]) <= 2**53).all():
+            raise ValueError("a value is marked as an int and cannot be one")
     return chunk
+
+
+def _values(stored: Any, item: str) -> Array:
+    if item in _ARRAY_KINDS:
+        array = frames.unpack_array(stored)
+        if array.dtype.kind in _ARRAY_KINDS[item]:
+            return array
+    elif isinstance(stored, list) and (item == "json" or set(map(type, stored)) <= {str}):
+        return objects(stored)
+    raise ValueError(f"a frame's values are not of type {item}")
+
+
+def _flags(stored: Any, name: str, most: int) -> Array:
+    array = frames.unpack_array(stored)
+    if stored[0] != name or array.view(np.uint8).max(initial=0) > most:
+        raise ValueError("a frame has flags that the format does not know")
+    return array
 
 
 def encode_page(lengths: Sequence[Array | None]) -> Frame:
@@ -74,7 +96,9 @@ def decode_page(page: Any, rows: int, columns: Sequence[int]) -> list[Array]:
         entry = page[column] if column < len(page) else None  # a column that was appended later
         owner = entry if isinstance(entry, int) else column
         if owner not in arrays:
-            stored = np.zeros(rows, np.int64) if entry is None else frames.unpack_counts(page[owner])
+            if entry is not None and page[owner][0] not in ("u1", "u2", "u4"):  # wider ones could wrap their sum
+                raise ValueError("a page holds lengths that no block can have")
+            stored = np.zeros(rows, np.int64) if entry is None else frames.unpack_array(page[owner]).astype(np.int64)
             arrays[owner] = stored.reshape(rows)
         lengths.append(arrays[owner])
     return lengths

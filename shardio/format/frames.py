@@ -1,5 +1,6 @@
 """The unit of storage: one msgpack value in one zstd frame, under a checksum that is kept elsewhere."""
 
+import struct
 import threading
 import zlib
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from shardio.format.chunk import Array
 
 MAX_FRAME = 1 << 30  # bytes, decompressed
 _LEVEL = 3
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, struct.error, zstandard.ZstdError)
 _INTS = [
     (name, int(np.iinfo(name).min), int(np.iinfo(name).max)) for name in ("u1", "i1", "u2", "i2", "u4", "i4", "i8")
 ]
@@ -82,8 +84,9 @@ def decoding(place: str) -> Iterator[None]:
     """Report bytes that do not decode as damage to the file at `place`."""
     try:
         yield
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, zstandard.ZstdError) as error:
-        raise CorruptError(f"{place} is damaged: {error}") from error
+    except _MALFORMED as error:
+        why = f"{error} is not there" if isinstance(error, KeyError) else str(error) or "it does not decode"
+        raise CorruptError(f"{place} is damaged: {why}") from error
 
 
 def pack_array(array: Array) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,9 @@ from shardio.format.chunk import Array
 from shardio.format.frames import Frame
 from shardio.format.manifest import Manifest
 
+MAX_BLOCK_EXAMPLES = 4096
 PAGE = 0  # a block's page of lengths is its frame 0; column c is frame c + 1
+_FRAME_OVERHEAD = 256  # bytes of keys and headers, at most
 
 
 class Histogram(NamedTuple):
@@ -27,6 +29,14 @@ class Histogram(NamedTuple):
     @property
     def longest(self) -> int:
         return int(self.lengths.max(initial=0))
+
+    def describes(self, examples: int, tokens: int) -> bool:
+        """Whether it is well formed, and has these totals."""
+        lengths, counts = self
+        if len(lengths) != len(counts) or (np.diff(lengths) <= 0).any() or not counts.all():
+            return False
+        in_range = self.longest <= tokens and counts.max(initial=0) <= examples
+        return bool(in_range and counts.sum() == examples and self.tokens == tokens)
 
 
 @dataclass
@@ -73,16 +83,55 @@ class Table:
         (value,) = frames.unpack([frame])
         examples = frames.unpack_counts(value["examples"])
         counts = [shard.blocks for shard in manifest.shards]
-        if examples.sum() != manifest.examples or len(examples) != sum(counts) or not examples.all():
+        if len(examples) != sum(counts) or not all(counts):
             raise ValueError("the block table and the manifest disagree")
         blocks, columns = len(examples), len(manifest.columns)
-        size, raw, crc = (frames.unpack_array(value[k]).reshape(blocks, 1 + columns) for k in ("size", "raw", "crc"))
-        if size.size and not 0 <= size.min() <= size.max() <= 2 * frames.MAX_FRAME:
-            raise ValueError("the block table declares a frame over the size limit")
+        size, raw, crc = (_unsigned(value[key]).reshape(blocks, 1 + columns) for key in ("size", "raw", "crc"))
+        items = _unsigned(value["items"]).reshape(blocks, columns)
         histograms = {
             column.name: Histogram(*map(frames.unpack_counts, value["histograms"][column.name]))
             for column in manifest.columns
             if column.type.is_list
         }
-        items = frames.unpack_array(value["items"]).reshape(blocks, columns)
-        return cls(examples, np.repeat(np.arange(len(counts)), counts), size, raw, crc, items, histograms)
+        table = cls(examples, np.repeat(np.arange(len(counts)), counts), size, raw, crc, items, histograms)
+        table._check_files(manifest)
+        table._check_sizes(manifest)
+        return table
+
+    def _check_files(self, manifest: Manifest) -> None:
+        """The frames must fill their files exactly."""
+        shards = manifest.shards
+        if (
+            np.bincount(self.shard, self.examples).tolist() != [shard.examples for shard in shards]
+            or np.bincount(self.shard, self.size[:, 1:].sum(axis=1)).tolist() != [shard.bytes for shard in shards]
+            or self.page_offsets[-1] != manifest.index.offset
+        ):
+            raise ValueError("the block table and the manifest disagree")
+
+    def _check_sizes(self, manifest: Manifest) -> None:
+        """Whatever is allocated later is as large as this table says, so a frame may declare only what it can need."""
+        rows, columns = self.examples, len(manifest.columns)
+        if not ((rows > 0) & (rows <= MAX_BLOCK_EXAMPLES)).all():
+            raise ValueError(f"the block table declares a block that is empty or over {MAX_BLOCK_EXAMPLES:,} examples")
+        if self.raw.max(initial=0) > frames.MAX_FRAME:
+            raise ValueError(f"the block table declares a frame over the limit of {frames.MAX_FRAME:,} bytes")
+        if (self.raw[:, PAGE] > _FRAME_OVERHEAD + columns * (16 + 4 * rows)).any():
+            raise ValueError("the block table declares a page that is too large for its block")
+        for number, column in enumerate(manifest.columns):
+            raw, items = self.raw[:, 1 + number], self.items[:, number].astype(np.int64)
+            values = items * max(column.type.width, 1) if column.type.is_list else rows * (raw > 0)
+            # In an array a value takes 1 to 8 bytes and a flag, and an example has a flag of its own.
+            if (raw < values).any() or (
+                not column.type.is_object and (raw > _FRAME_OVERHEAD + 9 * values + rows).any()
+            ):
+                raise ValueError(f"the block table declares a size that does not fit the values of {column.name!r}")
+            if column.type.is_list and not self.histograms[column.name].describes(manifest.examples, int(items.sum())):
+                raise ValueError(f"the block table's counts of {column.name!r} disagree")
+
+
+def _unsigned(value: Any) -> Array:
+    """Left narrow: the table of a large dataset has millions of entries."""
+    array = frames.unpack_array(value)
+    if array.dtype.kind != "u":
+        raise ValueError(f"the block table declares a size that is negative or over the limit of {frames.MAX_FRAME:,}")
+    return array

@@ -3,9 +3,9 @@
 import hashlib
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
 
@@ -14,9 +14,10 @@ from shardio.format.frames import decoding
 from shardio.format.schema import LABEL_PAD, Type
 
 NAME = "manifest.json"
-STAGING = ".shardio-staging"
+STAGING, LOCK, RECEIPT = ".shardio-staging", ".shardio-lock", ".shardio-receipt"  # there only during a write
+MAX_BYTES = 256 << 20
 VERSION = 1
-DATA_FILE = r"\d{5,}-[0-9a-f]{16}\.(?:shard|dict|index)"
+DATA_FILE = r"[0-9]{5,}-[0-9a-f]{16}\.(?:shard|dict|index)"
 _HEAD = b'{\n  "checksum": "%s",'
 _HEAD_SIZE = len(_HEAD % bytes(64))
 
@@ -49,13 +50,17 @@ class FrameFile(File):
 
 @dataclass(frozen=True)
 class Column:
-    """`kind` is labels, words, numbers or other. An `optional` column is null or absent in some record."""
+    """`kind` is labels, words, numbers or other. An `optional` column is null or absent in some record.
+
+    The labels of an `ordered` column were put in their order by the user, not by frequency.
+    """
 
     name: str
     type: Type
     kind: str
     pad: int = 0
     optional: bool = False
+    ordered: bool = False
     vocab_size: int = 0
     dictionary: FrameFile | None = None
 
@@ -97,16 +102,24 @@ class Manifest:
             raise (InputError if data else CorruptError)(f"{place} is not a shardio manifest, or is damaged")
         with decoding(place):
             value = orjson.loads(data)
+            whole = data[:_HEAD_SIZE] == _head(data[_HEAD_SIZE:])
             if value["version"] != VERSION:
-                raise InputError(
-                    f"{place} has format version {value['version']!r}, and this shardio reads version {VERSION}: "
-                    "upgrade shardio"
-                )
-            if data[:_HEAD_SIZE] != _head(data[_HEAD_SIZE:]):
+                versions = f"format version {value['version']!r:.20}, and this shardio reads version {VERSION}"
+                if whole:
+                    raise InputError(f"{place} has {versions}: upgrade shardio")
+                raise CorruptError(f"{place} is damaged, or needs an upgrade of shardio: it has {versions}")
+            if not whole:
                 raise ValueError("the checksum does not match")
             columns = tuple(map(_column, value["columns"]))
-            shards = tuple(ShardFile(**shard) for shard in value["shards"])
-            return cls(value["examples"], columns, shards, FrameFile(**value["index"]))
+            shards = tuple(_checked(ShardFile(**shard)) for shard in value["shards"])
+            if len({column.name for column in columns}) < len(columns):
+                raise ValueError("two columns have one name")
+            if value["examples"] != sum(shard.examples for shard in shards):
+                raise ValueError("the shards' examples do not add up")
+            return _checked(cls(value["examples"], columns, shards, _checked(FrameFile(**value["index"]))))
+
+
+_Entry = TypeVar("_Entry", ShardFile, FrameFile, Column, Manifest)
 
 
 def is_ours(data: bytes) -> bool:
@@ -124,5 +137,21 @@ def _head(body: bytes) -> bytes:
 
 
 def _column(value: dict[str, Any]) -> Column:
-    dictionary = value["dictionary"] and FrameFile(**value["dictionary"])
-    return Column(**{**value, "type": Type.parse(value["type"]), "dictionary": dictionary})
+    dictionary = None if value["dictionary"] is None else _checked(FrameFile(**value["dictionary"]))
+    column = _checked(Column(**{**value, "type": Type.parse(value["type"]), "dictionary": dictionary}))
+    usual = Column.of(column.name, column.type, labels=column.kind == "labels", optional=column.optional)
+    named = column.ordered and column.kind == "labels"
+    if (column.kind, column.ordered, bool(dictionary)) != (usual.kind, named, named or column.type.item == "code"):
+        raise ValueError(f"the type, kind and dictionary of column {column.name!r} do not go together")
+    return column
+
+
+def _checked(entry: _Entry) -> _Entry:
+    """JSON can put any value anywhere, and a valid checksum only says that someone meant it."""
+    for field in fields(entry):
+        value = getattr(entry, field.name)
+        if field.type in (int, str, bool) and type(value) is not field.type:
+            raise ValueError(f"{field.name} is {value!r:.40}")
+        if field.type is int and not (-(2**31) if field.name == "pad" else 0) <= value < 2**62:
+            raise ValueError(f"{field.name} is {value}")
+    return entry

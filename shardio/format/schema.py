@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 LABEL_PAD = -100  # what torch's losses ignore
 TOKEN_NAMES = ("token", "tokens", "token_idx")
+_TYPE = r"(int|float|bool)(\[\](\[[1-9][0-9]{0,8}\])?)?|(none|code|str)\[\]|none|json"
 
 
 class Type(NamedTuple):
@@ -24,10 +25,10 @@ class Type(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Type":
-        match = re.fullmatch(r"(none|int|float|bool|code|str|json)(\[\](?:\[([1-9]\d*)\])?)?", text)
-        if not match:
-            raise ValueError(f"unknown column type {text!r}")
-        return cls(match[1], bool(match[2]), int(match[3] or 0))
+        if not re.fullmatch(_TYPE, text):
+            raise ValueError(f"unknown column type {text!r:.40}")
+        item, is_list, width = text.partition("[]")
+        return cls(item, bool(is_list), int(width.strip("[]") or 0))
 
     @property
     def is_text(self) -> bool:

@@ -1,6 +1,7 @@
 """An open dataset: checked access to its index, dictionaries and blocks."""
 
 import copy
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -96,11 +97,11 @@ class Store:
             return np.zeros_like(self.table.examples)
         return self.table.items[:, self._numbers[name]].astype(np.int64)
 
-    def batches_of_blocks(self) -> Iterator[Array]:
-        """All blocks in order, as many at a time as are worth one call and are small when decoded."""
-        weight = np.maximum(self.table.raw.sum(axis=1) / _BATCH_BYTES, 1 / _BATCH_BLOCKS)
+    def batches_of_blocks(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
+        """The blocks in order, as many at a time as are worth one call and are small when decoded."""
+        weight = np.maximum(self.table.raw[start:stop].sum(axis=1) / _BATCH_BYTES, 1 / _BATCH_BLOCKS)
         firsts = np.unique((weight.cumsum() - weight).astype(np.int64), return_index=True)[1]
-        return (np.arange(*bounds) for bounds in pairwise([*firsts.tolist(), len(weight)]))
+        return (start + np.arange(*bounds) for bounds in pairwise([*firsts.tolist(), len(weight)]))
 
     def frame_number(self, name: str) -> int:
         return 1 + self._numbers[name]
@@ -169,8 +170,8 @@ class Store:
         return list(map(Frame, found, table.raw[blocks, number].tolist(), table.crc[blocks, number].tolist()))
 
     def _last_frame(self, file: FrameFile) -> Frame:
-        if not 0 <= file.bytes - file.offset <= 2 * frames.MAX_FRAME:
-            raise ValueError("the manifest declares a frame over the size limit")
+        if not 0 < file.bytes - file.offset <= 2 * frames.MAX_FRAME or file.raw > frames.MAX_FRAME:
+            raise ValueError(f"{manifest.NAME} declares a frame that is empty or over {frames.MAX_FRAME:,} bytes")
         with self.expecting(file.name):
             (data,) = self.folder.read_ranges(file.name, [(file.offset, file.bytes - file.offset)])
         return Frame(data, file.raw, file.crc)
@@ -185,7 +186,7 @@ class Store:
                 raise
             if self.folder.exists(manifest.NAME) and _read_manifest(self.folder) == self.manifest:
                 raise CorruptError(f"{self.folder.place(file)} is missing") from error
-            raise StorageError(
+            raise ReplacedError(
                 f"{self.folder.label} was replaced or deleted while it was being read ({file} is gone): open it again"
             ) from error
 
@@ -216,6 +217,10 @@ class Vocabs(Mapping[str, Vocab]):
         return f"<vocabularies for {listing(self)}>"
 
 
+class ReplacedError(StorageError):
+    """The version of the dataset that was opened is gone."""
+
+
 class NoVocabError(UsageError, KeyError):
     """A KeyError too, as a mapping's users expect."""
 
@@ -223,19 +228,24 @@ class NoVocabError(UsageError, KeyError):
 
 
 def _are_codes(values: Array, size: int) -> bool:
-    return values.dtype.kind == "u" and (not values.size or int(values.max()) < size)
+    return not values.size or int(values.max()) < size
 
 
 def _read_manifest(folder: Folder) -> Manifest:
+    place = folder.place(manifest.NAME)
     if folder.exists(manifest.NAME):
-        return Manifest.decode(folder.read(manifest.NAME), folder.place(manifest.NAME))
-    if folder.exists(manifest.STAGING):
+        if folder.size(manifest.NAME) > manifest.MAX_BYTES:
+            raise CorruptError(f"{place} is damaged: it is over the limit of {manifest.MAX_BYTES:,} bytes")
+        return Manifest.decode(folder.read(manifest.NAME), place)
+    if folder.exists(manifest.STAGING) or folder.exists(manifest.LOCK):
         raise StorageError(
             f"{folder.label} holds an unfinished write, not a dataset: "
             "wait for it if it is running, else run the same write again to continue it"
         )
     if not folder.exists():
         raise StorageError(f"{folder.label}: no such dataset")
+    if folder.is_folder() and any(re.fullmatch(manifest.DATA_FILE, name) for name in folder.names()):
+        raise CorruptError(f"{place} is missing, and the shards beside it cannot be read without it")
     raise StorageError(
         f"{folder.label} is not a dataset: a dataset is a folder with a {manifest.NAME}, made by shardio write"
     )

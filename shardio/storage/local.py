@@ -1,5 +1,7 @@
 """A folder on a local or mounted disk. Every OSError leaves here as a StorageError."""
 
+import copy
+import errno
 import fcntl
 import os
 import secrets
@@ -13,7 +15,7 @@ from shardio.errors import StorageError, UsageError
 PathLike = str | os.PathLike[str]
 TEMPORARY = r"\.shardio-[0-9a-f]{16}\.tmp"
 _MOST_GAP, _MOST_JOINED = 16 << 10, 4 << 20
-_LOCK_PATIENCE = 0.5  # seconds; the workers of a killed writer hold its lock for a moment longer
+_LOCK_PATIENCE = 1.0  # seconds; the workers of a killed writer hold its lock for a moment longer
 
 
 @contextmanager
@@ -28,12 +30,12 @@ def reporting(action: str, place: str) -> Iterator[None]:
 class Folder:
     """Named, immutable files. Holds no descriptor, so it survives forks and pickles."""
 
-    def __init__(self, path: PathLike, *, durable: bool = True) -> None:
+    def __init__(self, path: PathLike) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise UsageError(f"expected the path of a folder, not {path!r}")
         self.label = os.fspath(path)
         self.path = os.path.realpath(os.path.expanduser(self.label))  # a later chdir must not move the dataset
-        self.durable = durable
+        self.durable = True
 
     def place(self, name: str) -> str:
         """A file's path as the user would write it."""
@@ -44,12 +46,15 @@ class Folder:
 
     def scratch(self, name: str) -> "Folder":
         """A subfolder for files that can be made again, and so need no fsync."""
-        child = Folder(self.locate(name), durable=False)
-        child.label = self.place(name)
+        child = copy.copy(self)  # a link is not resolved: deleting scratch files must never reach outside
+        child.label, child.path, child.durable = self.place(name), self.locate(name), False
         return child
 
     def exists(self, name: str = "") -> bool:
         return os.path.lexists(self.locate(name) if name else self.path)
+
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.path)
 
     def names(self) -> list[str]:
         with reporting("list the folder", self.label):
@@ -66,15 +71,20 @@ class Folder:
     def read_ranges(self, name: str, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
         """Read (offset, size) pairs. A range past the end comes back short, for the caller's checksum to catch."""
         with reporting("read", self.place(name)), open(self.locate(name), "rb", buffering=0) as file:
-            found = []
+            found, end = [], os.fstat(file.fileno()).st_size
             for start, stop, inside in _joined(ranges):
-                data = os.pread(file.fileno(), stop - start, start)
+                data = (
+                    os.pread(file.fileno(), min(stop, end) - start, start) if start < end else b""
+                )  # it allocates first
                 found += [data[offset - start : offset - start + size] for offset, size in inside]
             return found
 
     def make(self) -> None:
         with reporting("create the folder", self.label):
             os.makedirs(self.path, exist_ok=True)
+            if self.durable:
+                with suppress(PermissionError):  # one may be allowed to write in a folder and not to read its parent
+                    _sync_folder(os.path.dirname(self.path))
 
     def create(self) -> "NewFile":
         return NewFile(self)
@@ -89,11 +99,7 @@ class Folder:
         """Make the folder's renames survive a power cut."""
         if self.durable:
             with reporting("sync", self.label):
-                descriptor = os.open(self.path, os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
+                _sync_folder(self.path)
 
     def remove(self, name: str) -> None:
         with reporting("delete", self.place(name)), suppress(FileNotFoundError):
@@ -133,6 +139,17 @@ def _joined(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int, list[tupl
     return runs
 
 
+def _sync_folder(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
 def _take_lock(path: str) -> int | None:
     deadline = time.monotonic() + _LOCK_PATIENCE
     while time.monotonic() < deadline:
@@ -144,6 +161,9 @@ def _take_lock(path: str) -> int | None:
                 return descriptor
         except (BlockingIOError, FileNotFoundError):
             time.sleep(0.02)
+        except OSError:
+            os.close(descriptor)
+            raise
         os.close(descriptor)
     return None
 

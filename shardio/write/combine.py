@@ -1,17 +1,18 @@
 """The second phase of a write: join datasets, or staged parts, under shared columns and dictionaries."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 
 from shardio.format.blocks import Block
-from shardio.format.manifest import STAGING, Column, Manifest
+from shardio.format.manifest import STAGING, Manifest
 from shardio.read.store import Store
 from shardio.storage.local import Folder
 from shardio.write.builder import Builder
 from shardio.write.cut import cut_blocks
+from shardio.write.observer import Observer
 from shardio.write.options import Options
 from shardio.write.pool import in_order
-from shardio.write.recode import Recoder, row_bytes
+from shardio.write.recode import Recoder
 from shardio.write.shuffle import Run, shuffle
 from shardio.write.survey import survey
 
@@ -24,13 +25,12 @@ def combine(
     base: Store | None = None,
     workers: int = 1,
     shuffle_seed: int | None = None,
-    advance: Callable[[int], None] = lambda examples: None,
+    observer: Observer | None = None,
 ) -> Manifest:
     """Write the inputs' examples into `folder`, after those of `base`, the dataset already there."""
+    observer = observer or Observer()
     stores = list(map(Store, inputs))  # opened once, so that both passes see one version of each
-    columns, vocabs = survey(
-        [base.folder, *inputs] if base else inputs, options, keep_ids=("words", "labels") if base else ()
-    )
+    columns, vocabs = survey(stores, base, options, observer.demoted)
     builder = Builder(folder, columns, options.shard_size)
     recoders = (Recoder(store.unloaded(), columns, vocabs) for store in stores)
     with ThreadPoolExecutor(workers) as threads:  # the work is zstd and numpy, which release the GIL
@@ -43,12 +43,11 @@ def combine(
             batches = _in_order(recoders, options, threads, workers)
         else:
             decoded = (recoder.decoded(blocks) for recoder in recoders for blocks in recoder.store.batches_of_blocks())
-            scratch = folder.scratch(STAGING).scratch("shuffle")
-            runs = shuffle(decoded, _size(stores, columns), [c.type for c in columns], shuffle_seed, scratch)
+            runs = shuffle(decoded, [column.type for column in columns], shuffle_seed, folder.scratch(STAGING))
             batches = in_order(threads, _blocks, ((run, options) for run in runs), 1)
         for blocks in batches:
             builder.extend(blocks)
-            advance(sum(block.examples for block in blocks))
+            observer.combined(sum(block.examples for block in blocks))
     return builder.finish(vocabs)
 
 
@@ -59,10 +58,3 @@ def _in_order(recoders: Iterable[Recoder], options: Options, threads: Executor, 
 
 def _blocks(run: Run, options: Options) -> list[Block]:
     return list(cut_blocks(run.chunks, run.sizes, options.shard_size))
-
-
-def _size(stores: Sequence[Store], columns: Sequence[Column]) -> int:
-    """The sum of the sizes that `Recoder.decoded` gives, from the indexes alone."""
-    return sum(
-        int(store.unloaded().table.raw[:, 1:].sum()) + store.manifest.examples * row_bytes(columns) for store in stores
-    )

@@ -3,29 +3,19 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from shardio.errors import InputError
+from shardio.errors import InputError, whole_number
 from shardio.format.manifest import Manifest
-from shardio.sources.base import Part, Place
-from shardio.storage.local import PathLike
+from shardio.sources.base import Part
+from shardio.storage.local import Folder, PathLike
 from shardio.write import checks
-from shardio.write.combine import combine
+from shardio.write.finish import finish
+from shardio.write.observer import Observer
 from shardio.write.options import Options
 from shardio.write.output import open_output
 from shardio.write.pool import in_order, processes
 from shardio.write.stage import Report, stage_part
 
-
-class Observer:
-    """Hears how a write is going. This one ignores it."""
-
-    def parsed(self, size: int, examples: int) -> None:
-        """One more part is staged."""
-
-    def skipped(self, place: Place, reason: str) -> None:
-        """A bad record was left out."""
-
-    def combined(self, examples: int) -> None:
-        """More examples have reached their shards."""
+__all__ = ["Observer", "convert"]
 
 
 def convert(
@@ -40,29 +30,37 @@ def convert(
     observer: Observer,
 ) -> Manifest:
     """Write the parts' records to `path`, in their own order or, given a seed, shuffled."""
+    if shuffle_seed is not None:
+        shuffle_seed = whole_number("the seed", shuffle_seed, None)
     with open_output(path, append=append, overwrite=overwrite, resumable=True) as output:
-        parts = iter(parts)
-        first = list(islice(parts, workers))  # a small input should not pay for processes that it cannot use
-        staged = []
-        with processes(len(first)) as pool:
-            tasks = ((part, number, output.staging, options) for number, part in enumerate(chain(_drain(first), parts)))
-            for report in _reviewed(in_order(pool, stage_part, tasks, workers + 1), options, observer):
-                observer.parsed(report.size, report.examples)
-                if report.examples:
-                    staged.append(output.staging.scratch(report.name))
+        staged = _stage(iter(parts), output.staging, options, workers, observer)
         if not staged:  # a producer that failed upstream of a pipe must not replace a dataset with nothing
             raise InputError("the input holds no examples, so nothing was written")
-        new = combine(
-            staged,
-            output.folder,
-            options,
-            base=output.base,
-            workers=workers,
-            shuffle_seed=shuffle_seed,
-            advance=observer.combined,
-        )
-        output.commit(new)
-        return new
+        return finish(staged, output, options, workers=workers, shuffle_seed=shuffle_seed, observer=observer)
+
+
+def _stage(parts: Iterator[Part], staging: Folder, options: Options, workers: int, observer: Observer) -> list[Folder]:
+    """The first phase. What an earlier run staged from another input is deleted as its successor arrives."""
+    earlier: dict[str, set[str]] = {}
+    for name in staging.names():
+        earlier.setdefault(name.partition("-")[0], set()).add(name)
+    first = list(islice(parts, workers))  # a small input should not pay for processes that it cannot use
+    staged, resumed = [], []
+    with processes(len(first)) as pool:
+        tasks = ((part, number, staging, options) for number, part in enumerate(chain(_drain(first), parts)))
+        for report in _reviewed(in_order(pool, stage_part, tasks, workers + 1), options, observer):
+            observer.parsed(report.size, report.examples)
+            for name in earlier.pop(report.name.partition("-")[0], set()) - {report.name}:
+                staging.scratch(name).remove_all()
+            if report.examples:
+                staged.append(staging.scratch(report.name))
+            if report.resumed:
+                resumed.append(report.examples)
+    for name in chain.from_iterable(earlier.values()):
+        staging.scratch(name).remove_all()
+    if resumed:
+        observer.resumed(len(resumed), sum(resumed))
+    return staged
 
 
 def _drain(parts: list[Part]) -> Iterator[Part]:
@@ -86,4 +84,6 @@ def _reviewed(reports: Iterable[Report], options: Options, observer: Observer) -
             if not options.skip_bad:
                 raise InputError(f"{place.after(earlier)}: {reason}")
             observer.skipped(place.after(earlier), reason)
+        for name, why in report.demoted.items():
+            observer.demoted(name, why)
         yield report

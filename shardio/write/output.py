@@ -1,4 +1,4 @@
-"""The folder being written: who may write there, and what is left there afterwards."""
+"""The folder being written: who may write there, how a write is committed, and what is left afterwards."""
 
 import re
 from collections.abc import Iterator
@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from shardio.errors import InputError, ShardError, StorageError, UsageError, listing
 from shardio.format import manifest
-from shardio.format.manifest import Manifest
+from shardio.format.manifest import LOCK, RECEIPT, STAGING, Manifest
 from shardio.read.store import Store
 from shardio.storage.local import TEMPORARY, Folder, PathLike
+from shardio.write.shuffle import SCRATCH
 
-_LOCK = ".shardio-lock"
 _OURS = re.compile(f"{manifest.DATA_FILE}|{TEMPORARY}")
 
 
@@ -20,14 +20,45 @@ class Output:
     folder: Folder
     staging: Folder
     base: Store | None  # the dataset to append to
+    append: bool
+    overwrite: bool
 
-    def commit(self, new: Manifest) -> None:
-        """Publish a manifest whose files are in place, then delete what it replaces."""
+    def committed(self, recipe: str) -> Manifest | None:
+        """The dataset in the folder, if a write of this recipe made it and was stopped before its clean-up ended."""
+        if _unfinished_recipe(self.folder) == recipe:
+            return _current(self.folder)
+        self._refuse_to_replace()
+        return None
+
+    def commit(self, new: Manifest, recipe: str = "") -> None:
+        """Publish a manifest whose files are in place. `recipe` stands for the input and the options."""
+        self._refuse_to_replace()
+        self.folder.write(RECEIPT, f"{new.digest} {recipe}".encode())
         self.folder.sync()
         self.folder.write(manifest.NAME, new.encode())
-        self.folder.sync()
-        _sweep(self.folder, keep={file.name for file in new.files()})
-        self.staging.remove_all()
+        self.clean_up(new)
+
+    def clean_up(self, new: Manifest) -> None:
+        """Delete what the commit replaced. The receipt goes last: until then, the write can be run again."""
+        try:
+            self.folder.sync()
+            _sweep(self.folder, keep={file.name for file in new.files()})
+            self.staging.remove_all()
+            self.folder.remove(RECEIPT)
+        except StorageError as error:
+            raise StorageError(
+                f"{error}. The new dataset is in place; run the same write again to finish cleaning up"
+            ) from error
+        with suppress(StorageError):  # with the receipt gone, a reported failure would get the write done twice
+            self.folder.sync()
+
+    def _refuse_to_replace(self) -> None:
+        if not (self.append or self.overwrite) and self.folder.exists(manifest.NAME):
+            raise _occupied(self.folder)
+
+
+class OccupiedError(StorageError):
+    """The folder holds a dataset, and the write may neither replace it nor add to it."""
 
 
 @contextmanager
@@ -39,23 +70,24 @@ def open_output(path: PathLike, *, append: bool, overwrite: bool, resumable: boo
     existed = folder.exists()
     if existed:
         _check(folder, append, overwrite)
-    folder.make()
     try:
-        with folder.lock(_LOCK) as locked:
+        folder.make()
+        with folder.lock(LOCK) as locked:
             if not locked:
                 raise StorageError(f"{folder.label} is being written by another writer")
             _check(folder, append, overwrite)  # another writer may have finished since
+            base = Store(folder) if append and folder.exists(manifest.NAME) else None
+            output = Output(folder, folder.scratch(STAGING), base, append, overwrite)
+            _clear_leftovers(folder)
             before = set(folder.names())
-            base = Store(folder) if append and manifest.NAME in before else None
-            output = Output(folder, folder.scratch(manifest.STAGING), base)
             try:
                 output.staging.make()
+                folder.sync()  # it marks the shards that follow as those of an unfinished write
                 yield output
             except BaseException as error:
+                hopeless = isinstance(error, InputError | UsageError | OccupiedError)
                 with suppress(ShardError):  # the first error is the one to report
-                    _take_back(
-                        output, before, keep_staging=resumable and not isinstance(error, InputError | UsageError)
-                    )
+                    _take_back(output, before, keep_staging=resumable and not hopeless)
                 raise
     finally:
         if not existed:
@@ -68,12 +100,10 @@ def _check(folder: Folder, append: bool, overwrite: bool) -> None:
         head = folder.read(manifest.NAME, 4096)
         if not manifest.is_ours(head) and not any(re.fullmatch(manifest.DATA_FILE, name) for name in names):
             raise StorageError(f"{folder.place(manifest.NAME)} exists and is not shardio's: write to another folder")
-        if not (append or overwrite):
-            raise StorageError(
-                f"{folder.label} already holds a dataset: use --overwrite to replace it or --append to add to it "
-                "(overwrite=True or append=True from Python)"
-            )
-    elif not overwrite and manifest.STAGING not in names and (others := [name for name in names if name != _LOCK]):
+        # Whether this write is the unfinished one is known only once its input has been read.
+        if not (append or overwrite or _unfinished_recipe(folder)):
+            raise _occupied(folder)
+    elif not overwrite and STAGING not in names and (others := [name for name in names if name != LOCK]):
         # Even shards are refused: without a manifest or a staging folder they are what is left of a dataset.
         raise StorageError(
             f"{folder.label} already exists and holds {listing(others, 3)}: choose an empty folder, or use "
@@ -81,13 +111,51 @@ def _check(folder: Folder, append: bool, overwrite: bool) -> None:
         )
 
 
+def _occupied(folder: Folder) -> OccupiedError:
+    return OccupiedError(
+        f"{folder.label} already holds a dataset: use --overwrite to replace it or --append to add to it "
+        "(overwrite=True or append=True from Python)"
+    )
+
+
+def _current(folder: Folder) -> Manifest | None:
+    """None if there is no manifest, or none that can be read."""
+    with suppress(ShardError):
+        return Store(folder).manifest
+    return None
+
+
+def _unfinished_recipe(folder: Folder) -> str | None:
+    """The recipe of the last write, if it was committed and its clean-up did not end."""
+    if not folder.exists(RECEIPT) or not (current := _current(folder)):
+        return None
+    digest, _, recipe = folder.read(RECEIPT, 256).decode(errors="replace").partition(" ")
+    return recipe if digest == current.digest else None
+
+
+def _clear_leftovers(folder: Folder) -> None:
+    """Free the space of what a killed writer left, before more is written."""
+    if not folder.exists(STAGING):
+        return
+    folder.sync()  # its commit must be safe before the files that it replaced are deleted
+    if not folder.exists(manifest.NAME):
+        _sweep(folder, keep=set())
+    elif current := _current(folder):
+        _sweep(folder, keep={file.name for file in current.files()})
+
+
 def _take_back(output: Output, before: set[str], keep_staging: bool) -> None:
-    if not (keep_staging and output.staging.exists() and output.staging.names()):
-        output.staging.remove_all()
-    keep = set(before)
-    if output.folder.exists(manifest.NAME):  # it may be the new one: a failure can follow the commit
-        keep |= {file.name for file in Store(output.folder).manifest.files()}
-    _sweep(output.folder, keep)
+    folder, staging = output.folder, output.staging
+    current = _current(folder)
+    if folder.exists(RECEIPT):
+        if current is None and folder.exists(manifest.NAME):
+            return  # the failure may have followed the commit, and nothing tells which files are the new dataset's
+        if not _unfinished_recipe(folder):
+            folder.remove(RECEIPT)
+    _sweep(folder, before | {file.name for file in (current.files() if current else ())})
+    staging.scratch(SCRATCH).remove_all()
+    if not (keep_staging and staging.exists() and staging.names()):
+        staging.remove_all()
 
 
 def _sweep(folder: Folder, keep: set[str]) -> None:

@@ -18,11 +18,15 @@ from shardio.write.cut import is_oversize, split_block
 class Recoder:
     def __init__(self, store: Store, columns: Sequence[Column], vocabs: Mapping[str, Vocab]) -> None:
         self.store, self._columns = store, columns
-        self._codes = {
-            column.name: vocabs[column.name].lookup(store.vocab(column.name).words).astype(np.int32)
-            for column in columns
-            if column.type == CODES and column.name in store.columns and store.columns[column.name].type == CODES
-        }
+        self._codes: dict[str, Array] = {}  # the new code of each old one
+        self._spelt: dict[str, Array] = {}  # the size of each code's word, where the column gives up its dictionary
+        for column in columns:
+            if column.name in store.columns and store.columns[column.name].type == CODES:
+                words = store.vocab(column.name).words
+                if column.type == CODES:
+                    self._codes[column.name] = vocabs[column.name].lookup(words).astype(np.int32)
+                else:
+                    self._spelt[column.name] = 1 + np.fromiter(map(len, words), np.int64, len(words))
 
     def encoded(self, blocks: Array, shard_size: int) -> list[Block]:
         """The blocks, ready for shards. Frames that need no change are copied without being decoded."""
@@ -46,16 +50,21 @@ class Recoder:
         """The blocks' columns end to end, and about how many bytes each example takes in them."""
         pages = self.store.pages(blocks, self.store.columns)
         chunks = [concat(self._chunks(blocks, column, pages)) for column in self._columns]
-        examples = self.store.table.examples[blocks]
-        sizes = np.full(examples.sum(), row_bytes(self._columns), np.float64)
-        for name, column in self.store.columns.items():
-            raw = self.store.table.raw[blocks, self.store.frame_number(name)]
-            if column.type.is_list:
-                items = np.array([max(page[name].sum(), 1) for page in pages])
-                sizes += np.concatenate([page[name] for page in pages]) * (raw / items).repeat(examples)
-            else:
-                sizes += (raw / examples).repeat(examples)
+        # Even an example that holds nothing has a place in every decoded column.
+        sizes = np.full(self.store.table.examples[blocks].sum(), 4 + 2 * len(self._columns), np.float64)
+        for column in self._columns:
+            if column.name in self.store.columns:
+                sizes += self._sizes(blocks, column, pages)
         return chunks, sizes.astype(np.int64)
+
+    def _sizes(self, blocks: Array, column: Column, pages: Sequence[Mapping[str, Array]]) -> Array:
+        """Share out each frame's bytes among its examples."""
+        store, name = self.store, column.name
+        examples, raw = store.table.examples[blocks], store.table.raw[blocks, store.frame_number(name)]
+        if name in self._spelt:
+            raw = np.array([self._spelt[name].take(chunk.values).sum() for chunk in store.chunks(blocks, name, pages)])
+        shares = [page.get(name, np.ones(rows)) for page, rows in zip(pages, examples, strict=True)]
+        return np.concatenate([share * (size / max(share.sum(), 1)) for share, size in zip(shares, raw, strict=True)])
 
     def _fitted(self, numbers: Array, blocks: list[Block], shard_size: int) -> Iterator[Block]:
         for number, block in zip(numbers, blocks, strict=True):
@@ -72,8 +81,3 @@ class Recoder:
         if name in self._codes:
             return [replace(chunk, values=self._codes[name].take(chunk.values)) for chunk in chunks]
         return [chunk.cast(column.type, store.words(name)) for chunk in chunks]
-
-
-def row_bytes(columns: Sequence[Column]) -> int:
-    """What an example counts for even if it holds nothing: decoded, it has a place in every column."""
-    return 4 + 2 * len(columns)

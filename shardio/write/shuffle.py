@@ -7,6 +7,7 @@ too large to sort at once is dealt by key range into piles on disk, and each pil
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from shardio.storage.local import Folder
 
 SORT_BYTES = 4 << 20  # of examples as they are stored, uncompressed; sorting takes some ten times as much
 MOST_PILES = 64  # more would make each piece of a pile too small to be worth its write
+SCRATCH = "shuffle"  # the folder of the piles, in the staging folder
 _HEAD = struct.Struct("<3I")  # a piece's size, raw size and checksum
 
 
@@ -40,12 +42,19 @@ class Run:
 
 
 def shuffle(
-    examples: Iterable[tuple[list[Chunk], Array]], size: int, types: Sequence[Type], seed: int, scratch: Folder
+    examples: Iterable[tuple[list[Chunk], Array]], types: Sequence[Type], seed: int, staging: Folder
 ) -> Iterator[Run]:
-    """Shuffle runs of (columns, sizes), of about `size` bytes in all."""
+    """Shuffle runs of (columns, sizes)."""
+    runs = _batched(_keyed(examples, seed))
+    if (first := next(runs, None)) is None:
+        return
+    if first.sizes.sum() < SORT_BYTES:  # so there is no more
+        yield first.in_key_order()
+        return
+    scratch = staging.scratch(SCRATCH)
     scratch.remove_all()
     scratch.make()
-    yield from _sort(_keyed(examples, seed), size, range(-(2**63), 2**63), types, scratch)
+    yield from _batched(_sort(chain([first], runs), MOST_PILES, range(-(2**63), 2**63), types, scratch))
 
 
 def _keyed(examples: Iterable[tuple[list[Chunk], Array]], seed: int) -> Iterator[Run]:
@@ -55,24 +64,20 @@ def _keyed(examples: Iterable[tuple[list[Chunk], Array]], seed: int) -> Iterator
         done += len(sizes)
 
 
-def _sort(runs: Iterable[Run], size: int, keys: range, types: Sequence[Type], scratch: Folder) -> Iterator[Run]:
-    """Sort runs whose keys all lie in `keys`."""
-    if size <= SORT_BYTES:
-        if whole := list(runs):
-            yield _join(whole).in_key_order()
-        return
-    count = min(MOST_PILES, size * 5 // (SORT_BYTES * 4) + 1)  # room for the piles that come out large
+def _sort(runs: Iterable[Run], count: int, keys: range, types: Sequence[Type], scratch: Folder) -> Iterator[Run]:
+    """Sort runs whose keys all lie in `keys`, through so many piles."""
     edges = [keys.start + (keys.stop - keys.start) * number // count for number in range(count + 1)]
     piles = [_Pile(scratch, types) for _ in range(count)]
-    for run in map(Run.in_key_order, _batched(runs)):
+    for run in map(Run.in_key_order, runs):
         bounds = [0, *run.keys.searchsorted(edges[1:-1]).tolist(), len(run.keys)]
         for pile, piece in zip(piles, run.cut(bounds), strict=True):
             pile.add(piece)
     for pile, start, stop in zip(piles, edges, edges[1:], strict=False):
-        if pile.examples == 1:  # however large it is, it cannot be dealt any further
-            yield from pile.drain()
-        else:
-            yield from _sort(pile.drain(), pile.size, range(start, stop), types, scratch)
+        if pile.size > SORT_BYTES and pile.examples > 1:
+            more = min(MOST_PILES, 2 * pile.size // SORT_BYTES)
+            yield from _sort(_batched(pile.drain()), more, range(start, stop), types, scratch)
+        elif whole := list(pile.drain()):
+            yield _join(whole).in_key_order()
 
 
 def _batched(runs: Iterable[Run]) -> Iterator[Run]:

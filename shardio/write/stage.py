@@ -5,10 +5,13 @@ import json
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import chain, repeat
+from operator import itemgetter
+from types import NoneType
 from typing import Any
 
 import numpy as np
 
+from shardio import __version__
 from shardio.errors import ShardError
 from shardio.format import manifest
 from shardio.format.chunk import ABSENT, Array, Chunk, concat
@@ -24,8 +27,11 @@ from shardio.write import checks
 from shardio.write.builder import Builder
 from shardio.write.cut import cut_blocks
 from shardio.write.options import Options
+from shardio.write.survey import disagreement
 
 _REPORT = "report.json"
+_KINDS = {int: "numbers", float: "numbers", bool: "bools", str: "strings", dict: "objects", NoneType: "nulls"}
+_is_list = list.__instancecheck__
 
 
 @dataclass
@@ -39,6 +45,8 @@ class Report:
     lines: int = 0
     shapes: checks.Shapes = field(default_factory=dict)
     faults: list[tuple[Place, checks.Fault]] = field(default_factory=list)
+    demoted: dict[str, str] = field(default_factory=dict)  # the columns whose types disagree, and how
+    resumed: bool = False
 
 
 class Stage:
@@ -76,6 +84,8 @@ class Stage:
             columns.append(Column.of(name, chunk.type, labels=labels, optional=chunk.missing is not None))
             if chunk.type == CODES:
                 vocabs[name], chunk = _by_frequency(chunk, self._coders[name].words(), columns[-1].kind)
+            elif chunk.type == JSON and (kinds := _clashing_kinds(chunk)):
+                self.report.demoted[name] = disagreement(kinds)
             chunks.append(chunk)
         folder.remove_all()
         folder.make()
@@ -105,17 +115,29 @@ def _by_frequency(chunk: Chunk, words: Array, kind: str) -> tuple[Vocab, Chunk]:
     """Also drops the words that only skipped records had."""
     counts = np.bincount(chunk.values, minlength=len(words))
     used = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+    if kind == "labels":  # as in a whole dataset, since an order that all parts share is kept
+        used = np.array(sorted(used.tolist(), key=lambda code: (-counts[code], words[code])), np.int64)
     vocab = Vocab(words[used].tolist(), kind=kind, counts=counts[used].tolist())
     return vocab, replace(chunk, values=vocab.lookup(words).astype(np.int32).take(chunk.values))
 
 
+def _clashing_kinds(chunk: Chunk) -> list[str]:
+    """What the rows of a JSON column hold, if that differs and some of them would have made a typed array."""
+    values = (chunk.values if chunk.missing is None else chunk.values[chunk.missing == 0]).tolist()
+    kinds = {_KINDS.get(found, "lists") for found in set(map(type, values))}
+    if "lists" in kinds and (firsts := set(map(type, map(itemgetter(0), filter(None, filter(_is_list, values)))))):
+        kinds = kinds - {"lists"} | {f"lists of {_KINDS.get(first, 'lists')}" for first in firsts}
+    typed = kinds & {"numbers", "bools", "lists of numbers", "lists of bools", "lists of strings"}
+    return sorted(kinds) if typed and len(kinds) > 1 else []
+
+
 def stage_part(part: Part, number: int, staging: Folder, options: Options) -> Report:
     """Stage a part, unless an earlier run left it whole."""
-    key = hashlib.sha256(ascii((manifest.VERSION, part.key(), options)).encode()).hexdigest()
+    key = hashlib.sha256(ascii((__version__, part.key(), options)).encode()).hexdigest()
     name = f"{number:05}-{key[:32]}"
     folder = staging.scratch(name)
     if report := _staged_earlier(folder):
-        return report
+        return replace(report, size=part.size, continues=part.continues, resumed=True)
     stage = Stage(options)
     for run in part.read():
         stage.add(run)
@@ -123,17 +145,22 @@ def stage_part(part: Part, number: int, staging: Folder, options: Options) -> Re
             return replace(stage.report, continues=part.continues)
     stage.write(folder)
     report = replace(stage.report, name=name, size=part.size, continues=part.continues)
-    folder.write(_REPORT, json.dumps(vars(report)).encode())
+    data = json.dumps(vars(report)).encode()
+    folder.write(_REPORT, hashlib.sha256(data).digest() + data)
     return report
 
 
 def _staged_earlier(folder: Folder) -> Report | None:
+    """Staging is never synced, so a power cut may have left anything: every byte is checked."""
     try:
-        report = Report(**json.loads(folder.read(_REPORT)))
+        data = folder.read(_REPORT)
+        if hashlib.sha256(data[32:]).digest() != data[:32]:
+            return None
+        report = Report(**json.loads(data[32:]))
         store = Store(folder)
-        for file in store.manifest.files():  # staging is never synced, so a power cut may have left anything
+        for file in store.manifest.files():
             check_file(store, file)
-    except (ShardError, ValueError, TypeError):
+    except (ShardError, TypeError):
         return None
     report.shapes = {name: (shape, Place(*place)) for name, (shape, place) in report.shapes.items()}
     report.faults = [(Place(*place), fault) for place, fault in report.faults]

@@ -1,115 +1,163 @@
 """Settle the columns and dictionaries of a dataset that joins several others."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import filterfalse, repeat
 from operator import add
 
-import numpy as np
-
 from shardio.errors import InputError, listing
-from shardio.format.manifest import Column
-from shardio.format.schema import CODES, JSON, NULL, STRINGS, Type, join
-from shardio.format.vocab import Vocab
+from shardio.format.manifest import STAGING, Column
+from shardio.format.schema import CODES, JSON, NULL, STRINGS, Type, is_aligned_name, join
+from shardio.format.vocab import UNKNOWN, Vocab
 from shardio.read.store import Store
-from shardio.storage.local import Folder
 from shardio.write.checks import limit_columns
 from shardio.write.options import Options
 
 MAX_WORDS, MAX_WORD_TEXT = 2_000_000, 100_000_000  # strings and characters; past either, a column has no dictionary
+
+Demoted = Callable[[str, str], None]  # hears a column's name, and why it gets no typed array or no dictionary
+Order = tuple[str, ...]
 
 
 @dataclass
 class _Found:
     """One column, as far as it has been seen."""
 
+    name: str
+    labels: bool
     type: Type = NULL
+    origins: dict[Type, str] = field(default_factory=dict)  # the first input that holds each type
     present: int = 0  # examples of the inputs in which it is never missing
-    labels: bool = False
     counts: dict[str, int] = field(default_factory=dict)
     text: int = 0
-    names: Vocab | None = None  # of int labels
+    set_orders: dict[Order, str] = field(default_factory=dict)  # with the first input that sets each
+    shared_order: Order | None = ()  # None once two inputs give one label different ids
 
-    def count(self, vocab: Vocab) -> None:
+    def add(self, store: Store, column: Column) -> None:
+        self.type = join(self.type, column.type)
+        self.origins.setdefault(column.type, _origin(store))
+        self.present += 0 if column.optional else store.manifest.examples
+        self.labels |= column.kind == "labels"
+        if column.ordered:
+            self.set_orders.setdefault(store.vocab(self.name).words, _origin(store))
+        if column.type == CODES and self.type == CODES:
+            self._count(store.vocab(self.name))
+        if self.type != CODES:
+            self.counts.clear()
+
+    def _count(self, vocab: Vocab) -> None:
         words, counts = vocab.words[vocab.first :], self.counts
         self.text += sum(map(len, filterfalse(counts.__contains__, words)))
         totals = map(add, map(counts.get, words, repeat(0)), vocab.counts[vocab.first :])
         counts.update(zip(words, totals, strict=True))
+        if counts.get(UNKNOWN) == 0:  # every vocabulary of words lists it, and it must not turn into a label
+            del counts[UNKNOWN]
         if len(counts) > MAX_WORDS or self.text > MAX_WORD_TEXT:
             self.type = STRINGS
+        shared = self.shared_order
+        self.shared_order = _longer(shared, words) if shared is not None and vocab.kind == "labels" else None
 
 
 def survey(
-    inputs: Sequence[Folder], options: Options, keep_ids: Sequence[str]
+    inputs: Sequence[Store], base: Store | None, options: Options, demoted: Demoted
 ) -> tuple[list[Column], dict[str, Vocab]]:
-    """The columns of kinds in `keep_ids` keep the first input's ids; other dictionaries go by frequency."""
+    """The ids of `base`, the dataset that the inputs are appended to, never change."""
+    stores = [base, *inputs] if base else inputs
     found: dict[str, _Found] = {}
-    examples = 0
-    for store in map(Store, inputs):
-        examples += store.manifest.examples
+    for store in map(Store.unloaded, stores):
         for name, column in store.columns.items():
-            seen = found.setdefault(name, _Found(labels=options.is_labels(name)))
+            seen = found.setdefault(name, _Found(name, options.is_labels(name)))
             limit_columns(len(found), name, "the input")
-            _add(seen, store, column)
+            seen.add(store, column)
     if unknown := [name for name in options.labels if name not in found]:
         raise InputError(f"there is no field {listing(unknown)} to take as labels; the fields are {listing(found, 40)}")
-    first = Store(inputs[0]) if inputs else None
+    examples = sum(store.manifest.examples for store in stores)
     columns, vocabs = [], {}
     for name, seen in found.items():
-        if seen.type.item == "float" and not _fits_float(inputs, name):
+        if seen.type.item == "float" and not _fits_float(stores, name):
             seen.type = JSON
+        _review(seen, demoted)
         column = Column.of(name, seen.type, labels=seen.labels, optional=seen.present < examples)
-        columns.append(column)
-        old = first.columns.get(name) if first else None
-        kept = first.vocab(name) if first and old and old.dictionary and old.kind in keep_ids else None
+        kept = base.vocab(name) if base and name in base.columns and base.columns[name].dictionary else None
         if (vocab := _vocab(column, seen, kept, options)) is not None:
             vocabs[name] = vocab
+            column = replace(column, ordered=bool(seen.set_orders) or options.labels.get(name) is not None)
+        columns.append(column)
     return columns, vocabs
 
 
-def _add(seen: _Found, store: Store, column: Column) -> None:
-    seen.type = join(seen.type, column.type)
-    seen.present += 0 if column.optional else store.manifest.examples
-    seen.labels |= column.kind == "labels"
-    if column.type == CODES and seen.type == CODES:
-        seen.count(store.vocab(column.name))
-    elif column.dictionary and column.type != CODES:
-        names = store.vocab(column.name)
-        if seen.names not in (None, names):
-            raise InputError(
-                f"{store.folder.label} names the int labels of {column.name!r} differently from the others"
-            )
-        seen.names = names
-    if seen.type != CODES:
-        seen.counts.clear()
+def _origin(store: Store) -> str:
+    """Staged parts are one input to the user."""
+    return "the input" if STAGING in store.folder.path else store.folder.label
+
+
+def _review(seen: _Found, demoted: Demoted) -> None:
+    """Refuse a change of type that would spoil training, and tell of those that only cost speed or a vocabulary."""
+    types = {type: origin for type, origin in seen.origins.items() if type.item != "none"} or seen.origins
+    if seen.type == JSON and set(seen.origins) - {JSON, NULL}:
+        types = types if len(types) > 1 else {type: at for type, at in seen.origins.items() if type != NULL}
+        # Between the parts of one input, each record has been checked already.
+        if seen.set_orders or (is_aligned_name(seen.name) and len(set(types.values())) > 1):
+            held = ", but ".join(f"{type.describe()} in {origin}" for type, origin in types.items())
+            raise InputError(f"field {seen.name!r} holds {held}")
+        demoted(seen.name, disagreement([type.describe() for type in types]))
+    elif seen.type == STRINGS and CODES in types:
+        limits = f"{MAX_WORDS:,} distinct strings or {MAX_WORD_TEXT:,} characters in them"
+        demoted(seen.name, f"has over {limits}, so it is stored as plain strings and has no vocabulary")
+
+
+def disagreement(kinds: Sequence[str]) -> str:
+    return f"mixes {' with '.join(dict.fromkeys(kinds))}, so it is stored as other JSON and will not be a tensor"
 
 
 def _vocab(column: Column, seen: _Found, kept: Vocab | None, options: Options) -> Vocab | None:
-    name, order = column.name, options.labels.get(column.name)
-    if name in options.labels and column.kind != "labels":
+    name, given = column.name, options.labels.get(column.name)
+    if column.kind != "labels" and (name in options.labels or seen.set_orders):
         raise InputError(f"field {name!r} holds {column.type.describe()}; labels are ints, or lists of ints or strings")
+    if column.kind == "other":
+        return None
+    order = given if given is not None else _set_order(seen, kept)
     if kept is not None and (kept.kind != column.kind or (order is not None and order[: len(kept)] != kept.words)):
-        if column.kind == "other":
-            return None
         raise InputError(f"these labels would change the ids that {name!r} already has: {listing(kept.words)}")
     if column.type != CODES:
-        if column.kind != "labels" or (order is None and seen.names is None):
-            return None
-        return seen.names if order is None else Vocab(order, kind="labels")
+        return None if order is None else Vocab(order, kind="labels")
     counts = seen.counts
-    known = order if order is not None else () if kept is None else kept.words[kept.first :]
-    new = sorted(counts.keys() - set(known))  # ties go by spelling, so the order of the rows does not matter
-    if order is not None and new:
-        raise InputError(f"field {name!r} has labels that are not in the given order: {listing(new)}")
-    words = [*known, *sorted(new, key=counts.__getitem__, reverse=True)]
-    return Vocab(words, kind=column.kind, counts=[counts.get(word, 0) for word in words])
+    known = order if order is not None else kept.words[kept.first :] if kept is not None else seen.shared_order or ()
+    new = sorted(counts.keys() - known)  # ties go by spelling, so the order of the rows does not matter
+    if given is not None and (unlisted := [word for word in new if counts[word]]):
+        raise InputError(f"field {name!r} has labels that are not in the given order: {listing(unlisted)}")
+    words = [*known, *sorted(filter(counts.__getitem__, new), key=counts.__getitem__, reverse=True)]
+    vocab = Vocab(words, kind=column.kind, counts=map(counts.get, words, repeat(0)))
+    counts.clear()
+    return vocab
 
 
-def _fits_float(inputs: Sequence[Folder], name: str) -> bool:
+def _set_order(seen: _Found, kept: Vocab | None) -> Order | None:
+    """The order that the inputs set. One may extend another."""
+    if not seen.set_orders or (kept is not None and seen.type == CODES):  # strings take on the ids that are there
+        return None
+    order: Order = ()
+    for other, origin in seen.set_orders.items():
+        if (longer := _longer(order, other)) is None:
+            raise InputError(
+                f"the labels of {seen.name!r} are {listing(order)} in {seen.set_orders[order]}, but {listing(other)} "
+                f"in {origin}" + f": choose an order with --labels {seen.name}=A,B,..." * (seen.type == CODES)
+            )
+        order = longer
+    return order
+
+
+def _longer(a: Order, b: Order) -> Order | None:
+    """The one that begins with the other, if there is one."""
+    short, long = sorted((a, b), key=len)
+    return long if long[: len(short)] == short else None
+
+
+def _fits_float(stores: Sequence[Store], name: str) -> bool:
     """Whether the inputs that hold ints in this column hold none that a float would round."""
     return all(
-        store.read(np.array([block]), [name])[name].fits_float()
-        for store in map(Store, inputs)
+        store.read(blocks, [name])[name].fits_float()
+        for store in map(Store.unloaded, stores)
         if name in store.columns and store.columns[name].type.item == "int"
-        for block in range(len(store.table.examples))
+        for blocks in store.batches_of_blocks()
     )

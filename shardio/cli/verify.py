@@ -1,0 +1,29 @@
+"""shardio verify"""
+
+import click
+
+from shardio.cli.options import dataset_argument
+
+
+@click.command()
+@dataset_argument
+def verify(dataset: str) -> None:
+    """Check every byte of a dataset. Names each damaged file, and then exits with 1."""
+    from rich.filesize import decimal
+
+    from shardio.cli.report import count, printable
+    from shardio.read.store import Store
+    from shardio.read.verify import faults
+    from shardio.storage.local import Folder
+    from shardio.write.pool import cores
+
+    store = Store(Folder(dataset))
+    files = list(store.manifest.files())
+    bad = 0
+    for fault in faults(store, workers=cores()):
+        bad += 1
+        click.echo(printable(str(fault)), err=True)
+    if bad:
+        raise click.ClickException(printable(f"{dataset} failed the check in {bad:,} of its {len(files) + 1:,} files"))
+    size = f"{count(len(files) + 1, 'file')}, {decimal(sum(file.bytes for file in files))}"
+    click.echo(f"{printable(dataset)} is OK ({count(store.manifest.examples, 'example')}, {size})")

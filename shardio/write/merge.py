@@ -1,0 +1,38 @@
+"""Join whole datasets: the second phase of a write, alone."""
+
+import os
+from collections.abc import Sequence
+
+from shardio.errors import InputError
+from shardio.format.manifest import STAGING, Manifest
+from shardio.read.store import Store
+from shardio.storage.local import Folder, PathLike
+from shardio.write.finish import finish
+from shardio.write.observer import Observer
+from shardio.write.options import Options
+from shardio.write.output import open_output
+
+
+def merge(
+    datasets: Sequence[PathLike],
+    path: PathLike,
+    options: Options,
+    *,
+    append: bool = False,
+    overwrite: bool = False,
+    workers: int = 1,
+    observer: Observer,
+) -> Manifest:
+    """`overwrite` may replace one of the inputs: its files are deleted only after the commit."""
+    inputs, out = list(map(Folder, datasets)), Folder(path)
+    for folder in inputs:
+        if folder.path == out.path and not overwrite:
+            raise InputError(
+                f"{out.label} is both an input and the output: "
+                "to add the others to it, leave it out of the inputs and use --append; to replace it, use --overwrite"
+            )
+        if (folder.path + os.sep).startswith(out.locate(STAGING) + os.sep):
+            raise InputError(f"{folder.label} is in the staging folder of {out.label}, which a write deletes")
+        observer.parsed(0, Store(folder).manifest.examples)
+    with open_output(path, append=append, overwrite=overwrite, resumable=True) as output:
+        return finish(inputs, output, options, workers=workers, observer=observer)
