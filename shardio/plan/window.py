@@ -3,7 +3,7 @@
 import numpy as np
 
 from shardio.format.chunk import Array
-from shardio.plan.noise import Key, noise, permutation
+from shardio.plan.noise import Key, digest, noise, permutation
 from shardio.plan.options import Options, widen
 
 _CLASS_BITS = 6  # lengths within 3% count as equal, so that long examples get new batch mates each epoch
@@ -20,10 +20,14 @@ def arrange(lengths: Array, options: Options, window: int, epoch: int) -> Array:
         order = _by_class(_classes(lengths), key)
         return order if options.bucket else order[_template(count, options, window)]
     classes = _classes(lengths) if options.bucket else np.ones(count, np.int64)
-    if short := count % options.run:
-        # The short batch may be dropped, so it takes examples at random and not the shortest.
-        classes[np.argpartition(noise(np.arange(count), ("short", *key)), short)[:short]] = 0
-    return _by_class(classes, key)
+    whole, short = divmod(count, options.run)
+    if short and options.drop_last:  # what is dropped is a random sample, of any length
+        classes[np.argpartition(noise(np.arange(count), ("short", *key)), short - 1)[:short]] = 0
+    order = _by_class(classes, key)
+    if short and not options.drop_last:  # the short batch comes last, from a random place among the widths
+        start = options.run * (digest(("short", *key)) % (whole + 1))
+        order[start:] = np.roll(order[start:], -short)
+    return order
 
 
 def cut_budget(lengths: Array, options: Options, window: int) -> Array:

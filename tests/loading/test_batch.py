@@ -1,0 +1,135 @@
+import copy
+import pickle
+from collections.abc import Mapping
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
+
+from shardio import Collate, ShardDataset, ShardError, Vocab
+from tests.loading.forms import load, plain
+
+EXAMPLES = [
+    {"token": [4], "tag": [1]},
+    {"token": [5, 6, 7], "tag": [2, 0, 1]},
+    {"token": [8, 9], "tag": [0, 0]},
+    {"token": [3, 2, 1], "tag": [1, 1, 1]},
+]
+
+
+def test_plain_dicts_are_padded_on_the_right_in_their_order():
+    batch = Collate()(EXAMPLES[:2])
+    token, tag = batch
+    assert token.tolist() == [[4, 0, 0], [5, 6, 7]] and tag.tolist() == [[1, -100, -100], [2, 0, 1]]
+    assert batch.lengths.tolist() == [1, 3] and batch.lengths.dtype == torch.int64
+    assert batch.mask.tolist() == [[True, False, False], [True, True, True]]
+    assert batch.ids is None and batch.size == 2 and not batch.filler.any()
+
+
+def test_sort_is_stable():
+    batch = Collate(sort=True)(EXAMPLES)
+    assert batch["token"][:, 0].tolist() == [5, 3, 8, 4] and batch.lengths.tolist() == [3, 3, 2, 1]
+
+
+@pytest.mark.parametrize(("pad", "ends"), [(9, [9, 9]), ({"tag": 0}, [0, 0]), ({"token": -1}, [-1, -100])])
+def test_pad_is_one_value_or_one_for_a_column(pad, ends):
+    assert [int(column[0, -1]) for column in Collate(pad=pad)(EXAMPLES)] == ends
+
+
+@pytest.mark.parametrize(("pad_to", "width"), [(2, 4), (3, 3), ([16, 2, 8], 8)])
+def test_pad_to_is_a_multiple_or_a_list(pad_to, width):
+    batch = Collate(pad_to=pad_to)(EXAMPLES)
+    assert batch["token"].shape == batch["tag"].shape == batch.mask.shape == (4, width)
+
+
+def test_plain_words_get_ids_from_a_vocab():
+    collate = Collate(vocab={"token": Vocab(["a", "b"]), "pos": Vocab(["N", "V"], kind="labels")})
+    token, pos, other = collate(
+        [{"token": ["b", "?"], "pos": ["V", "N"], "x": ["y"]}, {"token": ["a"], "pos": ["N"], "x": []}]
+    )
+    assert (token.tolist(), pos.tolist(), other) == ([[3, 1], [2, 0]], [[1, 0], [0, -100]], [["y"], []])
+    with pytest.raises(ShardError, match="unknown labels: 'ADJ'"):
+        collate([{"token": ["a"], "pos": ["ADJ"]}])
+
+
+def test_a_loader_encodes_raw_words_with_the_vocab_of_its_collate(shards):
+    collate = Collate(vocab=ShardDataset(shards).vocab)
+    assert list(map(plain, load(4, shards, 500, collate=collate, raw=["token", "tag"]))) == list(
+        map(plain, load(4, shards, 500))
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pad": {"tags": 0}}, "pad names 'tags'"),
+        ({"pad": 0.5}, "cannot be padded with 0.5"),
+        ({"pad": "x"}, "pad must be a number"),
+        ({"pad_to": [1, 2]}, "has 3 tokens, but the widest of pad_to is 2"),
+        ({"pad_to": 0}, "pad_to must be"),
+        ({"vocab": Vocab(["a"])}, "vocab must map column names"),
+    ],
+)
+def test_bad_collate_options_are_refused(options, message):
+    with pytest.raises(ShardError, match=message):
+        Collate(**options)(EXAMPLES)
+
+
+def test_a_batch_is_indexed_unpacked_and_passed_by_keyword():
+    batch = Collate()(EXAMPLES)
+    assert not isinstance(batch, Mapping) and "tag" in batch and list(batch.keys()) == ["token", "tag"]
+    assert (lambda tag, token: token)(**batch) is batch["token"] is batch.to_dict()["token"]
+    twin = copy.copy(batch)
+    twin["extra"] = 1
+    assert len(twin) == 3 and len(batch) == 2
+    with pytest.raises(KeyError, match="no column 'tags'"):
+        batch["tags"]
+
+
+def test_moving_leaves_lengths_and_ids_on_the_cpu(shards):
+    batch = next(iter(load(4, shards, 4, raw=["tag"])))
+    moved = batch.to("meta", non_blocking=True)
+    assert moved["token"].is_meta and moved.mask.is_meta and moved["tag"] == batch["tag"]
+    assert moved.lengths.is_cpu and moved.ids.is_cpu and batch["token"].is_cpu
+
+
+def test_pinning_keeps_the_type_and_the_values(shards):
+    batch = next(iter(load(4, shards, 4)))
+    pinned = batch.pin_memory()
+    assert type(pinned) is type(batch) and plain(pinned) == plain(batch)
+    assert pinned["token"].is_pinned() == pinned.lengths.is_pinned() == torch.cuda.is_available()
+
+
+def test_a_pickled_batch_is_small_whole_and_writable(shards):
+    batch = next(iter(load(4, shards, 2, shuffle=False)))
+    data = pickle.dumps(batch)
+    assert len(data) < 4 * 8 * batch["token"].numel() + 1000
+    restored = pickle.loads(data)
+    assert plain(restored) == plain(batch) and restored["token"].numpy().flags.writeable
+
+
+def test_batches_from_workers_hold_no_shared_memory(shards):
+    assert not any(column.is_shared() for batch in load(3, shards, 50, workers=2) for column in batch)
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_pack_equals_torchs_own(batch_first):
+    packed = Collate(batch_first=batch_first)(EXAMPLES).pack("token")
+    wanted = pack_sequence([torch.tensor(example["token"]) for example in EXAMPLES], enforce_sorted=False)
+    assert all(map(torch.equal, packed, wanted))
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_an_lstm_gives_each_row_what_it_gives_alone(shards, batch_first):
+    batch = next(iter(load(4, shards, 12, collate=Collate(batch_first=batch_first, pad_to=8), shuffle=False)))
+    embed, lstm = torch.nn.Embedding(300, 4), torch.nn.LSTM(4, 3, bidirectional=True)
+    outputs, lengths = pad_packed_sequence(lstm(batch.pack(embed(batch["token"])))[0], batch_first=True)
+    assert torch.equal(lengths, batch.lengths)
+    rows = batch["token"] if batch_first else batch["token"].T
+    for row, output, length in zip(rows, outputs, lengths, strict=True):
+        torch.testing.assert_close(output[:length], lstm(embed(row[:length]))[0])
+
+
+def test_an_empty_row_cannot_be_packed():
+    with pytest.raises(ShardError, match="row 1 is empty"):
+        Collate()([{"token": [1]}, {"token": []}]).pack()

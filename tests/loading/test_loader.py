@@ -1,0 +1,183 @@
+import collections
+import dataclasses
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+
+from shardio import Collate, CorruptError, Loader, ShardDataset, ShardError, ShardWarning
+from tests.loading.forms import plain
+from tests.support import python
+
+
+def threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("shardio")]
+
+
+def settled(count):
+    """A growing count, once it has stood still."""
+    last = None
+    while last != (last := count()):
+        time.sleep(0.15)
+    return last
+
+
+@pytest.mark.parametrize(("prefetch", "least", "most"), [(1, 2, 2), (6, 6, 7), ("auto", 8, 17)])
+def test_prefetch_runs_ahead_and_is_bounded(shards, prefetch, least, most):
+    made, enough = [], threading.Event()
+
+    def collate(examples):
+        made.append(len(examples))
+        if len(made) >= least:
+            enough.set()
+
+    with Loader(ShardDataset(shards, batch_size=2), collate=collate, prefetch=prefetch) as loader:
+        running = iter(loader)
+        next(running)
+        assert enough.wait(60) and settled(made.__len__) <= most
+
+
+def fail_at_500(example, rng):
+    if example.id == 500:
+        raise ZeroDivisionError("mine")
+    return example
+
+
+@pytest.mark.parametrize("workers", [0, 1, 3])
+def test_a_background_error_reaches_the_caller_in_its_turn(shards, workers):
+    loader = Loader(ShardDataset(shards, batch_size=10, shuffle=False, transform=fail_at_500), workers=workers)
+    with pytest.raises(ZeroDivisionError, match=r"(?s)mine.*example 500") as caught:
+        collections.deque(loader)
+    assert caught.traceback[-1].name == "fail_at_500"
+    assert loader.step == 50 and not threads()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_stop_iteration_in_user_code_does_not_end_the_epoch_quietly(shards, workers):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(Loader(ShardDataset(shards, batch_size=10), collate=lambda examples: next(iter(())), workers=workers))
+
+
+def test_damage_found_in_the_background_names_the_file(shards, tmp_path):
+    shard = sorted(shutil.copytree(shards, tmp_path / "data").glob("*.shard"))[1]
+    shard.write_bytes(shard.read_bytes()[::-1])
+    with pytest.raises(CorruptError, match=shard.name):
+        list(Loader(ShardDataset(tmp_path / "data", batch_size=10)))
+    assert not threads()
+
+
+@pytest.mark.parametrize("leave", ["break", "error", "close", "last batch"])
+def test_leaving_a_pass_ends_its_threads(shards, leave):
+    loader = Loader(ShardDataset(shards, batch_size=2), workers=3)
+    if leave == "break":
+        for _ in loader:
+            assert len(threads()) == 3
+            break
+    elif leave == "error":
+        with pytest.raises(KeyboardInterrupt):
+            for _ in loader:
+                raise KeyboardInterrupt
+    else:
+        running = iter(loader)
+        for _ in range(1 if leave == "close" else len(loader)):
+            next(running)
+        if leave == "close":
+            loader.close()
+            with pytest.raises(ShardError, match="closed"):
+                next(running)
+    assert not threads()
+    assert sum(batch.size for batch in loader) == 1000
+
+
+def test_ctrl_c_while_waiting_for_data_leaves_nothing_behind(shards):
+    script = """
+import multiprocessing, signal, sys, threading, time
+from shardio import Loader, ShardDataset
+signal.signal(signal.SIGINT, signal.default_int_handler)
+slow = ShardDataset(sys.argv[1], batch_size=1, transform=lambda example, rng: time.sleep(0.2) or example)
+try:
+    for batch in Loader(slow, workers=2):
+        print("running", flush=True)
+except KeyboardInterrupt:
+    print(threading.active_count(), len(multiprocessing.active_children()))
+"""
+    with subprocess.Popen([sys.executable, "-c", script, shards], stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "running\n"
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=60)[0].splitlines()[-1] == "1 0"
+
+
+def test_a_program_exits_cleanly_with_a_pass_still_open(shards):
+    script = "import sys, shardio as s; it = iter(s.Loader(s.ShardDataset(sys.argv[1], batch_size=1))); next(it)"
+    assert python("-c", script, shards).stderr == ""
+
+
+def test_a_pass_inside_a_pass_disturbs_neither(shards):
+    loader = Loader(ShardDataset(shards, batch_size=250))
+    sizes = [(batch.size, sum(inner.size for inner in loader)) for batch in loader]
+    assert sizes == [(250, 1000)] * 4
+
+
+def test_kept_batches_are_never_overwritten(shards):
+    loader = Loader(ShardDataset(shards, batch_size=8, window=64))
+    loader.set_epoch(0)
+    wanted = []
+    for batch in loader:
+        wanted.append(plain(batch))
+        batch["token"].fill_(-1)
+    assert list(map(plain, list(loader))) == wanted
+
+
+def test_stats(shards, records):
+    loader = Loader(ShardDataset(shards, batch_size=24), collate=Collate(pad_to=8))
+    assert loader.stats()["batches"] == 0
+    cells = sum(batch.mask.numel() for batch in loader)
+    stats, tokens = loader.stats(), sum(len(record["token"]) for record in records)
+    assert (stats["batches"], stats["examples"], stats["tokens"]) == (42, 1000, tokens)
+    assert stats["padding"] == pytest.approx(1 - tokens / cells) and 0 <= stats["wait_seconds"] <= stats["seconds"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_without_a_gpu_it_works_and_does_not_pin(shards):
+    dataset = ShardDataset(shards, batch_size=500)
+    with pytest.warns(ShardWarning, match="no GPU"):
+        asked = Loader(dataset, device="cuda")
+    for loader in (asked, Loader(dataset, pin_memory=True), Loader(dataset, device="cpu")):
+        assert [batch["token"].is_cpu and not batch["token"].is_pinned() for batch in loader] == [True, True]
+
+
+@pytest.mark.parametrize("transform", [None, lambda example, rng: example])
+def test_batches_arrive_on_the_device_with_lengths_on_the_cpu(shards, transform):
+    dataset = ShardDataset(shards, batch_size=24, raw=["tag"], transform=transform)
+    dataset.set_epoch(0)
+    for moved, batch in zip(Loader(dataset, device="meta"), Loader(dataset), strict=True):
+        assert moved["token"].is_meta and moved["token"].shape == batch["token"].shape and moved["tag"] == batch["tag"]
+        assert moved["token"].dtype == torch.int64 and torch.equal(moved.lengths, batch.lengths)
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    token: torch.Tensor
+
+
+def test_tensors_from_a_custom_collate_function_are_moved_too(shards):
+    def collate(examples):
+        batch = Collate()(examples)
+        return {"pair": (batch["tag"], "text"), "packed": batch.pack(), "inputs": [Inputs(batch["token"])]}
+
+    moved = next(iter(Loader(ShardDataset(shards, batch_size=4), collate=collate, device="meta")))
+    assert moved["pair"][0].is_meta and moved["pair"][1] == "text" and moved["inputs"][0].token.is_meta
+    assert moved["packed"].data.is_meta and moved["packed"].batch_sizes.is_cpu
+
+
+@pytest.mark.parametrize(
+    "options", [{"workers": -1}, {"prefetch": 0}, {"prefetch": "many"}, {"device": "gpu"}, {"collate": Collate}]
+)
+def test_bad_options_are_refused(shards, options):
+    with pytest.raises(ShardError, match=next(iter(options))):
+        Loader(ShardDataset(shards, batch_size=4), **options)

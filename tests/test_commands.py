@@ -1,0 +1,163 @@
+"""write, cat and inspect on JSONL."""
+
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+
+from tests.support import cat, cli, files, sentences, write_jsonl
+
+GOOD = '{"token": ["a"], "tag": ["X"]}\n'
+
+
+def test_cat_equals_the_input_from_files_or_stdin(tmp_path, records):
+    first, second = write_jsonl(tmp_path / "a.jsonl", records[:600]), write_jsonl(tmp_path / "b.jsonl", records[600:])
+    assert cli("write", first, second, tmp_path / "files", "--shard-size", "10KB").exit_code == 0
+    assert (
+        cli("write", first, "-", tmp_path / "stdin", "--shard-size", "10KB", input=second.read_bytes()).exit_code == 0
+    )
+    assert cat(tmp_path / "files") == cat(tmp_path / "stdin") == records
+    sizes = [shard.stat().st_size for shard in (tmp_path / "files").glob("*.shard")]
+    assert len(sizes) > 4 and max(sizes) <= 10_000
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Enough lines for three parts."""
+    path = write_jsonl(tmp_path_factory.mktemp("large") / "in.jsonl", sentences(6000))
+    path.write_bytes(path.read_bytes() * 7)
+    return path
+
+
+def test_the_bytes_do_not_depend_on_the_workers(large, tmp_path):
+    for workers in (1, 3):
+        assert cli("write", large, tmp_path / str(workers), "--workers", workers).exit_code == 0
+    assert files(tmp_path / "1") == files(tmp_path / "3")
+    assert cat(tmp_path / "3") == sentences(6000) * 7
+
+
+@pytest.mark.parametrize("last", ['{"token": ["a"', '{"token": [1]}'])
+def test_a_fault_far_into_a_file_gets_its_true_line(large, tmp_path, last):
+    source = tmp_path / "in.jsonl"
+    source.write_bytes(b"\n" + large.read_bytes() + last.encode())
+    result = cli("write", source, tmp_path / "out", "--workers", 2)
+    assert result.exit_code == 1 and "in.jsonl, line 42002: " in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ('{"token": ["a", "b"', ["broken JSON"]),
+        ('{"token": ["a", "b"], "tag": ["X"]}', ["'tag' has length 1", "'token' has length 2"]),
+        ('{"token": ["a"], "ner_tags": []}', ["'ner_tags' has length 0"]),
+        ('{"token": [1], "tag": ["X"]}', ["'token' is a list of numbers", "line 1"]),
+        ('{"token": ["a", null], "tag": ["X", "Y"]}', ["'token'", "null"]),
+        ('{"token": ["a"], "id": 18446744073709551616}', ["'id'", "64"]),
+        ("[1, 2]", ["must be an object"]),
+    ],
+)
+def test_bad_input_gets_one_message_and_leaves_nothing(tmp_path, line, words):
+    (tmp_path / "in.jsonl").write_text(GOOD * 2 + line + "\n" + GOOD)
+    result = cli("write", tmp_path / "in.jsonl", tmp_path / "out")
+    assert result.exit_code == 1 and result.stdout == "" and result.stderr.count("\n") == 1
+    assert all(word in result.stderr for word in ["in.jsonl, line 3", *words])
+    assert not (tmp_path / "out").exists()
+
+
+def test_existing_data_is_replaced_only_on_request(tmp_path):
+    out = tmp_path / "out"
+    assert cli("write", "-", out, input=GOOD).exit_code == 0
+    before = files(out)
+    refused = cli("write", "-", out, input=GOOD * 2)
+    assert refused.exit_code == 1 and "--overwrite" in refused.stderr
+    assert [cli("write", "-", out, "--overwrite", input=text).exit_code for text in ("", GOOD + "{")] == [1, 1]
+    assert files(out) == before
+    assert cli("write", "-", out, "--overwrite", input=GOOD * 2).exit_code == 0 and len(cat(out)) == 2
+
+
+def test_a_forgotten_output_does_not_harm_the_last_source(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text(GOOD)
+    assert cli("write", tmp_path / "a", tmp_path / "b", "--overwrite").exit_code == 1
+    assert (tmp_path / "b").read_text() == GOOD
+
+
+@pytest.mark.parametrize("command", ["write", "inspect", "cat"])
+def test_a_missing_path_is_named(tmp_path, command):
+    result = cli(command, tmp_path / "nowhere", *[tmp_path / "out"] * (command == "write"))
+    assert result.exit_code == 1 and "nowhere" in result.stderr and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["write", "only"],
+        ["write", "a", "b", "--shard-size", "huge"],
+        ["write", "a", "b", "--append", "--overwrite"],
+        ["inspect", "a", "--batch-size", "0"],
+        ["inspect", "a", "--batch-size", "8", "--max-tokens", "80"],
+    ],
+)
+def test_bad_usage_exits_with_2(args):
+    assert cli(*args).exit_code == 2
+
+
+def test_inspect_needs_only_the_index(shards, records, tmp_path):
+    summary = json.loads(cli("inspect", shards, "--json", "--batch-size", 24).stdout)
+    lengths = [len(record["token"]) for record in records]
+    assert (summary["examples"], summary["tokens"]) == (1000, sum(lengths))
+    assert summary["bytes"] == sum(map(len, files(shards).values()))
+    for key in ("examples", "tokens"):
+        assert sum(shard[key] for shard in summary["shards"]) == summary[key]
+    assert [shard["bytes"] for shard in summary["shards"]] == [p.stat().st_size for p in sorted(shards.glob("*.shard"))]
+    assert sum(c["bytes"] for c in summary["columns"].values()) == sum(s["bytes"] for s in summary["shards"])
+    assert summary["columns"]["token"]["vocab_size"] == 2 + len({word for r in records for word in r["token"]})
+    assert summary["columns"]["tag"]["vocab_size"] == 5 and summary["columns"]["tag_idx"]["vocab_size"] is None
+    bins = summary["lengths"]["histogram"]
+    assert [b["examples"] for b in bins] == [sum(b["from"] <= n <= b["to"] for n in lengths) for b in bins]
+    assert sum(b["examples"] for b in bins) == 1000 and summary["lengths"]["max"] == max(lengths)
+
+    bare = shutil.copytree(shards, tmp_path / "bare", ignore=shutil.ignore_patterns("*.shard", "*.dict"))
+    assert json.loads(cli("inspect", bare, "--json", "--batch-size", 24).stdout) == summary | {"path": str(bare)}
+
+
+def test_inspect_reports_in_80_columns(shards):
+    shown = cli("inspect", shards, "--batch-size", 24).stdout
+    assert all(text in shown for text in ("1,000 examples", "tag_idx", "Lengths of token", "with buckets", "%"))
+    assert max(map(len, shown.splitlines()[1:])) <= 80 and "\x1b" not in shown
+
+
+@pytest.mark.parametrize("line", ["{}", '{"id": 1}', '{"token": []}'])
+def test_inspect_copes_with_data_that_has_no_tokens(tmp_path, line):
+    assert cli("write", "-", tmp_path / "out", "--format", "jsonl", input=line + "\n").exit_code == 0
+    assert "1 example, 0 tokens" in cli("inspect", tmp_path / "out", "--batch-size", 2).stdout
+    assert cat(tmp_path / "out") == [json.loads(line)]
+
+
+def test_cat_into_a_closed_pipe_is_quiet(shards):
+    command = [sys.executable, "-m", "shardio", "cat", shards]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.readline().startswith(b'{"token"')
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
+def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(tmp_path, records):
+    source = write_jsonl(tmp_path / "in.jsonl", records)
+    assert cli("write", source, tmp_path / "piped").stderr == ""
+    screen, terminal = pty.openpty()
+    command, shown = [sys.executable, "-m", "shardio", "write", source, tmp_path / "out"], b""
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=terminal, env=os.environ | {"TERM": "xterm"}
+    ) as process:
+        os.close(terminal)
+        with suppress(OSError), open(screen, "rb", buffering=0) as file:
+            while data := file.read(4096):
+                shown += data
+        assert process.stdout.read().startswith(b"Wrote 1,000 examples")
+    assert b"100%" in shown and b"1,000 examples" in shown
