@@ -1,17 +1,19 @@
 """ShardDataset: a dataset's examples or batches, shuffled, bucketed and shared out over ranks and workers."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from shardio.errors import UsageError, whole_number
+from shardio.errors import ShardWarning, UsageError, whole_number
 from shardio.format.vocab import Vocab
 from shardio.plan.epoch import Epoch
 from shardio.plan.options import Options
 from shardio.read.store import Store
 from shardio.read.view import View
 from shardio.storage.local import Folder, PathLike
+from shardio.torch import prepared
 from shardio.torch.clock import EpochClock
 from shardio.torch.collate import Collate
 from shardio.torch.example import Example
@@ -76,6 +78,7 @@ class ShardDataset(IterableDataset[Example]):
         view = View(store, columns, length_column=length_column, raw=raw, vocab=vocab, unseen_labels=unseen_labels)
         self._feed = Feed(view, options, transform)
         self._clock = EpochClock()
+        self._chosen: int | None = None  # by the user's latest set_epoch, which Accelerate may overwrite
         view.warn_of_other_ids()
 
     @property
@@ -102,7 +105,7 @@ class ShardDataset(IterableDataset[Example]):
 
     def set_epoch(self, epoch: int) -> None:
         """Make every pass from now on this epoch, in persistent workers too."""
-        self._clock.set(whole_number("epoch", epoch, 0), hold=True)
+        self._set_epoch(epoch, self, None)
 
     def batches(self, collate: CollateFunction | None = None) -> "Batches":
         """The same epochs as ready batches, for `DataLoader(ds.batches(), batch_size=None)`."""
@@ -131,6 +134,22 @@ class ShardDataset(IterableDataset[Example]):
         store = self._feed.view.store
         return f"<ShardDataset {store.folder.label!r}: {store.manifest.examples:,} examples of {self.columns}>"
 
+    def _set_epoch(self, epoch: int, source: object, collate: CollateFunction | None) -> None:
+        epoch = whole_number("epoch", epoch, 0)
+        chosen, self._chosen = self._chosen, epoch
+        if prepared.is_calling():
+            self._chosen = None
+            self._ranks.resolve()  # refuses a second split here, where every rank comes, and not on rank 0 alone
+            prepared.check_loader(source, self._feed.view.store.manifest.examples, collate)
+            if chosen not in (None, epoch):
+                warnings.warn(
+                    f"the dataset was set to epoch {chosen}, but Accelerate's prepared DataLoader sets it to {epoch}: "
+                    "call set_epoch on that loader, not on the dataset",
+                    ShardWarning,
+                    stacklevel=3,
+                )
+        self._clock.set(epoch, hold=True)
+
 
 class Batches(IterableDataset[Any]):
     """A ShardDataset's epochs as ready batches. It shares the dataset's epoch."""
@@ -144,7 +163,7 @@ class Batches(IterableDataset[Any]):
         len(self)  # count a budget's batches once, here, and not in every worker
 
     def set_epoch(self, epoch: int) -> None:
-        self.dataset.set_epoch(epoch)
+        self.dataset._set_epoch(epoch, self, self.collate)
 
     def __len__(self) -> int:
         return self.feed.steps(self.ranks.resolve()[1])

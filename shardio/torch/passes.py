@@ -51,7 +51,8 @@ class Pass(Iterator[Any]):
         self._rank, self._world = ranks
         info = get_worker_info()
         self._worker, self._workers = (info.id, info.num_workers) if info else (0, 1)
-        self._epoch = begin_epoch(clock, self._world)
+        # Stored order is the same in every epoch, so a framework's sanity check on a few batches does no harm.
+        self._epoch = begin_epoch(clock, self._world) if feed.options.shuffle else clock.begin()[0]
         self._items: Iterator[Any] | None = None
         self._delivered = self._total = 0
 

@@ -1,13 +1,14 @@
 """Which rank this is, of how many. Found late, since a dataset is often built before the process group."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from multiprocessing import context
 from typing import Any
 
 import torch.distributed as dist
 
 from shardio.errors import UsageError, whole_number
+from shardio.torch.prepared import refuse_second_split
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,8 @@ class Ranks:
         return cls(_checked(rank or 0, world_size), False)
 
     def resolve(self) -> tuple[int, int]:
-        if self.given:
-            return self.given
-        rank, world = _process_group() or self.inherited or _environment()
+        rank, world = self._find()
+        refuse_second_split(world)
         if world > 1 and self.must_choose:
             raise UsageError(
                 f"this is rank {rank} of {world} and shuffle=False, so say what each rank should read: "
@@ -40,8 +40,12 @@ class Ranks:
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned worker cannot see its parent's process group. Any other pickle may be opened by another rank.
         starting = context.get_spawning_popen() is not None
-        kept = replace(self, inherited=(_process_group() or self.inherited) if starting else None)
-        return Ranks, (kept.given, kept.must_choose, kept.inherited)
+        if starting:  # nor its parent's call stack
+            refuse_second_split(self._find()[1])
+        return Ranks, (self.given, self.must_choose, (_process_group() or self.inherited) if starting else None)
+
+    def _find(self) -> tuple[int, int]:
+        return self.given or _process_group() or self.inherited or _environment()
 
 
 def _process_group() -> tuple[int, int] | None:
