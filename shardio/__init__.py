@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from shardio.torch.collate import Collate
     from shardio.torch.dataset import ShardDataset
     from shardio.torch.loader import Loader
+    from shardio.write.write_shards import write_shards
     from shardio.write.writer import ShardWriter
 
 __version__ = "0.1.0"
@@ -29,6 +30,7 @@ __all__ = [
     "StorageError",
     "UsageError",
     "Vocab",
+    "write_shards",
 ]
 
 # Loaded on first use, so that reading, writing and the command line never wait for torch.
@@ -40,6 +42,7 @@ _HOMES = {
     "ShardReader": "read.reader",
     "ShardWriter": "write.writer",
     "Vocab": "format.vocab",
+    "write_shards": "write.write_shards",
 }
 
 

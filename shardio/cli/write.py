@@ -3,17 +3,33 @@
 import click
 
 from shardio.cli.options import shard_size_option
+from shardio.errors import UsageError
+from shardio.sources.options import FORMATS, SourceOptions
 
 
 def _labels(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, list[str] | None]:
     return {name: order.split(",") if order else None for name, _, order in (value.partition("=") for value in values)}
 
 
+def _renames(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    pairs = [pair.split("=") for value in values for pair in value.split(",")]
+    if any(len(pair) != 2 for pair in pairs) or len(dict(pairs)) < len(pairs):
+        raise click.BadParameter("expected OLD=NEW, once for each field")
+    return dict(pairs)
+
+
 @click.command()
 @click.argument("sources", metavar="SRC...", nargs=-1, required=True, type=click.Path(readable=False, allow_dash=True))
 @click.argument("out", type=click.Path(readable=False))
+@click.option("--format", type=click.Choice(FORMATS), help="The input's format.  [default: told from the content]")
+@click.option("--encoding", metavar="NAME", help="Of text that is not UTF-8 or UTF-16, such as cp1252.")
+@click.option("--eos", metavar="WORD", help="End each line of plain text with this word.")
+@click.option("--fields", metavar="A,B,...", help="Keep only these fields, named as in the input.")
+@click.option("--rename", multiple=True, metavar="OLD=NEW", callback=_renames, help="Rename a field. Repeatable.")
 @click.option("--append", is_flag=True, help="Add to the dataset in OUT.")
 @click.option("--overwrite", is_flag=True, help="Replace the dataset in OUT.")
+@click.option("--shuffle", is_flag=True, help="Store the examples in random order.")
+@click.option("--seed", type=int, metavar="N", help="The seed of --shuffle.  [default: 0]")
 @click.option("--workers", type=click.IntRange(0), metavar="N", help="Processes to use.  [default: all cores]")
 @shard_size_option
 @click.option("--skip-bad", is_flag=True, help="Leave out bad records, and say where they are.")
@@ -27,30 +43,56 @@ def _labels(ctx: click.Context, parameter: click.Parameter, values: tuple[str, .
 def write(
     sources: tuple[str, ...],
     out: str,
+    format: str | None,
+    encoding: str | None,
+    eos: str | None,
+    fields: str | None,
+    rename: dict[str, str],
     append: bool,
     overwrite: bool,
+    shuffle: bool,
+    seed: int | None,
     workers: int | None,
     shard_size: int,
     skip_bad: bool,
     labels: dict[str, list[str] | None],
 ) -> None:
-    """Convert JSONL files to a dataset in the folder OUT. SRC may be - for stdin."""
+    """Convert files to a dataset in the folder OUT.
+
+    SRC is a file, a folder, a glob or - for stdin. It may hold JSONL, JSON, CoNLL, CoNLL-U, plain text, Parquet or
+    Arrow, and be compressed with gzip, zstd, bzip2 or xz.
+    """
     from rich.filesize import decimal
 
     from shardio.cli.progress import MOST_NOTICES, WriteProgress
     from shardio.cli.report import count, printable
-    from shardio.sources import jsonl
+    from shardio.sources.source import Source
     from shardio.write.convert import convert
     from shardio.write.options import Options
     from shardio.write.pool import cores
+    from shardio.write.write_shards import with_label_names
 
     if append and overwrite:
         raise click.UsageError("choose either --append or --overwrite, not both")
-    options = Options.of(shard_size, labels, skip_bad)
+    if seed is not None and not shuffle:
+        raise click.UsageError("--seed is the seed of --shuffle, which is not given")
+    try:
+        options = Options.of(shard_size, labels, skip_bad)
+        reading = SourceOptions.of(format, encoding, eos, None if fields is None else fields.split(","), rename)
+    except UsageError as error:
+        raise click.UsageError(printable(str(error))) from error
+    source = Source.of(sources, reading, out, lambda why: click.echo(printable(f"Left out: {why}"), err=True))
     workers = cores() if workers is None else max(workers, 1)
-    with WriteProgress(jsonl.total_size(sources)) as progress:
+    with WriteProgress(source.size) as progress:
         new = convert(
-            jsonl.parts(sources), out, options, append=append, overwrite=overwrite, workers=workers, observer=progress
+            source.parts,
+            out,
+            with_label_names(options, source),
+            append=append,
+            overwrite=overwrite,
+            workers=workers,
+            shuffle_seed=(seed or 0) if shuffle else None,
+            observer=progress,
         )
     if progress.skips:
         unlisted = f"; the first {MOST_NOTICES:,} are listed above" * (progress.skips > MOST_NOTICES)

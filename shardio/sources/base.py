@@ -1,6 +1,6 @@
 """What the writer asks of every source."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 PART_BYTES = 8 << 20  # of input, for one task of one worker
+MAX_RECORD = 256 << 20  # bytes of input: ten times a book of a million tagged tokens
+TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD >> 20} MiB"
 RUN_RECORDS, _RUN_BYTES = 256, 256 << 10  # parsed objects should still be in the CPU's cache when they are converted
 
 
@@ -29,6 +31,7 @@ class Bad(NamedTuple):
     """Stands where a record could not be parsed, so that faults are reported, or skipped, in input order."""
 
     reason: str
+    below: int = 0  # lines from the start of the record to the fault
 
 
 @dataclass
@@ -63,3 +66,20 @@ def runs(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
     weight = np.maximum(np.asarray(sizes) / _RUN_BYTES, 1 / RUN_RECORDS)
     starts = np.unique((weight.cumsum() - weight).astype(np.int64), return_index=True)[1]
     return pairwise([*starts.tolist(), len(sizes)])
+
+
+def in_runs(entries: Iterable[tuple[Any, int, Place]], lines: int = 0) -> Iterator[Records]:
+    """Gather (record, size, place) entries, which use up this many lines in all."""
+    run: list[tuple[Any, int, Place]] = []
+    size = 0
+    for entry in entries:
+        if len(run) == RUN_RECORDS or size >= _RUN_BYTES:
+            yield _records(run, 0)
+            run, size = [], 0
+        run.append(entry)
+        size += entry[1]
+    yield _records(run, lines)
+
+
+def _records(run: list[tuple[Any, int, Place]], lines: int) -> Records:
+    return Records([entry[0] for entry in run], [entry[1] for entry in run], lambda index: run[index][2], lines)

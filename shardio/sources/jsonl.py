@@ -1,23 +1,20 @@
-"""JSON Lines, from files and from streams."""
+"""JSON Lines, and the parsing of one JSON value."""
 
 import codecs
-import hashlib
 import json
-import os
-import stat
-import sys
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from io import BytesIO
-from typing import Any, BinaryIO
+from typing import Any, ClassVar
 
 import numpy as np
 import orjson
 
-from shardio.errors import InputError
-from shardio.sources.base import PART_BYTES, Bad, Part, Place, Records, runs
-from shardio.storage.local import reporting
+from shardio.sources.base import Bad, Place, Records, runs
+from shardio.sources.encoding import not_utf8
 
+BLANK = b" \t\r\n\x0b\x0c\x1a"  # DOS ends files with ^Z
 # Digits become 0, points and letters stay apart from them, and all else becomes a space.
 _SKETCH = bytes(
     48 if char.isdigit() else 46 if char.isalpha() or char == b"." else 32 for char in map(int.to_bytes, range(256))
@@ -25,107 +22,25 @@ _SKETCH = bytes(
 
 
 @dataclass(frozen=True)
-class FileRange:
-    """Whole lines of a file, which the worker reads for itself."""
+class JsonLines:
+    record_end: ClassVar = re.compile(b"\n")
 
-    path: str
-    start: int
-    size: int
-    version: tuple[int, ...]
-
-    @property
-    def continues(self) -> bool:
-        return self.start > 0
-
-    def key(self) -> str:
-        return repr(self)
-
-    def read(self) -> Iterator[Records]:
-        with reporting("read", self.path), open(self.path, "rb") as file:
-            file.seek(self.start)
-            data = file.read(self.size)
-            if _version(os.fstat(file.fileno())) != self.version:
-                raise InputError(f"{self.path} changed while it was being read")
-        return parse(data, self.path)
-
-
-@dataclass(frozen=True)
-class StreamPiece:
-    """Whole lines of a stream, which can be read only once."""
-
-    name: str
-    data: bytes
-    continues: bool
-
-    @property
-    def size(self) -> int:
-        return len(self.data)
-
-    def key(self) -> str:
-        return self.name + hashlib.sha256(self.data).hexdigest()
-
-    def read(self) -> Iterator[Records]:
-        return parse(self.data, self.name)
-
-
-def total_size(paths: Sequence[str]) -> int | None:
-    """The input's bytes, if they can be known. Also finds a missing file before any work is done."""
-    sizes = []
-    for path in paths:
-        with reporting("read", path):
-            status = None if path == "-" else os.stat(path)
-        sizes.append(status.st_size if status and stat.S_ISREG(status.st_mode) else -1)
-    return None if -1 in sizes else sum(sizes)
-
-
-def parts(paths: Sequence[str]) -> Iterator[Part]:
-    """Files and streams are cut at the same places, so both give the same dataset."""
-    for path in paths:
-        if path == "-":
-            yield from _pieces(sys.stdin.buffer, "<stdin>")
-            continue
-        with reporting("read", path), open(path, "rb") as file:
-            status = os.fstat(file.fileno())
-            yield from _ranges(file, path, status) if stat.S_ISREG(status.st_mode) else _pieces(file, path)
-
-
-def _ranges(file: BinaryIO, path: str, status: os.stat_result) -> Iterator[Part]:
-    start = 0
-    while start < status.st_size:
-        file.seek(start + PART_BYTES)
-        file.readline()
-        stop = min(file.tell(), status.st_size)
-        yield FileRange(path, start, stop - start, _version(status))
-        start = stop
-
-
-def _pieces(stream: BinaryIO, name: str) -> Iterator[Part]:
-    continues = False
-    while data := stream.read(PART_BYTES):
-        yield StreamPiece(name, data + stream.readline(), continues)
-        continues = True
-
-
-def _version(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def parse(data: bytes, source: str) -> Iterator[Records]:
-    lines = BytesIO(data).readlines()  # splits on LF alone: U+2028 may stand raw inside a string
-    sizes = list(map(len, lines))
-    offset = 0
-    for start, stop in runs(sizes):
-        run, size = lines[start:stop], sum(sizes[start:stop])
-        careful, offset = _may_hold_long_int(data[offset : offset + size]), offset + size
-        kept: Sequence[int] = range(start, stop)
-        try:
-            records = None if careful else list(map(orjson.loads, run))
-        except orjson.JSONDecodeError:
-            records = None
-        if records is None:
-            kept = [index for index in kept if lines[index].removeprefix(codecs.BOM_UTF8).strip()]
-            records = [parse_value(lines[index]) for index in kept]
-        yield _records(records, sizes, kept, source, len(run))
+    def parse(self, data: bytes, source: str) -> Iterator[Records]:
+        lines = BytesIO(data).readlines()  # splits on LF alone: U+2028 may stand raw inside a string
+        sizes = list(map(len, lines))
+        offset = 0
+        for start, stop in runs(sizes):
+            run, size = lines[start:stop], sum(sizes[start:stop])
+            careful, offset = _may_hold_long_int(data[offset : offset + size]), offset + size
+            kept: Sequence[int] = range(start, stop)
+            try:
+                records = None if careful else list(map(orjson.loads, run))
+            except orjson.JSONDecodeError:
+                records = None
+            if records is None:
+                kept = [index for index in kept if lines[index].removeprefix(codecs.BOM_UTF8).strip(BLANK)]
+                records = [parse_value(lines[index]) for index in kept]
+            yield _records(records, sizes, kept, source, len(run))
 
 
 def _records(records: list[Any], sizes: list[int], kept: Sequence[int], source: str, lines: int) -> Records:
@@ -143,11 +58,12 @@ def parse_value(text: bytes) -> Any:
     try:
         return json.loads(text.decode().rstrip("\r\n"), parse_float=_finite)
     except UnicodeDecodeError as error:
-        return Bad(f"not UTF-8: byte {text[error.start]:#04x} at column {error.start + 1}")
+        start = error.start
+        return not_utf8(text[start], start - text.rfind(b"\n", 0, start), text.count(b"\n", 0, start))
     except json.JSONDecodeError as error:
-        return Bad(f"broken JSON: {error.msg.removesuffix(' at')} at column {error.colno}")
+        return Bad(f"broken JSON: {error.msg.removesuffix(' at')} at column {error.colno}", error.lineno - 1)
     except RecursionError:
-        return Bad("the JSON is nested too deeply")
+        return Bad("the JSON is nested more than 250 deep")
     except ValueError as error:
         return Bad(f"broken JSON: {error}")
 

@@ -5,10 +5,9 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, Self
 
-import msgpack
-
 from shardio.errors import InputError, UsageError
-from shardio.sources.base import PART_BYTES, RUN_RECORDS, Bad, Place, Records
+from shardio.sources.base import PART_BYTES, RUN_RECORDS, Place, Records
+from shardio.sources.objects import snapshot
 from shardio.storage.local import Folder, PathLike
 from shardio.write import checks
 from shardio.write.combine import combine
@@ -103,38 +102,3 @@ class ShardWriter:
     def _require_open(self) -> None:
         if self._state != "open":
             raise UsageError(f"the writer of {self._output.folder.label} is {self._state}")
-
-
-def snapshot(record: Any) -> tuple[Any, int]:
-    """A copy in plain values, which the caller cannot change later, and its size. `Bad` if there can be none."""
-    try:
-        return _copy(record)
-    except (TypeError, ValueError, OverflowError):
-        pass
-    for name, value in record.items() if isinstance(record, Mapping) else ():
-        try:
-            _copy({name: value})
-        except (TypeError, ValueError, OverflowError) as error:
-            return Bad(f"field {name!r} cannot be stored: {error}"), 0
-    return Bad(f"a record must be a dict, not {type(record).__name__}"), 0
-
-
-def _copy(value: Any) -> tuple[Any, int]:
-    data = msgpack.packb(value, default=_plain)
-    return msgpack.unpackb(data, object_hook=_string_keys, strict_map_key=False), len(data)
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, Mapping):
-        return dict(value)
-    raise TypeError(
-        "an int is beyond 64 bits" if isinstance(value, int) else f"{type(value).__name__} is no JSON value"
-    )
-
-
-def _string_keys(value: dict[Any, Any]) -> dict[Any, Any]:
-    if not set(map(type, value)) <= {str}:
-        raise TypeError("keys must be strings")
-    return value

@@ -1,0 +1,105 @@
+"""Many small files as one part."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from shardio.errors import InputError
+from shardio.sources import detect, tables
+from shardio.sources.base import MAX_RECORD, PART_BYTES, Bad, Part, Place, Records, in_runs
+from shardio.sources.compression import SUFFIXES
+from shardio.sources.files import File
+from shardio.sources.jsonl import parse_value
+from shardio.sources.options import SourceOptions
+from shardio.sources.pieces import FileRange, Piece, split
+
+_SMALL = 1 << 20
+_LEAST_WEIGHT = 2 << 10  # opening a file takes as long as parsing this much
+_Member = File | FileRange | Piece  # a whole file: not yet opened, or already cut into its one piece
+
+
+@dataclass(frozen=True)
+class Bundle:
+    members: list[_Member]
+    options: SourceOptions
+    labels: tables.LabelNames
+    continues = False
+
+    @property
+    def size(self) -> int:
+        return sum(member.size or 0 for member in self.members)
+
+    def key(self) -> str:
+        keys = [member if isinstance(member, File) else member.key() for member in self.members]
+        return hashlib.sha256(ascii((keys, self.options, self.labels)).encode()).hexdigest()
+
+    def read(self) -> Iterator[Records]:
+        return in_runs(self._entries())
+
+    def _entries(self) -> Iterator[tuple[Any, int, Place]]:
+        expanded = 0
+        for member in self.members:
+            if isinstance(member, File) and (record := self._one_record(member)) is not None:
+                yield record, member.size or 0, Place(member.name)
+                continue
+            first_line = 0
+            try:
+                for part in split(member, self.options, self.labels) if isinstance(member, File) else [member]:
+                    if isinstance(member, File) and (expanded := expanded + _weight(part)) > MAX_RECORD:
+                        raise InputError(f"{member.name} is compressed: end its name with .gz, .zst, .bz2 or .xz")
+                    lines = 0
+                    for run in part.read():
+                        places = (run.place(index).after(first_line) for index in range(len(run.records)))
+                        yield from zip(run.records, run.sizes, places, strict=True)
+                        lines += run.lines
+                    first_line += lines
+            except detect.Foreign as error:
+                if len(self.members) == 1 or not isinstance(member, File):
+                    raise
+                yield Bad(str(error).removeprefix(member.name).strip()), 0, Place(member.name)  # one of many: skippable
+
+    def _one_record(self, file: File) -> Any:
+        """The short way for a file that is one example."""
+        options = self.options
+        if detect.hint(file.path) != "json" or options.encoding or options.eos or options.format not in (None, "json"):
+            return None
+        if not (data := file.read().strip()):
+            return Bad("the file is empty")
+        return record if data.startswith(b"{") and isinstance(record := parse_value(data), dict) else None
+
+
+def bundled(found: Iterable[File], options: SourceOptions, labels: tables.LabelNames) -> Iterator[Part]:
+    """The parts of some files: a large file's own, and bundles of the small ones between."""
+    members: list[_Member] = []
+    weight = 0
+    for file in found:
+        for member, whole in _members(file, options, labels):
+            if members and (not whole or weight >= PART_BYTES):
+                yield _part(members, options, labels)
+                members, weight = [], 0
+            if whole:
+                members.append(member)
+                weight += max(_weight(member), _LEAST_WEIGHT)
+            else:
+                yield _part([member], options, labels)
+    if members:
+        yield _part(members, options, labels)
+
+
+def _members(file: File, options: SourceOptions, labels: tables.LabelNames) -> Iterator[tuple[_Member, bool]]:
+    """Each with whether it is a whole small file."""
+    is_text = detect.hint(file.path) not in (None, *detect.TABLES) and not file.path.lower().endswith(SUFFIXES)
+    if is_text and file.size is not None and file.size < _SMALL:  # its size is known, so the worker can open it
+        yield file, True
+        return
+    for part in split(file, options, labels):
+        yield part, not part.continues and _weight(part) < _SMALL
+
+
+def _part(members: list[_Member], options: SourceOptions, labels: tables.LabelNames) -> Part:
+    return members[0] if len(members) == 1 and not isinstance(members[0], File) else Bundle(members, options, labels)
+
+
+def _weight(member: _Member) -> int:
+    return len(member.data) if isinstance(member, Piece) else member.size or 0

@@ -1,0 +1,201 @@
+"""Tell a file's format from its first bytes. Its name settles only what the content leaves open."""
+
+import codecs
+import csv
+import os
+import re
+from contextlib import suppress
+
+from shardio.errors import InputError
+from shardio.sources import compression, conll
+from shardio.sources.encoding import text_lines
+from shardio.sources.jsonl import parse_value
+
+TABLES = ("parquet", "arrow")
+_SUFFIXES = {
+    "json": (".json",),
+    "jsonl": (".jsonl", ".ndjson", ".jsonlines"),
+    "conll": (".conll", ".conll03", ".conll2003", ".iob", ".iob2", ".bio", ".bioes", ".bmes"),
+    "conllu": (".conllu", ".conllup", ".conllx", ".cupt"),
+    "parquet": (".parquet", ".pq"),
+    "arrow": (".arrow", ".arrows", ".feather"),
+}
+_HINTS = {suffix: format for format, suffixes in _SUFFIXES.items() for suffix in suffixes}
+_EXPORT, _UNPACK = "export it as JSONL or Parquet", "unpack it first"
+_BINARY = (
+    (rb"PK\x03\x04.*(?:xl/(?:workbook|worksheets|_rels)|opendocument\.spreadsheet)", "a spreadsheet", _EXPORT),
+    (rb"PK\x03\x04.*(?:word/(?:document|_rels)|opendocument\.text)", "a word processor's document", _EXPORT),
+    (rb"PK(?:\x03\x04|\x05\x06)", "a zip archive", _UNPACK),
+    (rb"\xd0\xcf\x11\xe0", "an Excel spreadsheet or a Word document", _EXPORT),
+    (rb".{257}ustar(?:\0|  \0)", "a tar archive", _UNPACK),
+    (rb"7z\xbc\xaf|Rar!\x1a", "a 7z or RAR archive", _UNPACK),
+    (rb"\x04\x22\x4d\x18", "compressed with LZ4", _UNPACK),
+    (rb"%PDF-\d", "a PDF document", _EXPORT),
+    (rb"\{\\rtf", "an RTF document", "save it as plain text"),
+    (rb"SQLite format 3\0", "an SQLite database", _EXPORT),
+    (rb"\x93NUMPY", "a NumPy array", _EXPORT),
+    (rb"\x89HDF", "an HDF5 file", _EXPORT),
+    (rb"Obj\x01", "an Avro file", _EXPORT),
+    (rb"\x80[\x02-\x05][\x95\]}(c]", "a Python pickle", _EXPORT),
+    (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "an image", "leave it out"),
+    (rb"version https://git-lfs", "a Git LFS pointer", "fetch the data with `git lfs pull`"),
+)
+_OTHER_TEXT = {
+    ".csv": "a CSV table",
+    **dict.fromkeys((".xml", ".html", ".htm"), "XML or HTML"),
+    **dict.fromkeys((".yaml", ".yml", ".toml", ".ini", ".cfg"), "a settings file"),
+    **dict.fromkeys((".py", ".sh"), "a script"),
+    ".md": "Markdown",
+}
+_MARKUP = re.compile(rb"(?i)<(?:\?xml|!doctype|html)|<([\w:]+)[^<>]*>\s*<\w.*</\w+>", re.DOTALL)
+_JSON = re.compile(
+    rb"""(?:\[\s*)*\{\s*(?:["']|\}\s*(?:[,\]{]|$))|\[\s*(?:\]\s*$|\[\s*["\d\[-]|(?:"[^"]*"|-?[\d.]+)\s*,)"""
+)
+_WORD_ID = re.compile(r"\d+(?:[-.]\d+)?")
+_WORD_TAG = re.compile(r"[A-Z][A-Z\d$+|_-]*")
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+
+
+class Foreign(InputError):
+    """A file in a format that shardio does not read."""
+
+
+class Unsure(InputError):
+    """A file whose format only --format can settle."""
+
+
+def suffix(path: str) -> str:
+    """In lower case, and without that of a compression."""
+    stem, found = os.path.splitext(path.lower())
+    return os.path.splitext(stem)[1] if found in compression.SUFFIXES else found
+
+
+def hint(path: str) -> str | None:
+    return _HINTS.get(suffix(path))
+
+
+def binary_format(head: bytes, name: str) -> str | None:
+    """Parquet or Arrow, or None for what may be text. Refuses the formats that it knows and shardio does not read."""
+    if head.startswith((b"PAR1\x15", b"PAR1\x00")):
+        return "parquet"
+    if head.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
+        return "arrow"
+    for magic, what, advice in _BINARY:
+        if re.match(magic, head, re.DOTALL):
+            if suffix(name) in (".xlsx", ".xlsm", ".xls", ".ods"):
+                what, advice = f"a spreadsheet ({suffix(name)})", _EXPORT
+            raise Foreign(f"{name} is {what}, which shardio does not read: {advice}")
+    return None
+
+
+def head_lines(head: bytes) -> list[str]:
+    lines = text_lines(head)[0]
+    return lines[:-1] if len(head) >= compression.HEAD and len(lines) > 1 else lines  # the last may be cut
+
+
+def text_format(head: bytes, name: str, given: str | None) -> str:
+    """The format of a head in UTF-8."""
+    start, hinted = head.removeprefix(codecs.BOM_UTF8).lstrip(), hint(name)
+    if given in ("jsonl", "conllu", "text"):
+        return given
+    if given == "json" or (not given and _JSON.match(start)):
+        return "jsonl" if _is_jsonl(start, hinted) else "json"
+    if not given and len(_CONTROL.findall(head)) > len(head) // 50:
+        raise Foreign(f"{name} holds binary data that shardio does not read; if it is text, give its --encoding")
+    lines = head_lines(head)
+    if _is_conllu(lines):
+        return "conllu"
+    if given:
+        return given
+    if _is_jsonl(start, None):  # but for its first line
+        return "jsonl"
+    if start.startswith(b"#begin document"):
+        raise Foreign(f"{name} is CoNLL-2012, whose columns vary, and shardio does not read it: {_EXPORT}")
+    if hinted in ("conll", "conllu"):
+        return "conll" if _is_conll(lines, name) else hinted
+    if _is_conll(lines, name):
+        return "conll"
+    if hinted in TABLES:
+        raise InputError(f"{name} is named as {hinted}, but does not begin like it")
+    if hinted:
+        return hinted
+    if what := _OTHER_TEXT.get(suffix(name)) or _other_text(start, lines):
+        raise (Unsure if suffix(name) == ".txt" else Foreign)(  # a .txt file in a folder is likely to be data
+            f"{name} looks like {what}, which shardio does not read: {_EXPORT}, or say what it is with --format"
+        )
+    if not start and len(head) >= compression.HEAD:
+        raise Unsure(f"{name} begins with too much blank space to tell its format: give --format")
+    return "text"
+
+
+def _is_jsonl(start: bytes, hinted: str | None) -> bool:
+    lines = [line for line in start.split(b"\n", 200)[:200] if line.strip()]
+    if start.startswith(b"[") and (len(lines) < 2 or hinted != "jsonl"):
+        return False
+    if len(lines) == 1 and len(start) > compression.HEAD // 2:  # only a piece of the first line is here
+        return hinted == "jsonl"
+    if lines and _is_object(lines[0]):
+        return True
+    whole = sum(map(_is_object, lines))
+    return whole > 0 and 2 * whole >= len(lines)
+
+
+def _is_object(line: bytes) -> bool:
+    return line.lstrip().startswith(b"{") and isinstance(parse_value(line), dict)
+
+
+def _is_conllu(lines: list[str]) -> bool:
+    if lines[0].startswith("# global.columns ="):
+        return True
+    sentences = conll.sample(lines)
+    rows = [conll.cells(line, "\t" in line) for sentence in sentences for line in sentence]
+    fitting = sum(
+        len(row) == 10 and bool(_WORD_ID.fullmatch(row[0]) and re.fullmatch(r"\d+|_", row[6])) for row in rows
+    )
+    return 2 * fitting >= len(rows) > 0 and re.match(r"\s*1[-\s]|0\.", sentences[0][0]) is not None
+
+
+def _is_conll(lines: list[str], name: str) -> bool:
+    """Rows of one width, whose last cells look like tags or repeat like them."""
+    dialect = conll.Conll.learn(lines, ())
+    if dialect.width < 2:
+        return False
+    if any(line.startswith("-DOCSTART-") for line in lines):
+        return True
+    sentences = conll.sample(lines[1:] if dialect.header else lines)
+    every = [conll.cells(line, dialect.tabs) for sentence in sentences for line in sentence]
+    rows = [row for row in every if len(row) == dialect.width]
+    tags = [row[-1] for row in rows]
+    if len(sentences) == 1 and dialect.header:  # a table, with its sentences marked in some other way
+        return False
+    if not rows or 2 * sum(" " in row[dialect.token].strip() for row in rows) > len(rows) > 2:
+        return False
+    if 2 * sum(bool(conll.SPAN_TAG.fullmatch(tag)) for tag in tags) >= len(every):
+        return True
+    if len(rows) < (0.9 if len(every) > 20 else 0.66) * len(every):
+        return False
+    if 2 * sum(bool(_WORD_TAG.fullmatch(tag)) for tag in tags) > len(rows):
+        return True
+    if len(sentences) == 1 or len(rows) < 1.5 * len(sentences):
+        return False
+    if dialect.tabs or (len(rows) >= 50 and 1 < len(set(tags)) <= len(rows) // 5 and dialect.width <= 4):
+        return True
+    if len(rows) == len(every) and not hint(name):
+        raise Unsure(f"{name} could be CoNLL or plain text: give --format conll or --format text")
+    return False
+
+
+def _other_text(start: bytes, lines: list[str]) -> str | None:
+    if _MARKUP.match(start[:4096]):
+        return "XML or HTML"
+    lines = [line.strip() for line in lines if line.strip()][:200]
+    if 2 * sum("\t" in line for line in lines) > len(lines):
+        return "a table with tabs (TSV)"
+    for mark in ",;":
+        with suppress(csv.Error):
+            rows = list(csv.reader(lines, delimiter=mark))
+            # Prose has a space after its commas, and not the same number on every line.
+            tight = len(rows) > 1 and len(rows[0]) > 1 and not any(cell[:1] == " " for cell in rows[0])
+            if tight and sum(len(row) == len(rows[0]) for row in rows) >= 0.9 * len(rows):
+                return "a CSV table"
+    return None

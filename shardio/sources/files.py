@@ -1,0 +1,83 @@
+"""The one place where input is looked up, listed and opened."""
+
+import glob
+import os
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO, NamedTuple
+
+from shardio.errors import InputError
+from shardio.storage.local import reporting
+
+STDIN = "-"
+_CHUNK = 256 << 10
+
+
+class File(NamedTuple):
+    path: str
+    size: int | None  # None for a pipe, which can be read only once
+    version: tuple[int, ...] = ()
+
+    @classmethod
+    def at(cls, path: str) -> "File":
+        if path == STDIN:
+            return cls(path, None)
+        with reporting("read", path):
+            status = os.stat(path)
+        return cls(path, status.st_size, _version(status)) if stat.S_ISREG(status.st_mode) else cls(path, None)
+
+    @property
+    def name(self) -> str:
+        return "<stdin>" if self.path == STDIN else self.path
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        """On leaving, checks that what was read is the version that was looked up."""
+        with reporting("read", self.name):
+            if self.path == STDIN:
+                yield sys.stdin.buffer
+                return
+            with open(self.path, "rb") as stream:
+                yield stream
+                if self.version and _version(os.fstat(stream.fileno())) != self.version:
+                    raise InputError(f"{self.path} changed while it was being read")
+
+    def read(self, start: int = 0, size: int = -1) -> bytes:
+        with self.open() as stream:
+            if start:
+                stream.seek(start)
+            return stream.read(size)
+
+
+def chunks(stream: BinaryIO) -> Iterator[bytes]:
+    return iter(lambda: stream.read(_CHUNK), b"")
+
+
+def exists(path: str) -> bool:
+    return path == STDIN or os.path.lexists(path)
+
+
+def is_folder(path: str) -> bool:
+    return path != STDIN and os.path.isdir(path)
+
+
+def identity(path: str) -> str:
+    """The same for every way to spell a path."""
+    return os.path.realpath(os.path.expanduser(path))
+
+
+def entries(folder: str) -> Iterator[tuple[str, bool]]:
+    """Each name in a folder, and whether it is a folder, in any order."""
+    with reporting("list the folder", folder), os.scandir(folder) as found:
+        yield from ((entry.name, entry.is_dir()) for entry in found)
+
+
+def matches(pattern: str) -> Iterator[tuple[str, bool]]:
+    """Each path that fits a glob, and whether it is a folder, in any order."""
+    return ((path, os.path.isdir(path)) for path in glob.iglob(pattern, recursive=True))
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,0 +1,112 @@
+"""Which files a folder or a glob stands for, and in which order."""
+
+import heapq
+import json
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from itertools import islice
+
+from shardio.errors import InputError, listing
+from shardio.format import manifest
+from shardio.sources import detect, files
+from shardio.sources.files import File
+from shardio.storage.local import reporting
+
+_SORT_AT_ONCE = 200_000
+_NUMBER = re.compile(r"[0-9]+")
+_HIDDEN = re.compile(r"\..*|~\$.*|__MACOSX|__pycache__|\$RECYCLE\.BIN|dataset_infos?\.json", re.DOTALL)
+_STRAY = re.compile(
+    r"(?i)(?:readme|licen[cs]e|copying|changelog|contributing|citation)(?:[._-](?:[a-z]{2,3}|markdown|html))*"
+    r"|thumbs\.db|desktop\.ini|_success|_(?:common_)?metadata|.*(?:~|\.bak|\.orig|\.swp|\.crc|:zone\.identifier)"
+)
+
+
+def is_stray(path: str) -> bool:
+    """Whether a file is one of those that gather in folders and are never data."""
+    name = os.path.basename(path)
+    return bool(_HIDDEN.fullmatch(name) or (_STRAY.fullmatch(name) and not detect.hint(name)))
+
+
+def expand(path: str, out: str | None, notice: Callable[[str], None]) -> Iterator[str]:
+    """The files under a folder, or that fit a glob, in natural order. `out` is the folder being written."""
+    if files.is_folder(path):
+        yield from _walk(path, out, notice, ())
+        return
+    for found, is_folder in _in_natural_order(files.matches(path)):
+        if not is_folder and not is_stray(found):
+            yield found
+        elif is_folder and "**" not in path:  # which would match the folder's files as well
+            yield from _walk(found, out, notice, ("",))
+
+
+def _walk(folder: str, out: str | None, notice: Callable[[str], None], above: tuple[str, ...]) -> Iterator[str]:
+    identity = files.identity(folder)
+    if identity in above or (above and identity == out):  # a link that loops, or our own output
+        return
+    if _is_dataset(folder):
+        if not above:
+            raise InputError(f"{folder} is already a shardio dataset: use `shardio merge` or `shardio cat` on it")
+        notice(f"{folder} is a shardio dataset")
+    elif (saved := _hugging_face_files(folder)) is not None:
+        yield from saved
+    else:
+        for name, is_folder in _in_natural_order(files.entries(folder)):
+            if is_folder and not _HIDDEN.fullmatch(name):
+                yield from _walk(os.path.join(folder, name), out, notice, (*above, identity))
+            elif not is_folder and not is_stray(name):
+                yield os.path.join(folder, name)
+
+
+def _is_dataset(folder: str) -> bool:
+    path = os.path.join(folder, manifest.NAME)
+    return files.exists(path) and manifest.is_ours(File.at(path).read(size=4096))
+
+
+def _hugging_face_files(folder: str) -> list[str] | None:
+    """The tables of a folder that `save_to_disk` wrote. It may hold cached ones too."""
+    if splits := _listed(folder, "dataset_dict.json", "splits"):
+        if len(splits) > 1:
+            example = os.path.join(folder, str(splits[0]))
+            raise InputError(f"{folder} holds the splits {listing(splits)}: name one, as in {example}")
+        folder = os.path.join(folder, str(splits[0]))
+    saved = _listed(folder, "state.json", "_data_files")
+    if saved is None or not all(isinstance(entry, dict) for entry in saved):
+        return None
+    return [os.path.join(folder, str(entry.get("filename"))) for entry in saved if isinstance(entry, dict)]
+
+
+def _listed(folder: str, name: str, key: str) -> list[object] | None:
+    path = os.path.join(folder, name)
+    try:
+        found = json.loads(File.at(path).read(size=1 << 24))[key] if files.exists(path) else None
+    except (ValueError, LookupError, TypeError, RecursionError):  # an example that happens to have this name
+        return None
+    return found if isinstance(found, list) else None
+
+
+def _in_natural_order(entries: Iterable[tuple[str, bool]]) -> Iterator[tuple[str, bool]]:
+    """2 before 10, whatever the case. Millions of names are sorted in runs, which wait on disk."""
+    keyed = ((_natural_key(name), name, is_folder) for name, is_folder in entries)
+    with ExitStack() as stack:
+        spilled = []
+        while len(run := sorted(islice(keyed, _SORT_AT_ONCE))) == _SORT_AT_ONCE:
+            with reporting("write", tempfile.gettempdir()):
+                file = stack.enter_context(tempfile.TemporaryFile("w+"))
+                file.writelines(json.dumps(entry) + "\n" for entry in run)
+                file.seek(0)
+            spilled.append(map(tuple, map(json.loads, file)))
+            run.clear()
+        yield from ((name, is_folder) for _, name, is_folder in heapq.merge(*spilled, run))
+
+
+def _natural_key(path: str) -> str:
+    """A number sorts by its length and then its digits, and a folder's files stay together."""
+    return _NUMBER.sub(_sortable, path.casefold()).replace(os.sep, "\0")
+
+
+def _sortable(number: re.Match[str]) -> str:
+    digits = number[0].lstrip("0")
+    return f"{len(digits):03}{digits}"

@@ -1,0 +1,49 @@
+"""The options that decide which records an input gives."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from shardio.errors import UsageError, listing, name_list
+
+FORMATS = ("jsonl", "json", "conll", "conllu", "text", "parquet", "arrow")
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    format: str | None = None
+    encoding: str | None = None
+    eos: str | None = None
+    fields: tuple[str, ...] | None = None  # to keep, by the names that they have in the input
+    rename: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        format: str | None = None,
+        encoding: str | None = None,
+        eos: str | None = None,
+        fields: str | Iterable[str] | None = None,
+        rename: Mapping[str, str] | None = None,
+    ) -> "SourceOptions":
+        if format is not None and format not in FORMATS:
+            raise UsageError(f"the format must be one of {listing(FORMATS)}, not {format!r}")
+        try:
+            "a".encode(encoding or "utf-8")
+        except (LookupError, UnicodeError):
+            raise UsageError(f"{encoding!r} is not a text encoding such as 'cp1252' or 'gb18030'") from None
+        if eos is not None and eos.split() != [eos]:
+            raise UsageError(f"eos must be one word, not {eos!r}")
+        kept, rename = None if fields is None else tuple(dict.fromkeys(name_list(fields))), dict(rename or {})
+        if kept == () or not all(isinstance(name, str) and name for name in (*(kept or ()), *rename, *rename.values())):
+            raise UsageError("fields and rename must hold the names of fields")
+        if kept and (dropped := [name for name in rename if name not in kept]):
+            raise UsageError(f"{listing(dropped)} is to be renamed, but is not among the fields {listing(kept)}")
+        names = [rename.get(name, name) for name in kept or rename]
+        if twice := {name for name in names if names.count(name) > 1}:
+            raise UsageError(f"two fields would be named {listing(sorted(twice))}")
+        return cls(format, encoding, eos, kept, rename)
+
+    @property
+    def named(self) -> tuple[str, ...]:
+        """The fields that the user counts on being in the input."""
+        return self.fields or tuple(self.rename)
