@@ -116,7 +116,7 @@ def _free_port():
 def _be_a_rank(module, name, folder, *args):
     warnings.simplefilter("error", ShardWarning)
     warnings.filterwarnings("ignore", ".*give different ids")  # a job opens several unrelated datasets
-    # Some releases of Python 3.11 deadlock a child that is forked while a gloo thread is still clearing up a collective.
+    # Some releases of Python 3.11 deadlock a child that is forked while a gloo thread clears up a collective.
     os.register_at_fork(before=lambda: time.sleep(0.01))
     result = getattr(import_module(module), name)(Path(folder), *args)
     Path(folder, f"rank-{dist.get_rank() if dist.is_initialized() else 0}.json").write_text(json.dumps(result))
