@@ -10,7 +10,8 @@ from shardio.sources.base import PART_BYTES, RUN_RECORDS, Place, Records
 from shardio.sources.objects import snapshot
 from shardio.storage.local import Folder, PathLike
 from shardio.write import checks
-from shardio.write.combine import combine
+from shardio.write.finish import finish
+from shardio.write.observer import Observer
 from shardio.write.options import SHARD_SIZE, Labels, Options
 from shardio.write.output import open_output
 from shardio.write.pool import cores
@@ -81,8 +82,7 @@ class ShardWriter:
         self._state = "abandoned"
         with self._claim:
             self._flush(last=True)
-            output = self._output
-            output.commit(combine(self._staged, output.folder, self._options, base=output.base, workers=cores()))
+            finish(self._staged, self._output, self._options, workers=cores(), observer=Observer())
         self._state = "closed"
 
     def _flush(self, last: bool) -> None:
