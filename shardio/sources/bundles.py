@@ -40,8 +40,8 @@ class Bundle:
     def _entries(self) -> Iterator[tuple[Any, int, Place]]:
         expanded = 0
         for member in self.members:
-            if isinstance(member, File) and (record := self._one_record(member)) is not None:
-                yield record, member.size or 0, Place(member.name)
+            if isinstance(member, File) and (entry := self._one_record(member)):
+                yield entry
                 continue
             first_line = 0
             try:
@@ -59,14 +59,17 @@ class Bundle:
                     raise
                 yield Bad(str(error).removeprefix(member.name).strip()), 0, Place(member.name)  # one of many: skippable
 
-    def _one_record(self, file: File) -> Any:
+    def _one_record(self, file: File) -> tuple[Any, int, Place] | None:
         """The short way for a file that is one example."""
         options = self.options
         if detect.hint(file.path) != "json" or options.encoding or options.eos or options.format not in (None, "json"):
             return None
-        if not (data := file.read().strip()):
-            return Bad("the file is empty")
-        return record if data.startswith(b"{") and isinstance(record := parse_value(data), dict) else None
+        data = file.read()
+        if not data.strip():
+            return Bad("the file is empty"), 0, Place(file.name)
+        if data.startswith(b"{") and isinstance(record := parse_value(data), dict):
+            return record, len(data), Place(file.name, 1)
+        return None
 
 
 def bundled(found: Iterable[File], options: SourceOptions, labels: tables.LabelNames) -> Iterator[Part]:

@@ -35,7 +35,8 @@ def blocks(lines: Sequence[str]) -> Iterator[range]:
 
 def cells(line: str, tabs: bool) -> list[str]:
     if not tabs:
-        return _SPACES.split(line.strip(_BLANK))
+        found = line.strip(_BLANK).split(" ")
+        return _SPACES.split(line.strip(_BLANK)) if "" in found or "\t" in line else found
     found = line.rstrip(_BLANK).split("\t")
     return [cell.strip(" ") or cell for cell in found] if " " in line else found
 
@@ -91,9 +92,11 @@ class Conll:
             return False
         if self.token or _METADATA.match(line):
             return True
-        if self.tabs:
-            return len(row) != self.width and not self._mended(line, tags)
-        return len(row) != self.width or not (row[-1] in tags() or row[-1] == row[-1].upper() or _is_span(row[-1]))
+        if len(row) != self.width:
+            return not (self.tabs and self._mended(line, tags))
+        if self.tabs and " " not in row[0]:
+            return False
+        return not (row[-1] in tags() or row[-1] == row[-1].upper() or _is_span(row[-1]))
 
     def _mended(self, line: str, tags: Callable[[], set[str]]) -> list[str]:
         """The cells of a line that has too many or too few, if there is only one way to read it."""

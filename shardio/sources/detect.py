@@ -49,7 +49,7 @@ _OTHER_TEXT = {
 }
 _MARKUP = re.compile(rb"(?i)<(?:\?xml|!doctype|html)|<([\w:]+)[^<>]*>\s*<\w.*</\w+>", re.DOTALL)
 _JSON = re.compile(
-    rb"""(?:\[\s*)*\{\s*(?:["']|\}\s*(?:[,\]{]|$))|\[\s*(?:\]\s*$|\[\s*["\d\[-]|(?:"[^"]*"|-?[\d.]+)\s*,)"""
+    rb"""(?:\[\s*)*\{\s*(?:["']|\w+:|\}\s*(?:[,\]{]|$))|\[\s*(?:\]\s*$|\[\s*["\d\[-]|(?:"[^"]*"|-?[\d.]+)\s*,)"""
 )
 _WORD_ID = re.compile(r"\d+(?:[-.]\d+)?")
 _WORD_TAG = re.compile(r"[A-Z][A-Z\d$+|_-]*")
@@ -111,8 +111,8 @@ def text_format(head: bytes, name: str, given: str | None) -> str:
         return "jsonl"
     if start.startswith(b"#begin document"):
         raise Foreign(f"{name} is CoNLL-2012, whose columns vary, and shardio does not read it: {_EXPORT}")
-    if hinted in ("conll", "conllu"):
-        return "conll" if _is_conll(lines, name) else hinted
+    if hinted == "conllu" and conll.Conll.learn(lines, ()).width > 5:  # damaged, so its last column is no tag
+        return hinted
     if _is_conll(lines, name):
         return "conll"
     if hinted in TABLES:
@@ -168,7 +168,8 @@ def _is_conll(lines: list[str], name: str) -> bool:
     tags = [row[-1] for row in rows]
     if len(sentences) == 1 and dialect.header:  # a table, with its sentences marked in some other way
         return False
-    if not rows or 2 * sum(" " in row[dialect.token].strip() for row in rows) > len(rows) > 2:
+    phrases = sum(" " in row[dialect.token].strip() or " " in row[-1] for row in rows)
+    if not rows or 2 * phrases > len(rows) > 2:
         return False
     if 2 * sum(bool(conll.SPAN_TAG.fullmatch(tag)) for tag in tags) >= len(every):
         return True
@@ -180,7 +181,7 @@ def _is_conll(lines: list[str], name: str) -> bool:
         return False
     if dialect.tabs or (len(rows) >= 50 and 1 < len(set(tags)) <= len(rows) // 5 and dialect.width <= 4):
         return True
-    if len(rows) == len(every) and not hint(name):
+    if len(rows) >= 0.9 * len(every) and not hint(name):
         raise Unsure(f"{name} could be CoNLL or plain text: give --format conll or --format text")
     return False
 

@@ -75,6 +75,5 @@ def text_lines(data: bytes) -> tuple[list[str], dict[int, Bad]]:
 
 
 def not_utf8(byte: int, column: int, below: int = 0) -> Bad:
-    return Bad(
-        f"not UTF-8 text: byte {byte:#04x} at column {column}; name the file's encoding, as in --encoding cp1252", below
-    )
+    advice = "name the file's encoding, as in --encoding cp1252" if byte else "the file may be damaged"
+    return Bad(f"not UTF-8 text: byte {byte:#04x} at column {column}; {advice}", below)

@@ -61,7 +61,9 @@ def parse_value(text: bytes) -> Any:
         start = error.start
         return not_utf8(text[start], start - text.rfind(b"\n", 0, start), text.count(b"\n", 0, start))
     except json.JSONDecodeError as error:
-        return Bad(f"broken JSON: {error.msg.removesuffix(' at')} at column {error.colno}", error.lineno - 1)
+        there = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+        reason = f"broken JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+        return Bad(reason + f", before {there!r}" * bool(there), error.lineno - 1)
     except RecursionError:
         return Bad("the JSON is nested more than 250 deep")
     except ValueError as error:

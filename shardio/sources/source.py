@@ -1,7 +1,7 @@
 """The way into this package: whatever a user has, as parts."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -30,39 +30,43 @@ class Source:
             source = [source]
         if isinstance(source, Mapping):
             raise UsageError(f"the source is a dict of {listing(source)}: give one split, or a list of records")
-        if not isinstance(source, Iterable) or isinstance(source, bytes) or hasattr(source, "read"):
+        if (
+            not (hasattr(source, "__iter__") or hasattr(source, "__getitem__"))
+            or isinstance(source, bytes)
+            or hasattr(source, "read")
+        ):
             raise UsageError(f"the source must be paths or an iterable of dicts, not {type(source).__name__}")
         if hasattr(source, "iloc"):  # it would give its column names
             raise UsageError("the source is a DataFrame: give frame.to_dict('records')")
-        labels = tables.label_names(features) if isinstance(features := getattr(source, "features", 0), dict) else {}
-        if (batches := _arrow_batches(source)) is not None:
+        view = getattr(source, "format", None) if hasattr(source, "with_format") else None  # of a Hugging Face Dataset
+        transformed = isinstance(view, dict) and view["type"] == "custom"  # only iterating applies a transform
+        if isinstance(view, dict) and not transformed:
+            source = source if view["output_all_columns"] else source.select_columns(view["columns"])
+            found = source.with_format("arrow").iter(1024)
+            batches = (batch for table in found for batch in table.combine_chunks().to_batches())
             cut = enumerate(tables.cut_batches(batches, _NAME, options.fields))
             parts: Iterator[Part] = (Piece(_NAME, data, len(data), n > 0, tables.Rows()) for n, data in cut)
         else:
             items = iter(source)
             first = list(islice(items, 1))
             if first and isinstance(first[0], str | os.PathLike):
-                names = _paths([*first, *items])
-                size = paths.total_size(names)
-                labels, found = paths.first_labels(paths.find(names, options, files.identity(out), notice), options)
-                return cls(chosen(bundled(found, options, labels), options), chosen_labels(labels, options), size)
+                return cls._of_paths(_paths([*first, *items]), options, out, notice)
             packed = objects.cut(chain(first, items), options.fields)
             parts = (Piece(_NAME, data, len(data), False, parser) for data, parser in packed)
         if options.format or options.encoding or options.eos:
             raise UsageError("format, encoding and eos are for files, and the source holds records")
+        features = None if transformed else getattr(source, "features", None)  # a transform may renumber the labels
+        labels = tables.label_names(features) if isinstance(features, dict) else {}
         return cls(chosen(parts, options), chosen_labels(labels, options))
+
+    @classmethod
+    def _of_paths(cls, names: Sequence[str], options: SourceOptions, out: str, notice: paths.Notice) -> "Source":
+        size = paths.total_size(names)
+        labels, found = paths.first_labels(paths.find(names, options, files.identity(out), notice), options)
+        return cls(chosen(bundled(found, options, labels), options), chosen_labels(labels, options), size)
 
 
 def _paths(items: Sequence[Any]) -> list[str]:
     if odd := [item for item in items if not isinstance(item, str | os.PathLike)]:
         raise UsageError(f"the source mixes paths with {type(odd[0]).__name__}")
     return [os.path.expanduser(item) for item in items]
-
-
-def _arrow_batches(source: Any) -> Iterable[Any] | None:
-    """The batches of a Hugging Face `Dataset`, unless it has a transform, which only iterating over it applies."""
-    format = getattr(source, "format", None)
-    if not (hasattr(source, "with_format") and isinstance(format, dict)) or format["type"] == "custom":
-        return None
-    shown = source if format["output_all_columns"] else source.select_columns(format["columns"])
-    return (batch for table in shown.with_format("arrow").iter(1024) for batch in table.combine_chunks().to_batches())

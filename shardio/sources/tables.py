@@ -42,7 +42,7 @@ def label_names(features: Mapping[str, Any]) -> LabelNames:
         outer = feature if isinstance(feature, dict) else getattr(feature, "__dict__", {})
         inner = outer.get("feature", outer)
         names = inner.get("names") if isinstance(inner, dict) else getattr(inner, "names", None)
-        if isinstance(names, list) and names and all(isinstance(label, str) for label in names):
+        if isinstance(names, list) and set(map(type, names)) == {str} and len(set(names)) == len(names):
             found[name] = tuple(names)
     return found
 

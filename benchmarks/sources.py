@@ -1,0 +1,112 @@
+"""Ten times the input may cost at most twelve times the time, for every source.
+
+Writes run in this process on one worker, so that neither start-up nor a second core flatters the larger input.
+"""
+
+import gc
+import gzip
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import orjson
+import pyarrow
+import pyarrow.parquet
+
+from benchmarks.common import arguments, medians, verdict, workspace
+from shardio import write_shards
+
+Records = list[dict[str, Any]]
+MOST_FILES = 40_000
+
+
+def lines(path: Path, found: Iterable[str]) -> Path:
+    path.write_text("".join(line + "\n" for line in found), "utf-8")
+    return path
+
+
+def rows(records: Records, template: str) -> Iterator[str]:
+    for record in records:
+        for number, (token, tag) in enumerate(zip(record["token"], record["tag"], strict=True), 1):
+            yield template.format(number, token.replace(" ", "_"), tag)
+        yield ""
+
+
+def jsonl(path: Path, records: Records) -> Path:
+    return lines(path, map(json.dumps, records))
+
+
+def gzipped(path: Path, records: Records) -> Path:
+    path.write_bytes(gzip.compress(jsonl(path, records).read_bytes(), 1))
+    return path
+
+
+def folder(path: Path, records: Records) -> Path:
+    path.mkdir()
+    for number, record in enumerate(records):
+        (path / f"{number}.json").write_bytes(orjson.dumps(record))
+    return path
+
+
+def parquet(path: Path, records: Records) -> Path:
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
+    return path
+
+
+def arrow(path: Path, records: Records) -> Path:
+    table = pyarrow.Table.from_pylist(records)
+    with pyarrow.ipc.new_stream(str(path), table.schema) as writer:
+        writer.write_table(table, 1000)
+    return path
+
+
+SOURCES: dict[str, Callable[[Path, Records], Path | Records]] = {
+    "JSONL": jsonl,
+    "JSONL, gzip": gzipped,
+    "JSON array": lambda path, records: lines(path, [json.dumps(records)]),
+    "pretty-printed JSON": lambda path, records: lines(
+        path, (orjson.dumps(record, option=orjson.OPT_INDENT_2).decode() for record in records)
+    ),
+    "folder of JSON files": folder,
+    "CoNLL": lambda path, records: lines(path, rows(records, "{1} {2}")),
+    "CoNLL-U": lambda path, records: lines(path, rows(records, "{0}\t{1}\t_\t{2}\t_\t_\t0\tdep\t_\t_")),
+    "text": lambda path, records: lines(path, (" ".join(record["token"]) for record in records)),
+    "Parquet": parquet,
+    "Arrow": arrow,
+    "Python dicts": lambda path, records: records,
+}
+
+
+def convert(source: Path | Records, out: Path, examples: int) -> None:
+    if (written := write_shards(source, out, overwrite=True, workers=1)) != examples:
+        raise SystemExit(f"{out.name}: wrote {written:,} examples of {examples:,}")
+
+
+def main() -> bool:
+    parser = arguments(__doc__, examples=100_000)
+    parser.set_defaults(repeats=3)
+    args = parser.parse_args()
+    results = {}
+    with workspace(args) as (scratch, corpus), corpus.open("rb") as file:
+        records = list(map(orjson.loads, islice(file, args.examples)))
+        gc.freeze()  # or the collector would walk the corpus during every write
+        for number, (name, make) in enumerate(SOURCES.items()):
+            tenth = min(len(records), MOST_FILES if make is folder else len(records)) // 10
+            writes = {
+                f"{name}, {count:,} examples": partial(
+                    convert, make(scratch / f"{number}-{count}", records[:count]), scratch / "out", count
+                )
+                for count in (tenth, 10 * tenth)
+            }
+            small, large = medians(writes, args.repeats).values()
+            results[name] = large / small
+    met = [verdict(f"{name}: time for ten times the input", ratio, most=12) for name, ratio in results.items()]
+    return all(met)
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+
+from shardio import InputError, ShardReader, ShardWarning, UsageError, write_shards
+from tests.sources.support import RECORDS, attempt, conll, converted, jsonl, refusal, save
+from tests.support import cli, files, sentences
+
+
+def test_any_iterable_of_dicts_is_written_as_it_was_yielded(tmp_path):
+    def reusing():
+        record = {}
+        for number in range(3):
+            record.update(ids=np.arange(number), pair=(number, "a"))
+            yield record
+
+    assert write_shards(reusing(), tmp_path / "out") == 3
+    assert list(ShardReader(tmp_path / "out")) == [{"ids": list(range(n)), "pair": [n, "a"]} for n in range(3)]
+
+
+def test_paths_are_read_as_on_the_command_line(tmp_path):
+    first, second = save(tmp_path / "1.conll", conll(RECORDS)), save(tmp_path / "2.jsonl", jsonl(RECORDS))
+    assert write_shards(first, tmp_path / "one") == 3
+    assert write_shards(iter([first, str(second)]), tmp_path / "two") == 6
+    cli("write", first, second, tmp_path / "cli")
+    assert files(tmp_path / "two") == files(tmp_path / "cli")
+
+
+def nested(depth):
+    value = []
+    for _ in range(depth):
+        value = [value]
+    return value
+
+
+@pytest.mark.parametrize("value", [{1: "a"}, 2**64, "\ud83d", b"bytes", {"a"}, nested(300), nested(2000)], ids=type)
+def test_a_bad_record_is_named_by_position_and_field(tmp_path, value):
+    records = [{"a": 1}, {"a": 2, "odd": value}]
+    with pytest.raises(InputError, match="record 1: field 'odd' cannot be stored"):
+        write_shards(records, tmp_path / "out")
+    with pytest.warns(ShardWarning, match="record 1"):
+        assert write_shards(records, tmp_path / "out", skip_bad=True) == 1
+    assert write_shards(records, tmp_path / "chosen", fields="a") == 2
+
+
+def test_positions_are_counted_across_parts(tmp_path):
+    with pytest.raises(InputError, match="record 100: a record must be"):
+        write_shards([*[{"a": "x" * 100_000}] * 100, 5], tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("source", "options"), [(RECORDS[0], {}), (5, {}), (RECORDS, {"eos": "."}), ("a", {"format": "x"})]
+)
+def test_bad_usage(tmp_path, source, options):
+    with pytest.raises(UsageError):
+        write_shards(source, tmp_path / "out", **options)
+
+
+def test_fields_are_chosen_and_renamed_before_they_are_checked():
+    content = jsonl([{"words": ["a"], "tags": ["too", "many"]}, {"words": ["b"], "id": 7}])
+    assert converted("-", "--fields", "words,id", "--rename", "words=token", input=content) == [
+        {"token": ["a"]},
+        {"token": ["b"], "id": 7},
+    ]
+    assert converted("-", "--rename", "a=b,b=a", input='{"a":1,"b":2}') == [{"b": 1, "a": 2}]
+
+
+def test_a_misspelt_or_clashing_field_is_refused():
+    content = jsonl(RECORDS)
+    assert "no field 'tokn'; it has 'token', 'tag'" in refusal("-", "--fields", "tokn,tag", input=content)
+    assert "no field 'tokn'" in refusal("-", "--rename", "tokn=word", input=content)
+    assert "line 1: field 'token' cannot be renamed" in refusal("-", "--rename", "token=tag", input=content)
+    for options in (["--rename", "token"], ["--rename", "token=a,tag=a"], ["--fields", ""], ["--seed", "1"]):
+        assert attempt("-", *options, input=content)[0].exit_code == 2
+
+
+def test_the_seed_decides_the_shuffle(tmp_path):
+    records = sentences(50)
+    default, one = (converted("-", "--shuffle", *seed, input=jsonl(records)) for seed in ([], ["--seed", 1]))
+    assert records != default != one
+    assert sorted(one, key=lambda record: record["token_idx"]) == records
+    write_shards(records, tmp_path / "out", shuffle=True, seed=0)
+    assert list(ShardReader(tmp_path / "out")) == default
