@@ -1,5 +1,6 @@
 """Whole shuffled, padded epochs of token_idx and tag_idx, start-up included, against two common ways to load them."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -53,18 +54,23 @@ class FlatArrays:
             yield [torch.from_numpy(values[items]) for values in self.columns]
 
 
-def prepare(corpus: Path, folder: Path) -> FlatArrays:
-    folder.mkdir()
+def read_flat(corpus: Path) -> FlatArrays:
     columns: list[list[int]] = [[] for _ in COLUMNS]
     lengths = []
     with corpus.open("rb") as lines:
-        for index, line in enumerate(lines):
-            (folder / f"{index}.json").write_bytes(line)
-            record = ujson.loads(line)
+        for record in map(ujson.loads, lines):
             lengths.append(len(record[COLUMNS[0]]))
             for values, name in zip(columns, COLUMNS, strict=True):
                 values += record[name]
     return FlatArrays(columns, lengths)
+
+
+def write_files(corpus: Path, folder: Path) -> None:
+    folder.mkdir()
+    with corpus.open("rb") as lines:
+        for index, line in enumerate(lines):
+            (folder / f"{index}.json").write_bytes(line)
+    os.sync()  # or the kernel would still be writing them during the first epoch
 
 
 def epoch(start: Callable[[], Iterable[Any]], examples: int) -> None:
@@ -78,7 +84,7 @@ def epoch(start: Callable[[], Iterable[Any]], examples: int) -> None:
 def main() -> None:
     args = arguments(__doc__).parse_args()
     with workspace(args) as (scratch, corpus):
-        shards, flat = write(corpus, scratch / "shards"), prepare(corpus, scratch / "files")
+        shards, flat = write(corpus, scratch / "shards"), read_flat(corpus)
         examples = len(flat.lengths)
         dataset = partial(ShardDataset, shards, columns=COLUMNS)
         files = partial(DataLoader, JsonFiles(scratch / "files", examples), 24, shuffle=True, collate_fn=pad_lists)
@@ -91,6 +97,7 @@ def main() -> None:
         }
         slow = {f"JSON files, {workers} workers": partial(files, num_workers=workers) for workers in (0, 2)}
         took = medians({name: partial(epoch, start, examples) for name, start in quick.items()}, args.repeats)
+        write_files(corpus, scratch / "files")
         took |= medians({name: partial(epoch, start, examples) for name, start in slow.items()}, 1)
 
     print()

@@ -26,13 +26,11 @@ class Job(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """A job's examples in order of delivery: `rows` of the `blocks` laid end to end, in batches of `sizes`."""
+    """A job's examples in order of delivery: `rows` of its blocks laid end to end, in batches of `sizes`."""
 
-    blocks: Array
     rows: Array
     lengths: Array
     sizes: Array
-    filler: bool
 
 
 class Epoch:
@@ -76,15 +74,20 @@ class Epoch:
         for offset, (piece, filler) in enumerate(ends):
             yield Job(piece.window, np.array([piece[2:]]), [turn + offset], filler)
 
-    def select(self, job: Job) -> Selection:
-        """Find a job's examples. Needs the lengths of its window, and nothing else."""
+    def blocks(self, job: Job) -> Array:
+        return self._windows.blocks(job.window)
+
+    def select(self, job: Job, lengths: Array | None = None) -> Selection:
+        """Find a job's examples. Needs only the `lengths` of its blocks, which it reads if they are not given."""
         options = self.layout.options
-        blocks, rows, lengths = self._windows[job.window]
+        rows, lengths = self._windows.load(job.window, lengths)
         sizes = job.pieces[:, 1] - job.pieces[:, 0]
-        picked = arrange(lengths, options, job.window, self.number)[ranges(job.pieces[:, 0], sizes)]
+        picked = arrange(lengths, options, job.window, self.number).take(ranges(job.pieces[:, 0], sizes))
+        rows, lengths = rows.take(picked), lengths.take(picked)
         if options.sorts_rows:
-            picked = picked[longest_first(lengths[picked], sizes)]
-        return Selection(blocks, rows[picked], lengths[picked], sizes, job.filler)
+            order = longest_first(lengths, sizes)
+            rows, lengths = rows.take(order), lengths.take(order)
+        return Selection(rows, lengths, sizes)
 
     def _steps(self, world: int) -> int:
         return self.layout.options.steps(self._deal.total, world)

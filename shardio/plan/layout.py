@@ -22,13 +22,12 @@ class Corpus:
     sizes: Array  # examples in each block
     lengths: Callable[[Array], Array]  # of the examples in some blocks, end to end
     tokens: int
-    bytes: int  # decoded, of the columns that will be read
+    bytes: Array  # of each block once it is decoded, in the columns that will be read
 
 
 class Window(NamedTuple):
-    """Examples that are shuffled together: `rows` of the `blocks` laid end to end."""
+    """Examples that are shuffled together: `rows` of the window's blocks laid end to end."""
 
-    blocks: Array
     rows: Array
     lengths: Array
 
@@ -39,6 +38,7 @@ class Layout:
     def __init__(self, corpus: Corpus, options: Options, world: int) -> None:
         self.corpus, self.options, self.world = corpus, options, world
         self.examples = examples = int(corpus.sizes.sum())
+        self.example_bytes = max(float(corpus.bytes.sum()), 1) / max(examples, 1)
         unit = 1 if options.max_tokens else options.run
         whole, rest = divmod(examples, unit)
         units = whole + (rest > 0 and not options.drop_last)
@@ -67,9 +67,20 @@ class Layout:
         options, examples = self.options, max(self.examples, 1)
         mean = max(self.corpus.tokens / examples, 1)
         batch = max(1, int(options.max_tokens / mean)) if options.max_tokens else options.run
+        if options.window:
+            return max(batch, options.window)
         # Padding falls with the batches in a window, and memory grows with its bytes.
         wanted = min(_WINDOW_EXAMPLES, max(_WINDOW_TOKENS / mean, _WINDOW_BATCHES * batch))
-        return max(batch, options.window or int(min(wanted, _WINDOW_BYTES * examples / max(self.corpus.bytes, 1))))
+        fitting = _WINDOW_BYTES / self.example_bytes if options.shuffle else self._fewest_in_a_stretch()
+        # A budget can cut a batch from any window, however few of the largest examples fit in it.
+        return int(max(1 if options.max_tokens else batch, min(max(wanted, batch), fitting)))
+
+    def _fewest_in_a_stretch(self) -> int:
+        """In stored order a window is no fair sample, so it must fit where the examples are largest."""
+        size, examples = (np.append(0, values.cumsum()) for values in (self.corpus.bytes, self.corpus.sizes))
+        ends = size.searchsorted(size + _WINDOW_BYTES)
+        full = np.flatnonzero(ends < len(size))
+        return int((examples[ends[full]] - examples[full]).min(initial=self.examples))
 
     def _lanes(self, window: int) -> int:
         """As many as have a full window each, so that ranks, and then their workers, decode different blocks."""
@@ -78,15 +89,14 @@ class Layout:
             return options.lanes if options.shuffle else 1
         choices = [lanes for lanes in range(1, world + 1) if world % lanes == 0]
         if options.shuffle:
-            window_bytes = window * self.corpus.bytes / max(self.examples, 1)
-            choices += [world * each for each in (2, 4) if each * window_bytes <= _RANK_BYTES]
+            choices += [world * each for each in (2, 4) if each * window * self.example_bytes <= _RANK_BYTES]
         return max((lanes for lanes in choices if lanes * window <= self.examples), default=1)
 
     def _count_budget(self) -> list[Array]:
         """One pass over the lengths. The windows of a round get equally many batches, to keep ranks in their lanes."""
         windows, bounds = Windows(self, epoch=0), []
         for first in range(0, self.sizes.size, self.lanes):
-            cuts = [cut_budget(windows[w].lengths, self.options, w) for w in range(first, first + self.lanes)]
+            cuts = [cut_budget(windows.load(w).lengths, self.options, w) for w in range(first, first + self.lanes)]
             most = max(map(len, cuts)) - 1
             bounds += [halve_until(cut, most).astype(np.uint32) for cut in cuts]
         return bounds
@@ -108,17 +118,27 @@ class Windows:
         self._stops = np.empty_like(sizes)
         self._stops[order] = sizes[order].cumsum()
 
-    def __getitem__(self, window: int) -> Window:
-        stop = self._stops[window]
-        start = stop - self._sizes[window]
-        inside = np.arange(self._ends.searchsorted(start, "right"), self._ends.searchsorted(stop) + 1)
-        inside = inside[np.argsort(self._blocks[inside])]  # read in stored order
+    def blocks(self, window: int) -> Array:
+        """The blocks that a window has examples of, in stored order."""
+        blocks: Array = self._blocks[self._inside(window)]
+        return blocks
+
+    def load(self, window: int, lengths: Array | None = None) -> Window:
+        """`lengths` are those of its `blocks`, for a caller that has read them already."""
+        stop, inside = self._stops[window], self._inside(window)
         blocks, ends = self._blocks[inside], self._ends[inside]
         sizes = self._corpus.sizes[blocks]
-        before, after = np.maximum(start - (ends - sizes), 0), np.maximum(ends - stop, 0)
+        before, after = np.maximum(stop - self._sizes[window] - (ends - sizes), 0), np.maximum(ends - stop, 0)
         rows = ranges(sizes.cumsum() - sizes + before, sizes - before - after)
-        lengths = self._corpus.lengths(blocks)[rows]
-        return Window(blocks, rows, lengths if self._limit is None else np.minimum(lengths, self._limit))
+        lengths = (self._corpus.lengths(blocks) if lengths is None else lengths).take(rows)
+        return Window(rows, lengths if self._limit is None else np.minimum(lengths, self._limit))
+
+    def _inside(self, window: int) -> Array:
+        stop = self._stops[window]
+        inside = np.arange(
+            self._ends.searchsorted(stop - self._sizes[window], "right"), self._ends.searchsorted(stop) + 1
+        )
+        return inside[np.argsort(self._blocks[inside])]
 
 
 def _stratified(blocks: int, windows: int, key: Key) -> Array:

@@ -37,7 +37,7 @@ class Field(NamedTuple):
 
 
 class Padded(NamedTuple):
-    """One column of several batches. Batch i is `data[bounds[i]:bounds[i + 1]]`; a list's has the i-th of each `shape`.
+    """One column of several batches. Batch i is `data[bounds[i]:bounds[i + 1]]`, sized by the i-th of each `shape`.
 
     An array is still in a narrow type, and is widened to `dtype` a little at a time, just before its use.
     """
@@ -45,7 +45,7 @@ class Padded(NamedTuple):
     data: Any  # an array, a tensor or a list
     dtype: Any
     bounds: Array
-    shape: list[list[int]] | None = None  # by axis: a tuple kept for each batch would keep the garbage collector busy
+    shape: list[list[int]]  # by axis: a tuple kept for each batch would keep the garbage collector busy
 
 
 def pad_one(chunk: Chunk, field: Field, width: int, batch_first: bool) -> Any:
@@ -72,7 +72,9 @@ def pad_many(
     padded = {}
     for name, field in fields.items():
         if not field.is_tensor or name not in rows.spans:
-            padded[name] = Padded(pad_one(rows.column(name), field, 0, batch_first), field.dtype, np.append(0, ends))
+            padded[name] = Padded(
+                pad_one(rows.column(name), field, 0, batch_first), field.dtype, np.append(0, ends), [sizes.tolist()]
+            )
             continue
         spans, follows = rows.spans[name], field.follows_tokens(name)
         if (id(spans), follows) not in grids:

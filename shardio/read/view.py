@@ -3,15 +3,16 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 
 import numpy as np
 
 from shardio.errors import UsageError, listing, name_list
-from shardio.format.chunk import Array, Chunk, ranges
+from shardio.format.chunk import Array, Chunk, concat, ranges
 from shardio.format.manifest import Column
 from shardio.format.schema import CODES, INTS, STRINGS
 from shardio.format.vocab import Vocab
-from shardio.plan.epoch import Selection
+from shardio.plan.epoch import Epoch, Job, Selection
 from shardio.plan.layout import Corpus
 from shardio.read import ids
 from shardio.read.padding import Field
@@ -62,28 +63,34 @@ class View:
         ids.warn_of_other_ids(self.store, self.vocab, coded, self.given)
 
     def corpus(self) -> Corpus:
-        store, size = self.store, 0
+        store, size = self.store, np.zeros_like(self.store.table.examples)
         for name, field in self.fields.items():
-            raw = int(store.table.raw[:, store.frame_number(name)].sum(dtype=np.int64))
+            raw = store.table.raw[:, store.frame_number(name)].astype(np.int64)
             size += raw * (_OBJECT_COST if field.type.is_object or store.columns[name].type.is_object else 1)
         lengths = partial(store.lengths, name=self.length_column)
         return Corpus(store.table.examples, lengths, store.histogram(self.length_column).tokens, size)
 
-    def decode(self, selection: Selection, truncate_at: int | None = None) -> Rows:
-        """Decode the blocks that a selection touches."""
-        table, blocks, rows = self.store.table, selection.blocks, selection.rows
-        sizes = table.examples[blocks]
-        positions = ranges(table.starts[blocks], sizes).take(rows)
+    def decode(self, epoch: Epoch, job: Job) -> tuple[Rows, Selection]:
+        """Find a job's examples, and decode the blocks that they are in."""
+        store, main, blocks = self.store, self.length_column, epoch.blocks(job)
+        pages = store.pages(blocks, [*self.fields, *([] if main is None else [main])])
+        lengths = None if main is None else np.concatenate([page[main] for page in pages])
+        selection = epoch.select(job, lengths)
+        rows, sizes = selection.rows, store.table.examples[blocks]
+        positions = ranges(store.table.starts[blocks], sizes).take(rows)
         if len(rows) < sizes.sum() // 16:  # so few that they may leave whole blocks alone
             block_of = sizes.cumsum().searchsorted(rows, "right")
             touched = np.bincount(block_of, minlength=len(blocks)) > 0
-            blocks, rows = blocks[touched], rows - np.where(touched, 0, sizes).cumsum()[block_of]
-        stored = self.store.read(blocks, list(self.fields))
-        chunks = {source.column.name: self._convert(source, stored.pop(source.column.name)) for source in self._sources}
-        found = Rows.of(chunks, rows, positions, selection.filler)
-        if truncate_at is not None:
-            found.truncate(self.store.lengths(blocks, self.length_column)[rows], truncate_at)
-        return found
+            blocks, pages = blocks[touched], list(compress(pages, touched))
+            rows = rows - np.where(touched, 0, sizes).cumsum()[block_of]
+        chunks = {
+            source.column.name: self._convert(source, concat(store.chunks(blocks, source.column.name, pages)))
+            for source in self._sources
+        }
+        found = Rows.of(chunks, rows, positions, job.filler)
+        if lengths is not None and (limit := epoch.layout.options.truncate_at) is not None:
+            found.truncate(lengths[selection.rows], limit)
+        return found, selection
 
     def _source(self, column: Column, raw: bool) -> _Source:
         vocab = None if raw else self.given.get(column.name)

@@ -124,16 +124,17 @@ class Feed:
         return not any(name in collate.vocab and field.type == STRINGS for name, field in self.schema.fields.items())
 
     def _job_examples(self, epoch: Epoch, job: Job) -> Iterator[list[Example]]:
-        rows = self.view.decode(selection := epoch.select(job), self.options.truncate_at)
+        rows, selection = self.view.decode(epoch, job)
         for group, sizes in rows.groups(selection.sizes, rows.cells(selection.sizes), _SMALL_GROUP):
             yield from self._examples(group, sizes, epoch.number)
 
     def _job_batches(self, epoch: Epoch, collate: CollateFunction, stage: Stage, job: Job) -> Iterator[Item]:
-        rows = self.view.decode(selection := epoch.select(job), self.options.truncate_at)
+        rows, selection = self.view.decode(epoch, job)
         lengths, sizes = selection.lengths, selection.sizes
         starts, values = sizes.cumsum() - sizes, rows.cells(sizes)
         widths = widen(np.maximum.reduceat(lengths, starts), collate.pad_to if isinstance(collate, Collate) else None)
-        tallies = (sizes, np.add.reduceat(lengths, starts), sizes * widths, 8 * values)
+        stored = int(epoch.layout.example_bytes)  # stands in for what cannot be counted in values: text, objects
+        tallies = (sizes, np.add.reduceat(lengths, starts), sizes * widths, 8 * values + sizes * stored)
         del selection, lengths
         most = _LARGE_GROUP if stage is iter and self.is_tuned(collate) else _SMALL_GROUP
         groups = (

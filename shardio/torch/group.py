@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from copy import copy
 from dataclasses import fields, is_dataclass
-from itertools import chain, pairwise, repeat
+from itertools import chain, pairwise, repeat, starmap
 from math import prod
 from operator import attrgetter, getitem
 from typing import Any
@@ -43,27 +43,24 @@ class Group:
 
 def _cut(column: Padded) -> Iterator[Any]:
     data, _, bounds, shape = column
-    is_array = isinstance(data, np.ndarray)
-    pieces = chain.from_iterable(_widened(column)) if is_array else _pieces(data, bounds)
-    if shape is not None:
-        pieces = map(type(data).reshape, pieces, *shape)
-    if is_array:
-        return map(torch.from_numpy, pieces)
+    if isinstance(data, np.ndarray):
+        return map(torch.from_numpy, chain.from_iterable(_widened(column)))
+    pieces = map(getitem, repeat(data), starmap(slice, pairwise(bounds.tolist())))
+    if isinstance(data, list):
+        return pieces
     # `.data` has a version counter of its own: changing one batch in place must not fail another's backward pass.
-    return map(attrgetter("data"), pieces) if isinstance(data, Tensor) else pieces
+    return map(attrgetter("data"), map(type(data).view, pieces, zip(*shape, strict=True)))
 
 
 def _widened(column: Padded) -> Iterator[Iterator[Array]]:
-    data, dtype, bounds, _ = column
-    firsts = np.unique(bounds[:-1] * prod(data.shape[1:]) // _WIDEN, return_index=True)[1]
+    data, dtype, bounds, shape = column
+    item = prod(data.shape[1:])
+    firsts = np.unique(bounds[:-1] * item // _WIDEN, return_index=True)[1]
     for first, last in pairwise([*firsts.tolist(), len(bounds) - 1]):
-        start = bounds[first]
-        yield _pieces(data[start : bounds[last]].astype(dtype), bounds[first : last + 1] - start)
-
-
-def _pieces(data: Any, bounds: Array) -> Iterator[Any]:
-    at = bounds.tolist()
-    return map(getitem, repeat(data), map(slice, at, at[1:]))
+        wide = data[bounds[first] : bounds[last]].astype(dtype)
+        offsets = (bounds[first:last] - bounds[first]) * (item * wide.itemsize)
+        shapes = zip(*(axis[first:last] for axis in shape), strict=True)
+        yield map(np.ndarray, shapes, repeat(wide.dtype), repeat(wide), offsets.tolist())
 
 
 class Single:

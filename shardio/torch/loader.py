@@ -24,12 +24,12 @@ class _Run:
     """One pass of a Loader."""
 
     position: Position
+    first: int  # its first step
     prefetchers: list[Prefetcher] = field(default_factory=list)
     open: bool = True
     began: float = field(default_factory=time.perf_counter)
     ended: float | None = None
     waited: float = 0.0
-    batches: int = 0
     examples: int = 0
     tokens: int = 0
     cells: int = 0
@@ -91,7 +91,7 @@ class Loader:
         """A generator, so a pass begins at its first batch: frameworks call `iter` before they set the epoch."""
         rank, world = self._batches.ranks.resolve()
         position, epoch = self._begin(world)
-        run = self._latest = _Run(position)
+        run = self._latest = _Run(position, position.steps)
         self._open.add(run)
         try:
             if position.steps >= epoch.steps:
@@ -101,7 +101,6 @@ class Loader:
                 if not run.open:
                     break
                 batch = next(batches)
-                run.batches += 1
                 run.examples += examples
                 run.tokens += tokens
                 run.cells += cells
@@ -151,10 +150,10 @@ class Loader:
 
     def stats(self) -> dict[str, float]:
         """Figures of the running or latest pass on this rank. Tokens and padding are counted before any transform."""
-        run = self._latest or _Run(self._position())
+        run = self._latest or _Run(Position(0, 1), 0)
         seconds = (run.ended or time.perf_counter()) - run.began
         return {
-            "batches": run.batches,
+            "batches": run.position.steps - run.first,
             "examples": run.examples,
             "tokens": run.tokens,
             "padding": 1 - run.tokens / run.cells if run.cells else 0.0,

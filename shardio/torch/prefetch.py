@@ -11,7 +11,9 @@ from operator import itemgetter
 
 from shardio.torch.feed import Item
 
-FIRST_DEPTH, MOST_DEPTH, MOST_BYTES = 8, 8192, 64 << 20
+MOST_BYTES = 64 << 20
+_FIRST_DEPTH, _MOST_QUICK = 8, 8192
+_MOST_SLOW = 64  # the size of what a transform or a collate function makes is not known
 _running: weakref.WeakSet["Prefetcher"] = weakref.WeakSet()
 
 
@@ -22,7 +24,7 @@ class Prefetcher:
     """
 
     def __init__(self, items: Iterator[Item], depth: int | None, most_bytes: float, quick: bool) -> None:
-        self.depth = depth or FIRST_DEPTH
+        self.depth = depth or _FIRST_DEPTH
         self.waited = 0.0
         self._adapts, self._most_bytes, self._quick = depth is None, most_bytes, quick
         self._ready: deque[tuple[list[Item], int]] = deque()
@@ -41,7 +43,7 @@ class Prefetcher:
         with self._changed:
             if not self._ready:
                 if self._adapts and self._was_full:  # the producer could keep up, but its buffer did not last
-                    self.depth, self._was_full = min(2 * self.depth, MOST_DEPTH), False
+                    self.depth, self._was_full = min(2 * self.depth, _MOST_QUICK if self._quick else _MOST_SLOW), False
                 began = time.perf_counter()
                 self._changed.wait_for(lambda: self._ready or self._ended)
                 self.waited += time.perf_counter() - began

@@ -39,9 +39,9 @@ def by_length(tmp_path_factory):
 @pytest.fixture
 def decoded(monkeypatch):
     """How often each block is decoded."""
-    counts, read = Counter(), Store.read
+    counts, decode = Counter(), Store.chunks
     monkeypatch.setattr(
-        Store, "read", lambda store, blocks, names: counts.update(blocks.tolist()) or read(store, blocks, names)
+        Store, "chunks", lambda store, blocks, *rest: counts.update(blocks.tolist()) or decode(store, blocks, *rest)
     )
     return counts
 
@@ -128,17 +128,27 @@ def test_drop_last_drops_examples_of_any_length(shards, records):
     assert 13 < np.mean([len(records[id]["token"]) for id in dropped[0]]) < 20
 
 
-def test_memory_follows_the_window_not_the_data(by_label):
-    def peak(window):
-        loader = Loader(ShardDataset(by_label, batch_size=32, window=window), workers=0)
-        tracemalloc.start()
-        try:
-            assert sum(batch.size for batch in loader) == COUNT
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+def peak_memory(path, **options):
+    loader = Loader(ShardDataset(path, **options), workers=0)
+    tracemalloc.start()
+    try:
+        assert sum(batch.size for batch in loader) == len(loader.dataset)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
-    assert peak(4000) < peak(COUNT) / 8
+
+def test_memory_follows_the_window_not_the_data(by_label):
+    assert peak_memory(by_label, batch_size=32, window=4000) < peak_memory(by_label, batch_size=32, window=COUNT) / 8
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_memory_is_bounded_in_bytes_where_long_examples_lie_together(tmp_path, monkeypatch, shuffle):
+    monkeypatch.setattr("shardio.plan.layout._WINDOW_BYTES", 200_000)
+    monkeypatch.setattr("shardio.plan.layout._RANK_BYTES", 400_000)
+    path = write_lengths(tmp_path / "data", [2] * 60_000 + [20_000] * 200, [0] * 60_200)
+    options = {"max_tokens": 20_000, "shuffle": shuffle}
+    assert peak_memory(path, **options) < peak_memory(path, window=60_200, **options) / 3
 
 
 def test_a_pickled_dataset_is_small(by_label):
