@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, cycle
@@ -9,7 +10,7 @@ from typing import Any, Self
 
 import torch
 
-from shardio.errors import UsageError, whole_number
+from shardio.errors import ShardWarning, UsageError, whole_number
 from shardio.plan.epoch import Epoch
 from shardio.torch.dataset import ShardDataset
 from shardio.torch.device import Mover, choose
@@ -180,6 +181,9 @@ class Loader:
         clock = self._batches.clock
         loaded, self._loaded = self._loaded, None
         held, number = clock.read().held, begin_epoch(clock, world)
+        last = loaded or (self._latest.position if self._latest else None)
+        if last and last.epoch + 1 == number:
+            self._warn_if_cut_short(last.on(world))
         if loaded and loaded.epoch == number:
             position = loaded.on(world)
             epoch = self._plan(position)
@@ -189,6 +193,17 @@ class Loader:
             number = begin_epoch(clock, world)
         position = Position(number, world)
         return position, self._plan(position)
+
+    def _warn_if_cut_short(self, position: Position) -> None:
+        """Resumed on more ranks, an epoch takes more than len() steps in all. Lightning and the Trainer stop there."""
+        done = position.steps + sum(steps for _, steps in position.history)
+        if position.history and done >= len(self) and (left := self._plan(position).steps - position.steps) > 0:
+            warnings.warn(
+                f"epoch {position.epoch} was resumed on another number of ranks, and its last {left} step(s) were left "
+                "out. A trainer that counts steps up to len(loader) must resume mid-epoch on the ranks that saved",
+                ShardWarning,
+                stacklevel=4,
+            )
 
     def _plan(self, position: Position) -> Epoch:
         layout = self._batches.feed.layout(position.planning_world)
