@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import orjson
 
 from shardio.format import frames
 from shardio.format.chunk import IS_ABSENT, Array, Chunk, objects
@@ -67,8 +68,12 @@ def _values(stored: Any, item: str) -> Array:
         array = frames.unpack_array(stored)
         if array.dtype.kind in _ARRAY_KINDS[item]:
             return array
-    elif isinstance(stored, list) and (item == "json" or set(map(type, stored)) <= {str}):
-        return objects(stored)
+    elif isinstance(stored, list):
+        if set(map(type, stored)) <= {str}:
+            return objects(stored)
+        if item == "json":
+            orjson.dumps(stored)  # raises for what msgpack can hold and JSON cannot
+            return objects(stored)
     raise ValueError(f"a frame's values are not of type {item}")
 
 

@@ -9,9 +9,8 @@ import numpy as np
 from shardio.format import frames
 from shardio.format.chunk import Array
 from shardio.format.frames import Frame
-from shardio.format.manifest import Manifest
+from shardio.format.manifest import MAX_BLOCK_EXAMPLES, Manifest
 
-MAX_BLOCK_EXAMPLES = 4096
 PAGE = 0  # a block's page of lengths is its frame 0; column c is frame c + 1
 _FRAME_OVERHEAD = 256  # bytes of keys and headers, at most
 
@@ -83,7 +82,7 @@ class Table:
         (value,) = frames.unpack([frame])
         examples = frames.unpack_counts(value["examples"])
         counts = [shard.blocks for shard in manifest.shards]
-        if len(examples) != sum(counts) or not all(counts):
+        if len(examples) != sum(counts):
             raise ValueError("the block table and the manifest disagree")
         blocks, columns = len(examples), len(manifest.columns)
         size, raw, crc = (_unsigned(value[key]).reshape(blocks, 1 + columns) for key in ("size", "raw", "crc"))

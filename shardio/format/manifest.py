@@ -15,6 +15,7 @@ from shardio.format.schema import LABEL_PAD, Type
 
 NAME = "manifest.json"
 STAGING, LOCK, RECEIPT = ".shardio-staging", ".shardio-lock", ".shardio-receipt"  # there only during a write
+MAX_BLOCK_EXAMPLES = 4096
 MAX_BYTES = 256 << 20
 VERSION = 1
 DATA_FILE = r"[0-9]{5,}-[0-9a-f]{16}\.(?:shard|dict|index)"
@@ -114,6 +115,8 @@ class Manifest:
             shards = tuple(_checked(ShardFile(**shard)) for shard in value["shards"])
             if len({column.name for column in columns}) < len(columns):
                 raise ValueError("two columns have one name")
+            if not all(0 < shard.blocks <= shard.examples <= shard.blocks * MAX_BLOCK_EXAMPLES for shard in shards):
+                raise ValueError(f"a shard declares blocks that are empty or over {MAX_BLOCK_EXAMPLES:,} examples")
             if value["examples"] != sum(shard.examples for shard in shards):
                 raise ValueError("the shards' examples do not add up")
             return _checked(cls(value["examples"], columns, shards, _checked(FrameFile(**value["index"]))))

@@ -6,12 +6,10 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
-import orjson
 
 from shardio.errors import CorruptError, ShardError
 from shardio.format.frames import decoding
 from shardio.format.manifest import Column, File
-from shardio.format.schema import JSON
 from shardio.read.store import ReplacedError, Store
 
 _STEP = 4 << 20
@@ -85,8 +83,5 @@ def _check_dictionary(store: Store, column: Column) -> None:
 def _check_shard(store: Store, number: int) -> None:
     for blocks in store.batches_of_blocks(*store.table.shard.searchsorted([number, number + 1])):
         pages = store.pages(blocks, store.columns)
-        for name, column in store.columns.items():
-            chunks = store.chunks(blocks, name, pages)
-            with decoding(f"{store.folder.place(store.manifest.shards[number].name)} (column {name!r})"):
-                if column.type == JSON:  # msgpack can hold values that JSON cannot
-                    orjson.dumps([value for chunk in chunks for value in chunk.values])
+        for name in store.columns:
+            store.chunks(blocks, name, pages)

@@ -107,7 +107,7 @@ class Folder:
 
     def remove_all(self) -> None:
         with reporting("delete", self.label), suppress(FileNotFoundError):
-            shutil.rmtree(self.path)
+            (os.unlink if os.path.islink(self.path) else shutil.rmtree)(self.path)
 
     def remove_if_empty(self) -> None:
         with suppress(OSError):

@@ -13,7 +13,7 @@ from shardio.write.observer import Observer
 from shardio.write.options import Options
 from shardio.write.output import open_output
 from shardio.write.pool import in_order, processes
-from shardio.write.stage import Report, stage_part
+from shardio.write.stage import PART_NAME, Report, stage_part
 
 __all__ = ["Observer", "convert"]
 
@@ -42,7 +42,7 @@ def convert(
 def _stage(parts: Iterator[Part], staging: Folder, options: Options, workers: int, observer: Observer) -> list[Folder]:
     """The first phase. What an earlier run staged from another input is deleted as its successor arrives."""
     earlier: dict[str, set[str]] = {}
-    for name in staging.names():
+    for name in filter(PART_NAME.fullmatch, staging.names()):
         earlier.setdefault(name.partition("-")[0], set()).add(name)
     first = list(islice(parts, workers))  # a small input should not pay for processes that it cannot use
     staged, resumed = [], []

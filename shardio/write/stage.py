@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import chain, repeat
@@ -29,6 +30,7 @@ from shardio.write.cut import cut_blocks
 from shardio.write.options import Options
 from shardio.write.survey import disagreement
 
+PART_NAME = re.compile(r"[0-9]{5,}(-[0-9a-f]{32})?")
 _REPORT = "report.json"
 _KINDS = {int: "numbers", float: "numbers", bool: "bools", str: "strings", dict: "objects", NoneType: "nulls"}
 _is_list = list.__instancecheck__

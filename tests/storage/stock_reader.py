@@ -1,0 +1,68 @@
+"""A reader of format 1, written from docs/format.md with stock libraries alone."""
+
+import hashlib
+import json
+import struct
+import zlib
+
+import msgpack
+import zstandard
+
+CODES = {"b1": "?", "u1": "B", "i1": "b", "u2": "H", "i2": "h", "u4": "I", "i4": "i", "i8": "q", "f4": "f", "f8": "d"}
+
+
+def array(stored):
+    return [value for (value,) in struct.iter_unpack("<" + CODES[stored[0]], stored[1])]
+
+
+def frame(file, size, raw, crc):
+    data = file.read(size)
+    assert zlib.crc32(data) == crc and zstandard.frame_content_size(data) == raw
+    return msgpack.unpackb(zstandard.decompress(data))
+
+
+def last_frame(folder, entry):
+    with open(folder / entry["name"], "rb") as file:
+        file.seek(entry["offset"])
+        return frame(file, -1, entry["raw"], entry["crc"])
+
+
+def rows(value, lengths, words):
+    item, is_list, width = value["type"].partition("[]")
+    values = value["values"] if item in ("str", "json") else array(value["values"])
+    if item == "code":
+        values = [words[code] for code in values]
+    if "was_int" in value:
+        values = [int(number) if flag else number for number, flag in zip(values, array(value["was_int"]), strict=True)]
+    if width:
+        values = zip(*[iter(values)] * int(width.strip("[]")), strict=True)
+    values = map(list, values) if width else iter(values)
+    return [[next(values) for _ in range(length)] for length in lengths] if is_list else list(values)
+
+
+def read(folder):
+    text = (folder / "manifest.json").read_bytes()
+    manifest = json.loads(text)
+    assert manifest["version"] == 1 and manifest["checksum"] == hashlib.sha256(text[83:]).hexdigest()
+    words = [
+        column["dictionary"] and last_frame(folder, column["dictionary"])["words"] for column in manifest["columns"]
+    ]
+    table = last_frame(folder, manifest["index"])
+    examples, entries = (
+        iter(array(table["examples"])),
+        zip(*(array(table[k]) for k in ("size", "raw", "crc")), strict=True),
+    )
+    with open(folder / manifest["index"]["name"], "rb") as index:
+        for shard in manifest["shards"]:
+            with open(folder / shard["name"], "rb") as file:
+                for _ in range(shard["blocks"]):
+                    records, page = [{} for _ in range(next(examples))], frame(index, *next(entries))
+                    for number, column in enumerate(manifest["columns"]):
+                        if (entry := next(entries))[0]:
+                            value, lengths = frame(file, *entry), page[number]
+                            lengths = page[lengths] if type(lengths) is int else lengths
+                            found = rows(value, array(lengths) if lengths else [0] * len(records), words[number])
+                            missing = array(value["missing"]) if "missing" in value else [0] * len(records)
+                            for record, row, flag in zip(records, found, missing, strict=True):
+                                record.update({} if flag == 2 else {column["name"]: None if flag else row})
+                    yield from records

@@ -1,0 +1,38 @@
+"""Format 1 stays readable, and stays what docs/format.md says. The fixture must never be written again."""
+
+import json
+import shutil
+
+from shardio import ShardReader
+from tests.storage import stock_reader
+from tests.storage.support import FIXTURE, exact, read, run
+from tests.support import write
+
+RECORDS = list(map(json.loads, (FIXTURE.parent / "records.jsonl").read_bytes().splitlines()))
+
+
+def test_the_fixture_has_every_column_type():
+    columns = json.loads((FIXTURE / "manifest.json").read_bytes())["columns"]
+    numbers = {item + shape for item in ("int", "float", "bool") for shape in ("", "[]")}
+    others = {"int[][2]", "float[][3]", "bool[][2]", "code[]", "str[]", "json", "none", "none[]"}
+    assert {column["type"] for column in columns} == numbers | others
+
+
+def test_shardio_reads_the_fixture():
+    assert exact(read(FIXTURE)) == exact(RECORDS)
+    vocab = ShardReader(FIXTURE).vocab
+    assert vocab["label"].words == ("no", "yes") and vocab["token"].words[:3] == ("<pad>", "<unk>", "the")
+    assert "is OK" in run("verify", FIXTURE).stdout
+
+
+def test_stock_libraries_read_the_fixture():
+    assert exact(stock_reader.read(FIXTURE)) == exact(RECORDS)
+
+
+def test_stock_libraries_read_what_is_written_today(shards, records):
+    assert list(stock_reader.read(shards)) == records
+
+
+def test_the_fixture_can_be_appended_to(tmp_path):
+    out = write(shutil.copytree(FIXTURE, tmp_path / "out"), RECORDS, append=True)
+    assert exact(read(out)) == exact(RECORDS * 2)
