@@ -87,9 +87,7 @@ def convert(source: Path | Records, out: Path, examples: int) -> None:
 
 
 def main() -> bool:
-    parser = arguments(__doc__, examples=100_000)
-    parser.set_defaults(repeats=3)
-    args = parser.parse_args()
+    args = arguments(__doc__, examples=50_000).parse_args()
     results = {}
     with workspace(args) as (scratch, corpus), corpus.open("rb") as file:
         records = list(map(orjson.loads, islice(file, args.examples)))

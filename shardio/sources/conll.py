@@ -19,7 +19,8 @@ _SPACES = re.compile(r"[ \t]+")
 _DOCSTART = re.compile(r"-DOCSTART-(?:[ \t]|$)")
 _COMMENT = re.compile(r"#(?:[ \t]|begin |end |[\w.]+ = |#+ |#*$)")
 _METADATA = re.compile(r"# ?([\w.:-]+(?: \w+)?) =(?: (.*)|$)")
-_HEADER = re.compile(r"(?i)(?:.*[\t ])?(?:token|word|form|text)s?[\t ](?:.*[\t ])?(?:(?:\w+_)?tag|label|ner|pos)s?\s*")
+_TOKEN_NAME = re.compile(r"(?i)(?:token|word|form|text)s?")
+_TAG_NAME = re.compile(r"(?i)(?:(?:\w+_)?tag|label|ner|u?pos)s?")
 _EXTRA_ID = re.compile(r"[0-9]+[-.][0-9]+")  # a range of words, or an empty node
 
 
@@ -46,31 +47,36 @@ class Conll:
     tabs: bool  # or else spaces
     width: int
     token: int  # its column: the second, where the first numbers the tokens
-    header: str | None  # a first line that names the columns
+    tag: int
+    header: str | None  # a first row that names the columns
     fields: tuple[str, ...]
     record_end: ClassVar = _SENTENCE_END
 
     @classmethod
     def learn(cls, lines: Sequence[str], fields: tuple[str, ...]) -> "Conll":
         """The dialect that most of these lines are in."""
-        header = next((line for line in lines[:1] if len(line) < 200 and _HEADER.fullmatch(line)), None)
-        sentences = sample(lines[1:] if header else lines)
+        sentences = sample(lines)
         rows = [line for sentence in sentences for line in sentence]
         tabs = 2 * sum("\t" in line.strip(_BLANK) or line[0] == "\t" for line in rows) >= len(rows)
         widths = Counter(len(cells(line, tabs)) for line in rows)
         width = max(widths, key=lambda width: (widths[width], width > 1, -width), default=2)
+        names = cells(rows[0], tabs) if rows else []
+        token = [column for column, name in enumerate(names) if _TOKEN_NAME.fullmatch(name)]
+        tag = [column for column, name in enumerate(names) if _TAG_NAME.fullmatch(name)]
+        if token and tag and len(names) >= width:  # rows may end in empty cells, which are not counted
+            return cls(tabs, max(width, token[0] + 1, tag[-1] + 1), token[0], tag[-1], rows[0], fields)
         firsts = [[cells(line, tabs)[0] for line in sentence] for sentence in sentences]
         counting = sum(found in (_count(0, len(found)), _count(1, len(found))) for found in firsts)
         numbered = width > 2 and 2 * counting > len(firsts) and len(rows) > len(firsts)
-        return cls(tabs, width, int(numbered), header, fields)
+        return cls(tabs, width, int(numbered), width - 1, None, fields)
 
     def parse(self, data: bytes, source: str) -> Iterator[Records]:
-        known = {"token": self.token} | ({"tag": self.width - 1} if self.width > 1 else {})
+        known = {"token": self.token} | ({"tag": self.tag} if self.width > 1 else {})
         known |= {f"col{number + 1}": number for number in range(self.width)}
         columns = _choose([name for name in self.fields if name != "tag" or self.width > 1], known, source)
         lines, faults = text_lines(data)
-        if lines[0] == self.header:
-            lines[0] = ""
+        if self.header:  # joined files repeat it
+            lines = ["" if line == self.header else line for line in lines]
         tags = cache(partial(self._tags, lines))  # only odd lines need them
         return _records(lines, faults, source, partial(self._sentence, columns, tags))
 

@@ -162,14 +162,15 @@ def _is_conll(lines: list[str], name: str) -> bool:
         return False
     if any(line.startswith("-DOCSTART-") for line in lines):
         return True
-    sentences = conll.sample(lines[1:] if dialect.header else lines)
+    sentences = conll.sample([line for line in lines if line != dialect.header])
     every = [conll.cells(line, dialect.tabs) for sentence in sentences for line in sentence]
     rows = [row for row in every if len(row) == dialect.width]
-    tags = [row[-1] for row in rows]
+    tags = [row[dialect.tag] for row in rows]
     if len(sentences) == 1 and dialect.header:  # a table, with its sentences marked in some other way
         return False
-    phrases = sum(" " in row[dialect.token].strip() or " " in row[-1] for row in rows)
-    if not rows or 2 * phrases > len(rows) > 2:
+    phrases = sum(" " in row[dialect.token].strip() or " " in row[dialect.tag] for row in rows)
+    quoted = all(len(tag) > 2 and tag[0] == tag[-1] == '"' for tag in tags)  # as a spreadsheet saves them
+    if quoted or 2 * phrases > len(rows) > 2:
         return False
     if 2 * sum(bool(conll.SPAN_TAG.fullmatch(tag)) for tag in tags) >= len(every):
         return True

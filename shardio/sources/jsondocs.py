@@ -5,7 +5,7 @@ Brackets are followed with numpy, so a file of any size is cut into records with
 
 import codecs
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -87,12 +87,11 @@ class JsonDocuments:
     def parse(self, data: bytes, source: str) -> Iterator[Records]:
         if self.unit == "line":
             return in_runs(_by_line(data, source), data.count(b"\n"))
-        spans = list(_spans(data))
         entries = (
             (_value(data[start:stop], fault), stop - start, Place(source, number, "record"))
-            for number, (start, stop, fault) in enumerate(spans, 1)
+            for number, (start, stop, fault) in enumerate(_spans(data), 1)
         )
-        return in_runs(entries, len(spans))
+        return (replace(run, lines=len(run.records)) for run in in_runs(entries))
 
 
 def _by_line(data: bytes, source: str) -> Iterator[tuple[Any, int, Place]]:

@@ -8,7 +8,7 @@ from typing import BinaryIO, Protocol
 
 from shardio.errors import InputError
 from shardio.sources import conll, detect, files, tables
-from shardio.sources.base import MAX_RECORD, PART_BYTES, TOO_LARGE, Records
+from shardio.sources.base import MAX_RECORD, PART_BYTES, TOO_LARGE, Records, in_runs
 from shardio.sources.compression import decompressed
 from shardio.sources.encoding import recoded
 from shardio.sources.files import File
@@ -43,7 +43,7 @@ class FileRange:
         return repr(self)
 
     def read(self) -> Iterator[Records]:
-        return self.parser.parse(self.file.read(self.start, self.size), self.file.name)
+        return _parse(self.parser, self.file.read(self.start, self.size), self.file.name)
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Piece:
         return repr((self.name, self.continues, self.parser, hashlib.sha256(self.data).hexdigest()))
 
     def read(self) -> Iterator[Records]:
-        return self.parser.parse(self.data, self.name)
+        return _parse(self.parser, self.data, self.name)
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,11 @@ def split(file: File, options: SourceOptions, labels: tables.LabelNames) -> Iter
                 size = min(len(data) // 8, file.size - done)
             done += size
             yield Piece(file.name, data, size, number > 0, parser)
+
+
+def _parse(parser: Parser, data: bytes, name: str) -> Iterator[Records]:
+    """A tiny compressed file can hold a billion blank lines, which must not be visited one by one."""
+    return in_runs([], data.count(b"\n")) if data.isspace() else parser.parse(data, name)
 
 
 def _line_parser(content: Content, options: SourceOptions) -> JsonLines | Text | conll.Conll | conll.Conllu:

@@ -44,8 +44,12 @@ def test_a_document_marker_is_only_a_boundary():
     assert pairs(content) == [[("a", "O")], [("b", "O")], [("c", "B-PER")]]
 
 
-def test_a_header_is_not_a_token():
-    assert converted("-", input="token\ttag\n" + conll(RECORDS)) == RECORDS
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [("token\ttag", "{1}\t{2}"), ("# by me\nLabel\tWord", "{2}\t{1}"), ("id word ner notes", "{0} {1} {2} -")],
+)
+def test_a_header_says_which_column_is_which(header, row):
+    assert converted("-", input=f"{header}\n{conll(RECORDS, row)}" * 2) == RECORDS * 2
 
 
 def test_tags_need_not_be_spans():

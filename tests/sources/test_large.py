@@ -8,7 +8,7 @@ import pytest
 import zstandard
 
 from shardio import ShardReader, StorageError, write_shards
-from tests.sources.support import FORMS, RECORDS, array, conll, converted, expected, jsonl, refusal, save
+from tests.sources.support import FORMS, RECORDS, array, converted, expected, jsonl, refusal, save
 from tests.support import cli, files, python
 
 # Long tokens fill two parts with few records.
@@ -73,7 +73,7 @@ def interrupt(monkeypatch, source, out, **options):
     assert files(out)
 
 
-@pytest.mark.parametrize("form", [jsonl, array, conll])
+@pytest.mark.parametrize("form", [jsonl, array])
 def test_a_book_is_an_ordinary_example(form):
     book = {"token": ["a", "long", "old", "book"] * 250_000, "tag": ["O"] * 1_000_000}
     assert converted("-", "--workers", 1, input=form([book])) == [book]

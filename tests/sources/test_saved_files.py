@@ -119,6 +119,7 @@ def tarred():
         (b"sentence;label\nA fine film;1\nDull;0\n", "CSV"),
         (b"A fine film\tPOS\nSo dull\tNEG\nNot bad at all\tPOS\n", "TSV"),
         (b"sentence\tword\ttag\n1\tA\tO\n1\tb\tO\n2\tC\tO\n", "TSV"),
+        (b'"A"\t"O"\n"b"\t"O"\n\n"C"\t"O"\n"d"\t"O"\n', "TSV"),
         (b'<?xml version="1.0"?>\n<corpus/>\n', "XML"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS"),
         (bytes(range(256)), "binary"),
