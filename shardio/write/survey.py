@@ -123,13 +123,14 @@ def _vocab(column: Column, seen: _Found, kept: Vocab | None, options: Options) -
         return None if order is None else Vocab(order, kind="labels")
     counts = seen.counts
     known = order if order is not None else kept.words[kept.first :] if kept is not None else seen.shared_order or ()
-    new = sorted(counts.keys() - known)  # ties go by spelling, so the order of the rows does not matter
-    if given is not None and (unlisted := [word for word in new if counts[word]]):
-        raise InputError(f"field {name!r} has labels that are not in the given order: {listing(unlisted)}")
-    words = [*known, *sorted(filter(counts.__getitem__, new), key=counts.__getitem__, reverse=True)]
-    vocab = Vocab(words, kind=column.kind, counts=map(counts.get, words, repeat(0)))
-    counts.clear()
-    return vocab
+    # Ties go by spelling, so the order of the rows does not matter.
+    new = sorted(filter(counts.__getitem__, filterfalse(set(known).__contains__, counts)))
+    if given is not None and new:
+        raise InputError(f"field {name!r} has labels that are not in the given order: {listing(new)}")
+    words = [*known, *sorted(new, key=counts.__getitem__, reverse=True)]
+    totals = list(map(counts.get, words, repeat(0)))
+    counts.clear()  # before the vocabulary takes as much memory again
+    return Vocab(words, kind=column.kind, counts=totals)
 
 
 def _set_order(seen: _Found, kept: Vocab | None) -> Order | None:
