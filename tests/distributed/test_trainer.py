@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardio import Collate, ShardDataset
+from shardio import Collate, ShardDataset, ShardReader
 from tests.distributed import launch
 from tests.distributed.watch import (
     STEPS,
@@ -16,7 +16,7 @@ from tests.distributed.watch import (
     watching,
     write_named,
 )
-from tools.recipes.common import BATCH_SIZE, EPOCHS
+from tools.recipes.common import BATCH_SIZE, EPOCHS, open_data
 
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(1500)]
 
@@ -31,6 +31,10 @@ def bert_names(example, rng):
 
 def as_dict(examples):
     return Collate()(examples).to_dict()
+
+
+def count_labels(result):
+    return {"labels": (result.label_ids != -100).sum()}
 
 
 def stock(folder, path, collate, distributed=None, resume=None, **arguments):
@@ -60,7 +64,7 @@ def accumulating(folder, path, checkpoint=None):
 
 
 def job(folder, even_path, train_path, dev_path):
-    from transformers import BertForTokenClassification
+    from transformers import BertForTokenClassification, TrainingArguments
 
     from tools.recipes import with_trainer
 
@@ -69,6 +73,10 @@ def job(folder, even_path, train_path, dev_path):
         result[name] = watch(with_trainer, train_path, dev_path, folder / name, folder / "whole" / f"checkpoint-{done}")
     model = BertForTokenClassification.from_pretrained(folder / "whole" / f"checkpoint-{EPOCHS * STEPS}")
     result["accuracy alone"] = accuracy_alone(lambda tokens: model(tokens).logits, train_path, dev_path)
+
+    args = TrainingArguments(folder, use_cpu=True, report_to="none")
+    trainer = with_trainer.ShardTrainer(model, args, compute_metrics=count_labels)
+    result["labels"] = trainer.evaluate(open_data(train_path, dev_path)[1])["eval_labels"]
 
     result["budget"] = accumulating(folder / "budget", train_path)
     result["budget, resumed"] = accumulating(folder / "again", train_path, str(folder / "budget" / "checkpoint-2"))
@@ -119,6 +127,10 @@ def test_the_recipe_takes_a_token_budget_and_accumulates_gradients(ranks):
     assert_epochs(each(ranks, "budget", "steps"))
     assert each(ranks, "budget, resumed", "steps") == [steps[6:] for steps in each(ranks, "budget", "steps")]
     assert each(ranks, "budget, resumed", "weights") == each(ranks, "budget", "weights")
+
+
+def test_evaluation_counts_each_label_once(ranks, data):
+    assert each(ranks, "labels") == [sum(len(record["tag"]) for record in ShardReader(data[1]))] * 2
 
 
 def test_the_ranks_score_what_one_process_would(ranks):
