@@ -15,8 +15,14 @@ from shardio.cli.options import dataset_argument
     "--max-tokens", type=click.IntRange(1), metavar="T", help="Show the steps and padding of this token budget."
 )
 @click.option("--length-column", metavar="COLUMN", help="The list column to count.  [default: the tokens]")
+@click.option("--vocab", metavar="DATASET", help="Show how much is unknown to this dataset's vocabularies.")
 def inspect(
-    dataset: str, as_json: bool, batch_size: int | None, max_tokens: int | None, length_column: str | None
+    dataset: str,
+    as_json: bool,
+    batch_size: int | None,
+    max_tokens: int | None,
+    length_column: str | None,
+    vocab: str | None,
 ) -> None:
     """Show a dataset's counts, sizes and lengths, without reading its shards."""
     import json
@@ -30,7 +36,7 @@ def inspect(
     if batch_size and max_tokens:
         raise click.UsageError("choose either --batch-size or --max-tokens, not both")
     options = Options(batch_size, max_tokens, "alone" if max_tokens else "error") if batch_size or max_tokens else None
-    summary = summarise(Store(Folder(dataset)), options, length_column)
+    summary = summarise(Store(Folder(dataset)), options, length_column, None if vocab is None else Store(Folder(vocab)))
     if as_json:
         click.echo(json.dumps(summary, indent=2))
     else:

@@ -39,6 +39,12 @@ def show(summary: dict[str, Any]) -> None:
         _lengths(console, printable(summary["length_column"]), summary["lengths"])
     if "batches" in summary:
         _batches(console, summary["batches"])
+    if "unknown" in summary:
+        rows = (
+            [printable(name), f"{found['distinct']:,}", f"{found['tokens']:,}", f"{found['share']:.1%}"]
+            for name, found in summary["unknown"].items()
+        )
+        _table(console, "Unknown to the other vocabulary", ["column"], ["distinct", "tokens", "share"], rows)
 
 
 def count(number: int, noun: str) -> str:

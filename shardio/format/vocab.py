@@ -1,7 +1,7 @@
 """Vocabularies: the ids of words and labels."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import repeat
 from pathlib import Path
@@ -26,7 +26,8 @@ class Vocab:
     """An immutable list of strings, whose positions are their ids.
 
     With `kind="words"`, id 0 is padding and id 1 is unknown, and the given words follow. A literal `<unk>` is id 1;
-    a literal `<pad>` is an ordinary word. With `kind="labels"` the given labels are 0 to K-1 and padding is -100.
+    a literal `<pad>` is an ordinary word, unless the list begins with the two. With `kind="labels"` the given labels
+    are 0 to K-1 and padding is -100. A dict of ids is taken only if its ids are these.
     """
 
     def __init__(self, words: Iterable[str], *, kind: str = "words", counts: Iterable[int] | None = None) -> None:
@@ -34,12 +35,14 @@ class Vocab:
             raise UsageError(f"kind must be 'words' or 'labels', not {kind!r}")
         if isinstance(words, str | set | frozenset):
             raise UsageError(f"a Vocab needs its words in order, as a list, not a {type(words).__name__}")
-        given = list(words)
+        given = sorted(words, key=words.__getitem__) if isinstance(words, Mapping) else list(words)
         numbers = [0] * len(given) if counts is None else list(map(int, counts))
         if not all(issubclass(found, str) for found in set(map(type, given))):
             raise UsageError(f"a Vocab holds strings, not {listing(w for w in given if not isinstance(w, str))}")
         if len(numbers) != len(given):
             raise UsageError(f"a Vocab got {len(given)} words and {len(numbers)} counts")
+        if kind == "words" and given[:2] == [PAD, UNKNOWN] and not numbers[0]:  # a list that has the two already
+            del given[0], numbers[0]
         if len(set(given)) < len(given):
             raise UsageError(
                 f"a Vocab got these more than once: {listing(w for w, n in Counter(given).items() if n > 1)}"
@@ -50,6 +53,9 @@ class Vocab:
                 unknown = numbers.pop(given.index(UNKNOWN))
                 given.remove(UNKNOWN)
             given, numbers = [PAD, UNKNOWN, *given], [0, unknown, *numbers]
+        if isinstance(words, Mapping) and any(words[word] != id for id, word in enumerate(given) if word in words):
+            start = f"from 2, after {PAD} and {UNKNOWN}" if kind == "words" else "from 0"
+            raise UsageError(f"a Vocab cannot keep the ids of this dict: its {kind} are numbered {start}, with no gaps")
         self.kind = kind
         self.words = tuple(given)
         self.counts = tuple(numbers)
@@ -57,6 +63,11 @@ class Vocab:
     @property
     def pad(self) -> int:
         return 0 if self.kind == "words" else LABEL_PAD
+
+    @property
+    def unknown(self) -> int:
+        """What `lookup` gives for a string that is not here."""
+        return UNKNOWN_ID if self.kind == "words" else LABEL_PAD
 
     @property
     def first(self) -> int:
@@ -98,9 +109,7 @@ class Vocab:
 
     def lookup(self, words: Iterable[str]) -> Array:
         """Ids as an array. An unseen word is 1; an unseen label is -100."""
-        return np.fromiter(
-            map(self._ids.get, words, repeat(UNKNOWN_ID if self.kind == "words" else self.pad)), np.int64
-        )
+        return np.fromiter(map(self._ids.get, words, repeat(self.unknown)), np.int64)
 
     @overload
     def encode(self, words: str) -> int: ...  # type: ignore[overload-overlap]

@@ -104,11 +104,13 @@ def remainder(deal: Deal, done: int, leftovers: Sequence[Piece]) -> Deal:
 
 
 def in_runs(deal: Deal, world: int, key: Key | None) -> Deal:
-    """List the batches window by window and give each rank one run of the list.
+    """List the batches window by window and give each rank one run of the list, shuffled if there is a key.
 
     Taking every W-th slot of a deal made for other ranks would have each rank decode most lanes.
     """
-    order = np.argsort(deal.window, kind="stable")
+    # In stored order, what was left of a split batch comes before the rest of its window.
+    within = [0 if key else deal.pieces(strand)[0, 0] for strand in range(len(deal.window))]
+    order = np.lexsort((np.array(within), deal.window))
     strand_starts = deal.count[order].cumsum() - deal.count[order]
     each, more = divmod(deal.total, world)
     run_starts = np.arange(world) * each + np.minimum(np.arange(world), more)

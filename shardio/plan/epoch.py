@@ -49,7 +49,7 @@ class Epoch:
             else:
                 rest = remainder(self._deal, done, [piece for piece in self._tail(ranks).splits if piece.slot < done])
             key = ("steps", options.seed, number, stage) if options.shuffle else None
-            self._deal = rest if options.lanes else in_runs(rest, worlds[stage + 1], key)
+            self._deal = rest if options.lanes and options.shuffle else in_runs(rest, worlds[stage + 1], key)
         self.steps = self._steps(world)
 
     def jobs(self, rank: int, start: int = 0, every: int = 1, *, pooled: bool = False) -> Iterator[Job]:

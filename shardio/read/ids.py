@@ -1,13 +1,14 @@
 """From a dataset's own codes to the ids of the vocabulary in use."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
 
 from shardio.errors import InputError, ShardError, ShardWarning, UsageError, listing
 from shardio.format.chunk import Array
 from shardio.format.manifest import Column
+from shardio.format.schema import CODES
 from shardio.format.vocab import Vocab
 from shardio.read.store import Store, Vocabs
 
@@ -24,12 +25,26 @@ def check_vocabs(vocab: Mapping[str, Vocab] | None) -> Mapping[str, Vocab]:
     return vocab or {}
 
 
-def given_vocabs(store: Store, columns: Iterable[Column], vocab: Mapping[str, Vocab] | None) -> dict[str, Vocab]:
+def given_vocabs(
+    store: Store, columns: list[Column], vocab: Mapping[str, Vocab] | None, raw: Container[str]
+) -> dict[str, Vocab]:
     """Those of the user's vocabularies that apply to these columns."""
     vocab = check_vocabs(vocab)
     if vocab and not any(name in store.columns for name in vocab):
         raise UsageError(f"vocab is for {listing(vocab)}, but {store.folder.label} has {listing(store.columns, 40)}")
     given = {}
+    left = [
+        column.name
+        for column in columns
+        if column.type == CODES and column.name not in vocab and column.name not in raw
+    ]
+    if left and (isinstance(vocab, Vocabs) or any(name not in store.columns for name in vocab)):
+        warnings.warn(
+            f"vocab is for {listing(vocab)}, so {listing(left)} of {store.folder.label} would keep ids of its own. "
+            "Give each column a vocabulary under its name here, or leave it out of columns",
+            ShardWarning,
+            stacklevel=4,
+        )
     for column in columns:
         if column.name in vocab:
             if not (column.type.is_text or column.kind == "labels" or column.type.item == "none"):

@@ -5,20 +5,27 @@ from typing import Any
 
 import numpy as np
 
+from shardio.errors import UsageError
 from shardio.format import manifest
 from shardio.format.index import Histogram
+from shardio.format.schema import CODES
 from shardio.plan.epoch import Epoch
 from shardio.plan.layout import Layout
 from shardio.plan.options import Options
-from shardio.read.store import Store
+from shardio.read.store import Store, Vocabs
 from shardio.read.view import View
 
 _SAMPLE = 300_000  # examples to plan for an estimate of the padding
 _BINS = 12
 
 
-def summarise(store: Store, options: Options | None = None, length_column: str | None = None) -> dict[str, Any]:
-    """Plain JSON. With `options`, also what batches of that size or budget would cost."""
+def summarise(
+    store: Store, options: Options | None = None, length_column: str | None = None, other: Store | None = None
+) -> dict[str, Any]:
+    """Plain JSON. With `options`, also what batches of that size or budget would cost.
+
+    With `other`, also how much its vocabularies leave unknown; that reads the dictionaries of both.
+    """
     view = View(store, length_column=length_column)
     histogram = store.histogram(view.length_column)
     summary = {
@@ -35,7 +42,26 @@ def summarise(store: Store, options: Options | None = None, length_column: str |
     }
     if options is not None:
         summary["batches"] = _batches(view, options)
+    if other is not None:
+        summary["unknown"] = _unknown(store, other)
     return summary
+
+
+def _unknown(store: Store, other: Store) -> dict[str, Any]:
+    names = [name for name in Vocabs(other) if name in store.columns and store.columns[name].type == CODES]
+    if not names:
+        raise UsageError(f"{other.folder.label} has no vocabulary for any column of strings in {store.folder.label}")
+    found = {}
+    for name in names:
+        own, theirs = store.vocab(name), other.vocab(name)
+        counts = np.array(own.counts)
+        missing = counts[(theirs.lookup(own.words) == theirs.unknown) & (counts > 0)]
+        found[name] = {
+            "distinct": len(missing),
+            "tokens": int(missing.sum()),
+            "share": missing.sum() / max(counts.sum(), 1),
+        }
+    return found
 
 
 def _sizes(stored: int, raw: int) -> dict[str, Any]:

@@ -52,7 +52,7 @@ class View:
         if strangers := [column.name for column in store.select(raw) if column not in chosen]:
             raise UsageError(f"raw names {listing(strangers)}, which columns leaves out")
         self.length_column = store.length_column(chosen, length_column)
-        self.given = ids.given_vocabs(store, chosen, vocab)
+        self.given = ids.given_vocabs(store, chosen, vocab, raw)
         self.vocab = Vocabs(store, self.given)
         self._ignore_unseen = unseen_labels == "ignore"
         self._sources = [self._source(column, column.name in raw) for column in chosen]

@@ -57,6 +57,7 @@ class Batch:
     def __setitem__(self, name: str, value: Any) -> None:
         columns = {**self.to_dict(), name: value}
         self._values, self._form = tuple(columns.values()), self._form._replace(names=tuple(columns))
+        self._mask = None
 
     def __contains__(self, name: object) -> bool:
         return name in self._form.names

@@ -13,7 +13,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from shardio.errors import ShardWarning, UsageError, listing
 from shardio.format.chunk import Array, Chunk
-from shardio.format.schema import JSON, pick_length_column
+from shardio.format.schema import INTS, JSON, pick_length_column
 from shardio.format.vocab import Vocab
 from shardio.plan.options import check_pad_to, widen
 from shardio.plan.window import longest_first
@@ -51,6 +51,7 @@ class Collate:
         self.sort = sort
         self.pad_to = check_pad_to(pad_to)
         self.vocab = check_vocabs(vocab)
+        self._checked: object = None
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> Batch:
         chunks, fields, ids, filler, schema = gather(examples, self.vocab)
@@ -96,13 +97,15 @@ class Collate:
         return Group(list(columns.values()), facts, sizes, form)
 
     def _form(self, names: Iterable[str], lists: Collection[str], schema: Schema, has_ids: bool) -> Form:
+        self._check_ids(schema)
         main = schema.main if schema.main in lists else pick_length_column(lists)
         return Form(tuple(names), tuple(lists), main, self.batch_first, self.pad_to, has_ids, schema.masks_fillers)
 
     def _with_pads(self, fields: Mapping[str, Field]) -> Mapping[str, Field]:
         if self.pad is None:
             return fields
-        pads = self.pad if isinstance(self.pad, Mapping) else dict.fromkeys(fields, self.pad)
+        numbers = (name for name, field in fields.items() if field.type.item != "bool")  # to a bool, -100 is True
+        pads = self.pad if isinstance(self.pad, Mapping) else dict.fromkeys(numbers, self.pad)
         if unknown := [name for name in pads if name not in fields]:
             raise UsageError(f"pad names {listing(unknown)}, but the batch's columns are {listing(fields, 40)}")
         for name, value in pads.items():
@@ -119,14 +122,21 @@ class Collate:
         alone = (sizes == 1) & schema.sends_alone
         if isinstance(self.pad_to, tuple) and ((longest > self.pad_to[-1]) & ~alone).any():
             raise UsageError(f"an example has {longest.max()} tokens, but the widest of pad_to is {self.pad_to[-1]}")
-        cells = sizes * widen(longest, self.pad_to)
-        if schema.max_tokens and (over := np.flatnonzero((cells > schema.max_tokens) & ~alone)).size:
-            first = over[0]
-            which = "" if ids is None else f" (the one with example {ids[starts[first]]})"
-            raise UsageError(
-                f"a batch{which} takes {cells[first]} tokens with its padding, over max_tokens={schema.max_tokens}. "
-                "Batches are planned from the stored lengths, so a transform must not make examples longer"
-            )
+        if schema.max_tokens:
+            widths = widen(longest, self.pad_to)
+            worst = int(np.argmax(sizes * widths * ~alone))
+            schema.check_budget(int(sizes[worst]), int(widths[worst]), int(ids[starts[worst]]))
+
+    def _check_ids(self, schema: Schema) -> None:
+        """Ids that a dataset has given cannot be given again, so they must be those of `vocab`."""
+        if self.vocab and schema.vocabs is not self._checked:
+            coded = (name for name, field in schema.fields.items() if field.type == INTS and name in schema.vocabs)
+            if other := [name for name in coded if name in self.vocab and self.vocab[name] != schema.vocabs[name]]:
+                raise UsageError(
+                    f"{listing(other)} came from the dataset as ids of another vocabulary than Collate's: "
+                    "give vocab= to the ShardDataset"
+                )
+            self._checked = schema.vocabs
 
 
 def _require_picklable(chunks: Mapping[str, Chunk]) -> None:
@@ -139,9 +149,10 @@ def _require_picklable(chunks: Mapping[str, Chunk]) -> None:
                 raise UsageError(f"field {name!r} cannot be sent from a worker process: {error}") from error
 
 
-def _default_collate(examples: Sequence[Example], *, collate_fn_map: object = None) -> Batch:
+def _default_collate(examples: Sequence[Any], *, collate_fn_map: object = None) -> Batch:
     return _DEFAULT(examples)
 
 
 _DEFAULT = Collate()
 default_collate_fn_map[Example] = _default_collate
+default_collate_fn_map[Batch] = _default_collate  # which refuses them, and says what was meant

@@ -93,15 +93,7 @@ class ShardDataset(IterableDataset[Example]):
     @property
     def tokens_per_batch(self) -> float:
         """The mean over an epoch. Divide a summed loss by it, so that batches of short examples weigh no more."""
-        feed = self._feed
-        if not feed.options.knows_batches:
-            raise UsageError("tokens_per_batch needs batch_size or max_tokens")
-        lengths, counts = feed.view.store.histogram(feed.view.length_column)
-        tokens = int(lengths.clip(0, feed.options.truncate_at) @ counts)
-        layout = feed.layout(self._ranks.resolve()[1])
-        if feed.options.drop_last and not feed.options.max_tokens:
-            return tokens / max(layout.examples, 1) * feed.options.run
-        return tokens / max(layout.batches, 1)
+        return self._feed.tokens_per_batch(self._ranks.resolve()[1])
 
     def set_epoch(self, epoch: int) -> None:
         """Make every pass from now on this epoch, in persistent workers too."""
@@ -155,12 +147,18 @@ class Batches(IterableDataset[Any]):
     """A ShardDataset's epochs as ready batches. It shares the dataset's epoch."""
 
     def __init__(self, dataset: ShardDataset, collate: CollateFunction | None) -> None:
-        if collate is not None and (isinstance(collate, type) or not callable(collate)):
+        given: object = collate
+        if given is Collate or not (given is None or callable(given)):
             raise UsageError(f"collate must be a Collate(...) or a function of a list of examples, not {collate!r}")
         self.dataset = dataset
         self.collate: CollateFunction = Collate() if collate is None else collate
         self.feed, self.clock, self.ranks = dataset._feed.for_collate(self.collate), dataset._clock, dataset._ranks
         len(self)  # count a budget's batches once, here, and not in every worker
+
+    @property
+    def tokens_per_batch(self) -> float:
+        """The dataset's, but with this collate's `pad_to` counted against a token budget."""
+        return self.feed.tokens_per_batch(self.ranks.resolve()[1])
 
     def set_epoch(self, epoch: int) -> None:
         self.dataset._set_epoch(epoch, self, self.collate)

@@ -1,7 +1,7 @@
 """Carry out a plan: turn its jobs into examples or padded batches."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import asdict, replace
 from functools import partial
 from hashlib import sha256
@@ -48,6 +48,7 @@ class Feed:
             options.max_tokens,
             sends_alone=options.overlong == "alone",
             masks_fillers=not options.shuffle,
+            vocabs=view.vocab,
             listed=tuple(name for name, field in view.fields.items() if not (field.is_tensor or field.type.is_list)),
         )
         self._layouts: dict[int, Layout] = {}
@@ -57,6 +58,9 @@ class Feed:
     def __getstate__(self) -> dict[str, Any]:
         """Only a budget's layout is costly to make again."""
         return {**vars(self), "_layouts": self._layouts if self.options.max_tokens else {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, schema=replace(state["schema"], vocabs=state["view"].vocab))
 
     def for_collate(self, collate: CollateFunction) -> "Feed":
         """A token budget counts padding, so its plan depends on `pad_to`."""
@@ -89,6 +93,16 @@ class Feed:
         if self.options.drop_last:
             return self.steps(world) * self.options.run
         return -(-self.view.store.manifest.examples // world)
+
+    def tokens_per_batch(self, world: int) -> float:
+        options, layout = self.options, self.layout(world)
+        if not options.knows_batches:
+            raise UsageError("tokens_per_batch needs batch_size or max_tokens")
+        lengths, counts = self.view.store.histogram(self.view.length_column)
+        tokens = int(np.minimum(lengths, options.truncate_at or lengths) @ counts)
+        if options.drop_last and not options.max_tokens:
+            return tokens / max(layout.examples, 1) * options.run
+        return tokens / max(layout.batches, 1)
 
     def fingerprint(self) -> dict[str, Any]:
         """All that a saved position depends on, in plain JSON."""
@@ -183,6 +197,9 @@ class Feed:
                 )
             replaced |= {name for name, value in zip(listed, before, strict=True) if result.get(name) is not value}
             results.append(Example(result))
+        if schema.max_tokens:  # here too, for a collate function of the user's own
+            lengths = [len(value) for result in results if isinstance(value := result.get(schema.main or ""), Sized)]
+            schema.check_budget(len(results), max(lengths, default=0), examples[0].id)
         if replaced:  # stored values that could not be a tensor may have become values that can
             schema = replace(schema, listed=tuple(name for name in listed if name not in replaced))
         for example, result in zip(examples, results, strict=True):

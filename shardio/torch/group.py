@@ -93,4 +93,7 @@ def _map_tensors(value: Any, change: Change, facts: Change | None) -> Any:
         value = copy(value)
         for field in fields(value):
             object.__setattr__(value, field.name, _map_tensors(getattr(value, field.name), change, facts))
+    elif (hasattr(value, "to") or hasattr(value, "pin_memory")) and hasattr(value, "__dict__"):  # a class of batches
+        value = copy(value)
+        vars(value).update(_map_tensors(vars(value), change, facts))
     return value

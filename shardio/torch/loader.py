@@ -4,7 +4,9 @@ import math
 import time
 import warnings
 from collections.abc import Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, cycle
 from typing import Any, Self
 
@@ -12,12 +14,15 @@ import torch
 
 from shardio.errors import ShardWarning, UsageError, whole_number
 from shardio.plan.epoch import Epoch
+from shardio.torch.clock import Reading
 from shardio.torch.dataset import ShardDataset
 from shardio.torch.device import Mover, choose
 from shardio.torch.feed import CollateFunction, Item, Stage
 from shardio.torch.passes import begin_epoch
 from shardio.torch.prefetch import MOST_BYTES, Prefetcher
 from shardio.torch.state import Position
+
+_CLOSED = "the loader was closed, or given a state, during this pass"
 
 
 @dataclass(eq=False)
@@ -96,7 +101,7 @@ class Loader:
         self._open.add(run)
         try:
             if position.steps >= epoch.steps:
-                self._batches.clock.finish()
+                self._finish(run)
                 return
             for batches, examples, tokens, cells, _ in self._start(run, epoch, rank):
                 if not run.open:
@@ -108,12 +113,11 @@ class Loader:
                 position.steps += 1
                 self._latest = run
                 if position.steps == epoch.steps:  # a caller that trusts len() asks for nothing more
-                    self._batches.clock.finish()
-                    run.close()
+                    self._finish(run)
                     yield batch
                     return
                 yield batch
-            raise UsageError("the loader was closed, or given a state, during this pass")
+            raise UsageError(_CLOSED)
         finally:
             run.close()
             self._open.discard(run)
@@ -122,6 +126,11 @@ class Loader:
     def sampler(self) -> Self:
         """Lightning sets the epoch through `loader.sampler.set_epoch`."""
         return self
+
+    @property
+    def tokens_per_batch(self) -> float:
+        """The dataset's, but with this loader's `pad_to` counted against a token budget."""
+        return self._batches.tokens_per_batch
 
     @property
     def epoch(self) -> int:
@@ -171,28 +180,46 @@ class Loader:
 
     def _position(self) -> Position:
         clock, world = self._batches.clock.read(), self._batches.ranks.resolve()[1]
-        if self._loaded and self._loaded.epoch == clock.next:
-            return self._loaded
         if self._latest and (self._latest.open or not clock.just_set):
             return self._latest.position
-        return Position(clock.next, world)
+        return self._resume_point(clock) or Position(clock.next, world)
+
+    def _resume_point(self, clock: Reading) -> Position | None:
+        """The loaded position, if the next pass begins there. It outlasts a peek at the dataset or at the loader."""
+        if self._loaded and (clock.next == self._loaded.epoch if clock.held else self._latest is None):
+            return self._loaded
+        return None
 
     def _begin(self, world: int) -> tuple[Position, Epoch]:
         clock = self._batches.clock
-        loaded, self._loaded = self._loaded, None
-        held, number = clock.read().held, begin_epoch(clock, world)
-        last = loaded or (self._latest.position if self._latest else None)
-        if last and last.epoch + 1 == number:
-            self._warn_if_cut_short(last.on(world))
-        if loaded and loaded.epoch == number:
+        reading = clock.read()
+        last = self._latest.position if self._latest else self._loaded
+        if loaded := self._resume_point(reading):
             position = loaded.on(world)
             epoch = self._plan(position)
-            if held or position.steps < epoch.steps:
+            # Unless the saved epoch was asked for, a finished one leads into the next.
+            resumes = reading.held or position.steps < epoch.steps
+            clock.set(loaded.epoch + (not resumes), hold=reading.held)
+            if resumes:
+                clock.begin()
                 return position, epoch
-            clock.finish()  # a finished epoch leads into the next
-            number = begin_epoch(clock, world)
-        position = Position(number, world)
+        elif self._loaded and last and not reading.held and world == 1:  # on several ranks, begin_epoch warns
+            warnings.warn(
+                f"the resumed pass over epoch {last.epoch} was not finished, and this one is epoch {reading.next}. "
+                f"To go on from the loaded state after a peek, call set_epoch({last.epoch})",
+                ShardWarning,
+                stacklevel=3,
+            )
+        self._loaded = None
+        position = Position(begin_epoch(clock, world, self._batches.feed.options.shuffle), world)
+        if last and last.epoch + 1 == position.epoch:
+            self._warn_if_cut_short(last.on(world))
         return position, self._plan(position)
+
+    def _finish(self, run: _Run) -> None:
+        self._loaded = None
+        self._batches.clock.finish()
+        run.close()
 
     def _warn_if_cut_short(self, position: Position) -> None:
         """Resumed on more ranks, an epoch takes more than len() steps in all. Lightning and the Trainer stop there."""
@@ -215,6 +242,9 @@ class Loader:
         tuned = feed.is_tuned(collate)
         if workers is None:  # a second thread helps where it has lanes of its own, and runs no code of the user's
             workers = 2 if tuned and epoch.layout.lanes % (2 * epoch.world) == 0 and not run.position.history else 1
+        if feed.transform:  # or closing would wait for a whole batch of a slow one
+            feed = copy(feed)
+            feed.transform = partial(_while_open, run, self._batches.feed.transform)
         stage: Stage = Mover(self.device, self.pin_memory) if self.device or self.pin_memory else iter
         shares = [
             feed.batches(epoch, epoch.jobs(rank, run.position.steps + worker, max(workers, 1)), collate, stage)
@@ -227,6 +257,12 @@ class Loader:
             run.prefetchers.append(Prefetcher(share, depth, most_bytes, quick=tuned))
             run.prefetchers[-1].start()
         return map(next, cycle([chain.from_iterable(iter(each.take, [])) for each in run.prefetchers]))
+
+
+def _while_open(run: _Run, transform: Any, *arguments: Any) -> Any:
+    if not run.open:
+        raise UsageError(_CLOSED)
+    return transform(*arguments)
 
 
 def _timed(items: Iterator[Item], run: _Run) -> Iterator[Item]:

@@ -20,9 +20,10 @@ from shardio.torch.feed import CollateFunction, Feed
 from shardio.torch.state import VERSION, check_state
 
 
-def begin_epoch(clock: EpochClock, world: int) -> int:
+def begin_epoch(clock: EpochClock, world: int, shuffle: bool) -> int:
     epoch, after_abandoned = clock.begin()
-    if after_abandoned and world > 1:
+    # Stored order is the same in every epoch, so a framework's sanity check on a few batches does no harm.
+    if after_abandoned and world > 1 and shuffle:
         warnings.warn(
             f"the last pass was not finished, and this one is epoch {epoch}. If only some ranks stopped early or "
             "peeked, they now shuffle differently from the rest: call set_epoch(n) before each pass",
@@ -51,8 +52,7 @@ class Pass(Iterator[Any]):
         self._rank, self._world = ranks
         info = get_worker_info()
         self._worker, self._workers = (info.id, info.num_workers) if info else (0, 1)
-        # Stored order is the same in every epoch, so a framework's sanity check on a few batches does no harm.
-        self._epoch = begin_epoch(clock, self._world) if feed.options.shuffle else clock.begin()[0]
+        self._epoch = begin_epoch(clock, self._world, feed.options.shuffle)
         self._items: Iterator[Any] | None = None
         self._delivered = self._total = 0
 

@@ -22,6 +22,7 @@ def test_padding_counts_against_the_budget(shards, pad_to, bucket):
         assert len(batches) == len(loader) and sum(batch.size for batch in batches) == 1000
         cells = [batch["token"].numel() for batch in batches]
         assert max(cells) <= 256 and sum(cells) / len(cells) > 0.7 * 256
+        assert loader.tokens_per_batch == pytest.approx(loader.stats()["tokens"] / len(batches))
 
 
 def test_workers_deliver_the_same_batches_as_the_loader(shards):
@@ -57,10 +58,11 @@ def test_an_overlong_example_is_cut_or_sent_alone(overlong, choice, pad_to, kept
     assert long.lengths_of("ents").tolist() == [2]
 
 
-def test_a_transform_may_not_push_a_batch_over_the_budget(shards):
+@pytest.mark.parametrize("collate", [None, list])
+def test_a_transform_may_not_push_a_batch_over_the_budget(shards, collate):
     dataset = ShardDataset(shards, max_tokens=200, transform=lambda example, rng: {"token": example["token"] * 2})
     with pytest.raises(ShardError, match="over max_tokens=200"):
-        list(Loader(dataset))
+        list(Loader(dataset, collate=collate))
 
 
 def test_a_dataloader_cannot_form_budget_batches(shards):

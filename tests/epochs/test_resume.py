@@ -120,3 +120,35 @@ def test_a_pass_after_an_abandoned_one_warns_on_several_ranks(shards):
         next(iter(loader))
     loader.set_epoch(3)
     assert len(take(loader, 1) + take(loader, 1)) == 2
+
+
+def test_a_loaded_position_outlasts_a_peek(shards):
+    loader = loader_of(shards)
+    loader.set_epoch(2)
+    whole = take(loader)
+    take(loader, 4)
+    state = loader.state_dict()
+
+    loader.load_state_dict(state)
+    next(iter(loader.dataset))
+    assert loader.state_dict() == state and take(loader) == whole[4:]
+
+    loader.load_state_dict(state)
+    next(iter(loader))
+    loader.set_epoch(2)
+    assert loader.state_dict() == state and take(loader) == whole[4:]
+    assert take(loader) == whole
+
+    loader.load_state_dict(state)
+    next(iter(loader))
+    with pytest.warns(ShardWarning, match=r"set_epoch\(2\)"):
+        assert len(take(loader)) == 10
+
+
+@pytest.mark.parametrize("lanes", [None, 2])
+def test_stored_order_holds_after_a_resume_on_other_ranks(tmp_path, lanes):
+    path, options = write(tmp_path / "data", sentences(13)), {"batch_size": 3, "shuffle": False, "lanes": lanes}
+    before, (after,) = loaders(path, 2, **options)[0], loaders(path, 1, **options)
+    take(before, 2)
+    after.load_state_dict(before.state_dict())
+    assert seen([take(after)]) == [11, 12]

@@ -133,3 +133,12 @@ def test_an_lstm_gives_each_row_what_it_gives_alone(shards, batch_first):
 def test_an_empty_row_cannot_be_packed():
     with pytest.raises(ShardError, match="row 1 is empty"):
         Collate()([{"token": [1]}, {"token": []}]).pack()
+
+
+def test_one_pad_value_for_all_leaves_flags_false():
+    assert Collate(pad=-100)([{"start": [True]}, {"start": []}])["start"].tolist() == [[True], [False]]
+
+
+def test_batching_ready_batches_again_says_what_was_meant(shards):
+    with pytest.raises(ShardError, match="batch_size=None"):
+        next(iter(torch.utils.data.DataLoader(ShardDataset(shards, batch_size=4).batches())))

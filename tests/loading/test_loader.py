@@ -181,3 +181,26 @@ def test_tensors_from_a_custom_collate_function_are_moved_too(shards):
 def test_bad_options_are_refused(shards, options):
     with pytest.raises(ShardError, match=next(iter(options))):
         Loader(ShardDataset(shards, batch_size=4), **options)
+
+
+def test_a_batch_class_of_the_users_own_is_moved(shards):
+    class Own:
+        def __init__(self, examples):
+            self.token = torch.tensor(examples[0]["token"])
+
+        def pin_memory(self):
+            return self
+
+    assert next(iter(Loader(ShardDataset(shards, batch_size=1), collate=Own, device="meta"))).token.is_meta
+
+
+def test_closing_does_not_wait_for_the_rest_of_a_slow_batch(shards):
+    done = []
+
+    def transform(example, rng):
+        done.append(time.sleep(0.5 * (example.id >= 100)))
+        return example
+
+    for _ in Loader(ShardDataset(shards, batch_size=100, shuffle=False, transform=transform)):
+        break
+    assert 100 <= len(done) < 150 and not threads()

@@ -1,9 +1,10 @@
+import json
 from collections import Counter
 
 import pytest
 import torch
 
-from shardio import ShardDataset, ShardError, ShardReader, Vocab
+from shardio import Collate, ShardDataset, ShardError, ShardReader, ShardWarning, Vocab
 from tests.loading.forms import load
 from tests.support import cli, python, write, write_jsonl
 
@@ -122,3 +123,38 @@ print(caught[0].message)
 """
     shown = python("-c", script, train, write(tmp_path / "dev", DEV)).stdout
     assert shown.startswith("0 0 0 1 1 ") and "'token', 'tag'" in shown and "vocab=" in shown
+
+
+@pytest.mark.parametrize("form", [2, 3, 4])
+def test_collate_does_not_let_a_datasets_own_ids_pass_for_its_vocab(train, tmp_path, form):
+    dev, vocab = write(tmp_path / "dev", DEV), ShardReader(train).vocab
+    with pytest.raises(ShardError, match="give vocab= to the ShardDataset"):
+        list(load(form, dev, 2, collate=Collate(vocab=vocab)))
+    assert len(list(load(form, dev, 2, collate=Collate(vocab=vocab), vocab=vocab))) == 1
+
+
+def test_a_column_that_vocab_misses_by_its_name_warns(train, tmp_path):
+    dev = write(tmp_path / "dev", [{"tokens": ["cat"], "tag": ["O"]}])
+    with pytest.warns(ShardWarning, match="'tokens' .* would keep ids of its own"):
+        ShardDataset(dev, vocab=ShardReader(train).vocab)
+    assert next(iter(ShardDataset(dev, vocab=ShardReader(train).vocab, raw=["tokens"])))["tokens"] == ["cat"]
+
+
+def test_an_existing_word_list_or_dict_keeps_its_ids_or_is_refused(train, tmp_path):
+    vocab = ShardReader(train).vocab["token"]
+    assert Vocab(vocab.words) == Vocab(list(vocab), counts=vocab.counts) == vocab
+    assert Vocab({"b": 3, "<pad>": 0, "<unk>": 1, "a": 2}).encode(["a", "b"]) == [2, 3]
+    with pytest.raises(ShardError, match="cannot keep the ids"):
+        Vocab({"a": 0, "b": 1})
+    records = [{"token": ["<pad>", "<pad>", "<unk>"]}]
+    assert list(ShardReader(write(tmp_path / "literal", records))) == records
+
+
+def test_inspect_shows_what_another_vocabulary_lacks(train, tmp_path):
+    dev = write(tmp_path / "dev", DEV)
+    unknown = json.loads(cli("inspect", dev, "--vocab", train, "--json").stdout)["unknown"]
+    assert unknown == {
+        "token": {"distinct": 1, "tokens": 1, "share": 0.25},
+        "tag": {"distinct": 0, "tokens": 0, "share": 0},
+    }
+    assert "25.0%" in cli("inspect", dev, "--vocab", train).stdout
