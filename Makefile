@@ -44,6 +44,8 @@ lint: $(VENV)/.dev
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.loading $(if $(CORPUS),"$(CORPUS)")
+	$(BIN)/python -m benchmarks.planning $(if $(CORPUS),"$(CORPUS)")
+	$(BIN)/python -m benchmarks.sources
 
 clean:
 	rm -rf build

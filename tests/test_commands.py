@@ -83,8 +83,13 @@ def test_existing_data_is_replaced_only_on_request(tmp_path):
 def test_a_forgotten_output_does_not_harm_the_last_source(tmp_path):
     for name in "ab":
         (tmp_path / name).write_text(GOOD)
-    assert cli("write", tmp_path / "a", tmp_path / "b", "--overwrite").exit_code == 1
-    assert (tmp_path / "b").read_text() == GOOD
+    result = cli("write", tmp_path / "a", tmp_path / "b", "--overwrite")
+    assert result.exit_code == 1 and "not a folder" in result.stderr and (tmp_path / "b").read_text() == GOOD
+
+
+def test_an_object_that_wraps_the_examples_gets_a_notice(tmp_path):
+    assert "unwrap" in cli("write", "-", tmp_path / "wrapped", input=f'{{"data": [{GOOD}, {GOOD}]}}').stderr
+    assert cli("write", "-", tmp_path / "plain", input=GOOD).stderr == ""
 
 
 @pytest.mark.parametrize("command", ["write", "inspect", "cat"])

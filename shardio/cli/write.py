@@ -2,13 +2,9 @@
 
 import click
 
-from shardio.cli.options import shard_size_option
+from shardio.cli.options import labels_option, shard_size_option
 from shardio.errors import UsageError
 from shardio.sources.options import FORMATS, SourceOptions
-
-
-def _labels(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, list[str] | None]:
-    return {name: order.split(",") if order else None for name, _, order in (value.partition("=") for value in values)}
 
 
 def _renames(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
@@ -33,13 +29,7 @@ def _renames(ctx: click.Context, parameter: click.Parameter, values: tuple[str, 
 @click.option("--workers", type=click.IntRange(0), metavar="N", help="Processes to use.  [default: all cores]")
 @shard_size_option
 @click.option("--skip-bad", is_flag=True, help="Leave out bad records, and say where they are.")
-@click.option(
-    "--labels",
-    multiple=True,
-    metavar="COLUMN[=A,B,...]",
-    callback=_labels,
-    help="Take a column as labels, optionally with their ids in this order. Repeatable.",
-)
+@labels_option
 def write(
     sources: tuple[str, ...],
     out: str,
@@ -97,6 +87,8 @@ def write(
     if progress.skips:
         unlisted = f"; the first {MOST_NOTICES:,} are listed above" * (progress.skips > MOST_NOTICES)
         click.echo(f"Skipped {count(progress.skips, 'bad record')}{unlisted}", err=True)
+    if progress.examples == 1 and not any(column.type.is_list for column in new.columns):
+        click.echo("Note: the input is one object, so one example. If it wraps many, unwrap it first", err=True)
     total = f"now {count(new.examples, 'example')}, " * (new.examples != progress.examples)
     size = f"{count(len(new.shards), 'shard')}, {decimal(sum(file.bytes for file in new.files()))}"
     click.echo(f"Wrote {count(progress.examples, 'example')} to {printable(out)} ({total}{size})")

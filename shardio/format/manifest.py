@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -80,6 +80,7 @@ class Manifest:
     columns: tuple[Column, ...]
     shards: tuple[ShardFile, ...]
     index: FrameFile
+    checksum: str = field(default="", compare=False)  # as it was read; empty in a manifest that is new
 
     def files(self) -> Iterator[File]:
         yield self.index
@@ -88,11 +89,12 @@ class Manifest:
 
     @cached_property
     def digest(self) -> str:
-        """Identifies the dataset's content."""
-        return hashlib.sha256(self.encode()).hexdigest()[:16]
+        """Identifies the dataset in checkpoints, so it follows the stored bytes and not how this release encodes."""
+        return (self.checksum or str(orjson.loads(self.encode())["checksum"]))[:16]
 
     def encode(self) -> bytes:
         value = {"format": "shardio", "version": VERSION, **asdict(self)}
+        del value["checksum"]
         value["columns"] = [{**asdict(column), "type": str(column.type)} for column in self.columns]
         body = orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)[1:]
         return _head(body) + body
@@ -119,7 +121,8 @@ class Manifest:
                 raise ValueError(f"a shard declares blocks that are empty or over {MAX_BLOCK_EXAMPLES:,} examples")
             if value["examples"] != sum(shard.examples for shard in shards):
                 raise ValueError("the shards' examples do not add up")
-            return _checked(cls(value["examples"], columns, shards, _checked(FrameFile(**value["index"]))))
+            index = _checked(FrameFile(**value["index"]))
+            return _checked(cls(value["examples"], columns, shards, index, value["checksum"]))
 
 
 _Entry = TypeVar("_Entry", ShardFile, FrameFile, Column, Manifest)
@@ -151,10 +154,10 @@ def _column(value: dict[str, Any]) -> Column:
 
 def _checked(entry: _Entry) -> _Entry:
     """JSON can put any value anywhere, and a valid checksum only says that someone meant it."""
-    for field in fields(entry):
-        value = getattr(entry, field.name)
-        if field.type in (int, str, bool) and type(value) is not field.type:
-            raise ValueError(f"{field.name} is {value!r:.40}")
-        if field.type is int and not (-(2**31) if field.name == "pad" else 0) <= value < 2**62:
-            raise ValueError(f"{field.name} is {value}")
+    for each in fields(entry):
+        value = getattr(entry, each.name)
+        if each.type in (int, str, bool) and type(value) is not each.type:
+            raise ValueError(f"{each.name} is {value!r:.40}")
+        if each.type is int and not (-(2**31) if each.name == "pad" else 0) <= value < 2**62:
+            raise ValueError(f"{each.name} is {value}")
     return entry

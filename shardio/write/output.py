@@ -95,6 +95,8 @@ def open_output(path: PathLike, *, append: bool, overwrite: bool, resumable: boo
 
 
 def _check(folder: Folder, append: bool, overwrite: bool) -> None:
+    if not folder.is_folder():
+        raise StorageError(f"{folder.label} exists and is not a folder: the last argument is the folder to write to")
     names = folder.names()
     if manifest.NAME in names:
         head = folder.read(manifest.NAME, 4096)

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -152,3 +153,8 @@ def test_stored_order_holds_after_a_resume_on_other_ranks(tmp_path, lanes):
     take(before, 2)
     after.load_state_dict(before.state_dict())
     assert seen([take(after)]) == [11, 12]
+
+
+def test_a_state_names_its_dataset_by_the_stored_checksum(shards):
+    checksum = json.loads((shards / "manifest.json").read_text())["checksum"]
+    assert loader_of(shards).state_dict()["of"]["dataset"] == checksum[:16]

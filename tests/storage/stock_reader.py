@@ -1,6 +1,7 @@
 """A reader of format 1, written from docs/format.md with stock libraries alone."""
 
 import hashlib
+import io
 import json
 import struct
 import zlib
@@ -22,9 +23,8 @@ def frame(file, size, raw, crc):
 
 
 def last_frame(folder, entry):
-    with open(folder / entry["name"], "rb") as file:
-        file.seek(entry["offset"])
-        return frame(file, -1, entry["raw"], entry["crc"])
+    data = (folder / entry["name"]).read_bytes()[entry["offset"] :]
+    return frame(io.BytesIO(data), -1, entry["raw"], entry["crc"])
 
 
 def rows(value, lengths, words):
@@ -41,28 +41,19 @@ def rows(value, lengths, words):
 
 
 def read(folder):
-    text = (folder / "manifest.json").read_bytes()
-    manifest = json.loads(text)
+    manifest = json.loads(text := (folder / "manifest.json").read_bytes())
     assert manifest["version"] == 1 and manifest["checksum"] == hashlib.sha256(text[83:]).hexdigest()
-    words = [
-        column["dictionary"] and last_frame(folder, column["dictionary"])["words"] for column in manifest["columns"]
-    ]
-    table = last_frame(folder, manifest["index"])
-    examples, entries = (
-        iter(array(table["examples"])),
-        zip(*(array(table[k]) for k in ("size", "raw", "crc")), strict=True),
-    )
-    with open(folder / manifest["index"]["name"], "rb") as index:
-        for shard in manifest["shards"]:
-            with open(folder / shard["name"], "rb") as file:
-                for _ in range(shard["blocks"]):
-                    records, page = [{} for _ in range(next(examples))], frame(index, *next(entries))
-                    for number, column in enumerate(manifest["columns"]):
-                        if (entry := next(entries))[0]:
-                            value, lengths = frame(file, *entry), page[number]
-                            lengths = page[lengths] if type(lengths) is int else lengths
-                            found = rows(value, array(lengths) if lengths else [0] * len(records), words[number])
-                            missing = array(value["missing"]) if "missing" in value else [0] * len(records)
-                            for record, row, flag in zip(records, found, missing, strict=True):
-                                record.update({} if flag == 2 else {column["name"]: None if flag else row})
-                    yield from records
+    table, index = last_frame(folder, manifest["index"]), io.BytesIO((folder / manifest["index"]["name"]).read_bytes())
+    shards = io.BytesIO(b"".join((folder / shard["name"]).read_bytes() for shard in manifest["shards"]))
+    words = [c["dictionary"] and last_frame(folder, c["dictionary"])["words"] for c in manifest["columns"]]
+    entries = zip(*(array(table[key]) for key in ("size", "raw", "crc")), strict=True)
+    for count in array(table["examples"]):
+        records, page = [{} for _ in range(count)], frame(index, *next(entries))
+        for number, column in enumerate(manifest["columns"]):
+            if (entry := next(entries))[0]:
+                value, lengths = frame(shards, *entry), page[page[number] if type(page[number]) is int else number]
+                found = rows(value, array(lengths) if lengths else [0] * count, words[number])
+                missing = array(value["missing"]) if "missing" in value else [0] * count
+                for record, row, flag in zip(records, found, missing, strict=True):
+                    record.update({} if flag == 2 else {column["name"]: None if flag else row})
+        yield from records
