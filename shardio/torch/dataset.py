@@ -17,9 +17,10 @@ from shardio.torch import prepared
 from shardio.torch.clock import EpochClock
 from shardio.torch.collate import Collate
 from shardio.torch.example import Example
-from shardio.torch.feed import CollateFunction, Feed, Transform
+from shardio.torch.feed import CollateFunction, Feed
 from shardio.torch.passes import Pass
 from shardio.torch.ranks import Ranks
+from shardio.torch.transform import Transform
 
 
 class ShardDataset(IterableDataset[Example]):

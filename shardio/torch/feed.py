@@ -1,7 +1,7 @@
 """Carry out a plan: turn its jobs into examples or padded batches."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, replace
 from functools import partial
 from hashlib import sha256
@@ -15,15 +15,14 @@ from shardio.format.chunk import Array, fill
 from shardio.format.schema import STRINGS
 from shardio.plan.epoch import Epoch, Job, in_turn
 from shardio.plan.layout import Layout
-from shardio.plan.noise import digest
 from shardio.plan.options import Options, widen
 from shardio.read.rows import Rows
 from shardio.read.view import View
 from shardio.torch.collate import Collate
 from shardio.torch.example import Example, Schema
 from shardio.torch.group import Group, Single
+from shardio.torch.transform import Transform, transformed
 
-Transform = Callable[[Example, np.random.Generator], Mapping[str, Any]]
 Stage = Callable[[Group | Single], Iterator[Any]]
 CollateFunction = Callable[[list[Example]], Any]
 
@@ -177,34 +176,11 @@ class Feed:
                 example.origin = position, rows.filler, schema
             for name, chunks in columns.items():
                 fill(examples, name, chunks[index])
-            yield self._transformed(examples, schema, epoch) if self.transform else examples
-
-    def _transformed(self, examples: list[Example], schema: Schema, epoch: int) -> list[Example]:
-        assert self.transform is not None
-        listed, results = schema.listed, []
-        replaced: set[str] = set()
-        for example in examples:
-            before = [example.get(name) for name in listed]
-            rng = np.random.default_rng(digest(("transform", self.options.seed, epoch, example.id)))
-            try:
-                result = self.transform(example, rng)
-            except Exception as error:
-                error.add_note(f"in the transform of example {example.id} of {self.view.store.folder.label}")
-                raise
-            if not isinstance(result, Mapping):
-                raise UsageError(
-                    f"a transform must return the example, but gave {result!r:.60} for example {example.id}"
+            if self.transform:
+                examples = transformed(
+                    self.transform, examples, (self.options.seed, epoch), self.view.store.folder.label
                 )
-            replaced |= {name for name, value in zip(listed, before, strict=True) if result.get(name) is not value}
-            results.append(Example(result))
-        if schema.max_tokens:  # here too, for a collate function of the user's own
-            lengths = [len(value) for result in results if isinstance(value := result.get(schema.main or ""), Sized)]
-            schema.check_budget(len(results), max(lengths, default=0), examples[0].id)
-        if replaced:  # stored values that could not be a tensor may have become values that can
-            schema = replace(schema, listed=tuple(name for name in listed if name not in replaced))
-        for example, result in zip(examples, results, strict=True):
-            result.origin = example.id, example.filler, schema
-        return results
+            yield examples
 
     def _check_budget(self) -> None:
         options, store, name = self.options, self.view.store, self.view.length_column

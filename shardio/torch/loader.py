@@ -21,6 +21,7 @@ from shardio.torch.feed import CollateFunction, Item, Stage
 from shardio.torch.passes import begin_epoch
 from shardio.torch.prefetch import MOST_BYTES, Prefetcher
 from shardio.torch.state import Position
+from shardio.torch.transform import Transform
 
 _CLOSED = "the loader was closed, or given a state, during this pass"
 
@@ -243,8 +244,8 @@ class Loader:
         if workers is None:  # a second thread helps where it has lanes of its own, and runs no code of the user's
             workers = 2 if tuned and epoch.layout.lanes % (2 * epoch.world) == 0 and not run.position.history else 1
         if feed.transform:  # or closing would wait for a whole batch of a slow one
-            feed = copy(feed)
-            feed.transform = partial(_while_open, run, self._batches.feed.transform)
+            feed, transform = copy(feed), feed.transform
+            feed.transform = partial(_while_open, run, transform)
         stage: Stage = Mover(self.device, self.pin_memory) if self.device or self.pin_memory else iter
         shares = [
             feed.batches(epoch, epoch.jobs(rank, run.position.steps + worker, max(workers, 1)), collate, stage)
@@ -259,7 +260,7 @@ class Loader:
         return map(next, cycle([chain.from_iterable(iter(each.take, [])) for each in run.prefetchers]))
 
 
-def _while_open(run: _Run, transform: Any, *arguments: Any) -> Any:
+def _while_open(run: _Run, transform: Transform, *arguments: Any) -> Any:
     if not run.open:
         raise UsageError(_CLOSED)
     return transform(*arguments)
