@@ -25,11 +25,8 @@ from shardio.torch.transform import Transform, transformed
 
 Stage = Callable[[Group | Single], Iterator[Any]]
 CollateFunction = Callable[[list[Example]], Any]
-
-
 # A batch in waiting: the iterator that gives it next, then its examples, tokens, tokens with padding, and bytes.
 Item = tuple[Iterator[Any], int, int, int, int]
-
 
 # Values converted at once. A large group has many rows of each length, but suits only data that stays narrow.
 _LARGE_GROUP, _SMALL_GROUP = 1 << 22, 1 << 19

@@ -243,8 +243,8 @@ class Loader:
         tuned = feed.is_tuned(collate)
         if workers is None:  # a second thread helps where it has lanes of its own, and runs no code of the user's
             workers = 2 if tuned and epoch.layout.lanes % (2 * epoch.world) == 0 and not run.position.history else 1
-        if feed.transform:  # or closing would wait for a whole batch of a slow one
-            feed, transform = copy(feed), feed.transform
+        if transform := feed.transform:  # or closing would wait for a whole batch of a slow one
+            feed = copy(feed)
             feed.transform = partial(_while_open, run, transform)
         stage: Stage = Mover(self.device, self.pin_memory) if self.device or self.pin_memory else iter
         shares = [
