@@ -2,12 +2,12 @@
 
 import click
 
-from shardio.cli.options import labels_option, shard_size_option
+from shardio.cli.options import labels_option, out_argument, shard_size_option
 
 
 @click.command()
 @click.argument("datasets", metavar="DATASET...", nargs=-1, required=True, type=click.Path(readable=False))
-@click.argument("out", type=click.Path(readable=False))
+@out_argument
 @click.option("--append", is_flag=True, help="Add to the dataset in OUT.")
 @click.option("--overwrite", is_flag=True, help="Replace the dataset in OUT.")
 @shard_size_option

@@ -5,6 +5,10 @@ import click
 from shardio.errors import UsageError
 
 
+def split(text: str, mark: str = ",") -> list[str]:
+    return [item.strip() for item in text.split(mark)]
+
+
 def _size(ctx: click.Context, parameter: click.Parameter, value: str) -> int:
     from shardio.write.options import parse_size
 
@@ -15,10 +19,18 @@ def _size(ctx: click.Context, parameter: click.Parameter, value: str) -> int:
 
 
 def _labels(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, list[str] | None]:
-    return {name: order.split(",") if order else None for name, _, order in (value.partition("=") for value in values)}
+    pairs = (value.partition("=") for value in values)
+    return {name.strip(): split(order) if order else None for name, _, order in pairs}
+
+
+def _out(ctx: click.Context, parameter: click.Parameter, value: str) -> str:
+    if value == "-":
+        raise click.BadParameter("a dataset is a folder and cannot go to stdout; for a folder of that name, give ./-")
+    return value
 
 
 dataset_argument = click.argument("dataset", type=click.Path(readable=False))
+out_argument = click.argument("out", type=click.Path(readable=False), callback=_out)
 shard_size_option = click.option(
     "--shard-size",
     default="64MB",

@@ -43,6 +43,12 @@ class WriteProgress(Observer):
         if not self._bar.disable:
             self._bar.stop()
 
+    def expect(self, total_bytes: int | None) -> None:
+        self._bar.update(self._parsing, total=total_bytes)
+
+    def left_out(self, why: str) -> None:
+        self._say(f"Left out: {why}")
+
     def parsed(self, size: int, examples: int) -> None:
         self.examples += examples
         self._bar.update(self._parsing, advance=size, examples=self.examples, refresh=True)

@@ -2,13 +2,13 @@
 
 import click
 
-from shardio.cli.options import labels_option, shard_size_option
-from shardio.errors import UsageError
+from shardio.cli.options import labels_option, out_argument, shard_size_option, split
+from shardio.errors import InputError, UsageError
 from shardio.sources.options import FORMATS, SourceOptions
 
 
 def _renames(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
-    pairs = [pair.split("=") for value in values for pair in value.split(",")]
+    pairs = [split(pair, "=") for value in values for pair in value.split(",")]
     if any(len(pair) != 2 for pair in pairs) or len(dict(pairs)) < len(pairs):
         raise click.BadParameter("expected OLD=NEW, once for each field")
     return dict(pairs)
@@ -16,7 +16,7 @@ def _renames(ctx: click.Context, parameter: click.Parameter, values: tuple[str, 
 
 @click.command()
 @click.argument("sources", metavar="SRC...", nargs=-1, required=True, type=click.Path(readable=False, allow_dash=True))
-@click.argument("out", type=click.Path(readable=False))
+@out_argument
 @click.option("--format", type=click.Choice(FORMATS), help="The input's format.  [default: told from the content]")
 @click.option("--encoding", metavar="NAME", help="Of text that is not UTF-8 or UTF-16, such as cp1252.")
 @click.option("--eos", metavar="WORD", help="End each line of plain text with this word.")
@@ -57,7 +57,7 @@ def write(
     from shardio.cli.progress import MOST_NOTICES, WriteProgress
     from shardio.cli.report import count, printable
     from shardio.sources.source import Source
-    from shardio.write.convert import convert
+    from shardio.write.convert import BadRecordError, convert
     from shardio.write.options import Options
     from shardio.write.pool import cores
     from shardio.write.write_shards import with_label_names
@@ -68,22 +68,26 @@ def write(
         raise click.UsageError("--seed is the seed of --shuffle, which is not given")
     try:
         options = Options.of(shard_size, labels, skip_bad)
-        reading = SourceOptions.of(format, encoding, eos, None if fields is None else fields.split(","), rename)
+        reading = SourceOptions.of(format, encoding, eos, None if fields is None else split(fields), rename)
     except UsageError as error:
         raise click.UsageError(printable(str(error))) from error
-    source = Source.of(sources, reading, out, lambda why: click.echo(printable(f"Left out: {why}"), err=True))
     workers = cores() if workers is None else max(workers, 1)
-    with WriteProgress(source.size) as progress:
-        new = convert(
-            source.parts,
-            out,
-            with_label_names(options, source),
-            append=append,
-            overwrite=overwrite,
-            workers=workers,
-            shuffle_seed=(seed or 0) if shuffle else None,
-            observer=progress,
-        )
+    with WriteProgress(None) as progress:
+        source = Source.of(sources, reading, out, progress.left_out)
+        progress.expect(source.size)
+        try:
+            new = convert(
+                source.parts,
+                out,
+                with_label_names(options, source),
+                append=append,
+                overwrite=overwrite,
+                workers=workers,
+                shuffle_seed=(seed or 0) if shuffle else None,
+                observer=progress,
+            )
+        except BadRecordError as error:
+            raise InputError(f"{error} (--skip-bad leaves out bad records)") from error
     if progress.skips:
         unlisted = f"; the first {MOST_NOTICES:,} are listed above" * (progress.skips > MOST_NOTICES)
         click.echo(f"Skipped {count(progress.skips, 'bad record')}{unlisted}", err=True)

@@ -37,6 +37,8 @@ class File(NamedTuple):
         """On leaving, checks that what was read is the version that was looked up."""
         with reporting("read", self.name):
             if self.path == STDIN:
+                if sys.stdin is None:
+                    raise InputError(f"{self.name} is closed: pipe the input in, or name a file")
                 yield sys.stdin.buffer
                 return
             with open(self.path, "rb") as stream:
@@ -61,6 +63,10 @@ def exists(path: str) -> bool:
 
 def is_folder(path: str) -> bool:
     return path != STDIN and os.path.isdir(path)
+
+
+def is_broken_link(path: str) -> bool:
+    return os.path.islink(path) and not os.path.exists(path)
 
 
 def identity(path: str) -> str:

@@ -7,7 +7,8 @@ import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from itertools import islice
+from functools import lru_cache
+from itertools import groupby, islice
 
 from shardio.errors import InputError, listing
 from shardio.format import manifest
@@ -18,9 +19,11 @@ from shardio.storage.local import reporting
 _SORT_AT_ONCE = 200_000
 _NUMBER = re.compile(r"[0-9]+")
 _HIDDEN = re.compile(r"\..*|~\$.*|__MACOSX|__pycache__|\$RECYCLE\.BIN|dataset_infos?\.json", re.DOTALL)
-_STRAY = re.compile(
+_ABOUT = re.compile(
     r"(?i)(?:readme|licen[cs]e|copying|changelog|contributing|citation)(?:[._-](?:[a-z]{2,3}|markdown|html))*"
-    r"|thumbs\.db|desktop\.ini|_success|_(?:common_)?metadata|.*(?:~|\.bak|\.orig|\.swp|\.crc|:zone\.identifier)"
+)
+_STRAY = re.compile(
+    r"(?i)thumbs\.db|desktop\.ini|_success|_(?:common_)?metadata|.*(?:~|\.bak|\.orig|\.swp|\.crc|:zone\.identifier)"
 )
 
 
@@ -30,16 +33,50 @@ def is_stray(path: str) -> bool:
     return bool(_HIDDEN.fullmatch(name) or (_STRAY.fullmatch(name) and not detect.hint(name)))
 
 
+def is_about(path: str) -> bool:
+    """Whether a file is named as a README, a licence or the like."""
+    return bool(_ABOUT.fullmatch(os.path.basename(path)) and not detect.hint(path))
+
+
+def is_dataset_file(path: str) -> bool:
+    folder, name = os.path.split(path)
+    return bool(name == manifest.NAME or re.fullmatch(manifest.DATA_FILE, name)) and _is_dataset(folder)
+
+
 def expand(path: str, out: str | None, notice: Callable[[str], None]) -> Iterator[str]:
     """The files under a folder, or that fit a glob, in natural order. `out` is the folder being written."""
-    if files.is_folder(path):
-        yield from _walk(path, out, notice, ())
-        return
-    for found, is_folder in _in_natural_order(files.matches(path)):
-        if not is_folder and not is_stray(found):
-            yield found
-        elif is_folder and "**" not in path:  # which would match the folder's files as well
+    return _walk(path, out, notice, ()) if files.is_folder(path) else _matches(path, out, notice)
+
+
+def _matches(pattern: str, out: str | None, notice: Callable[[str], None]) -> Iterator[str]:
+    """Each file once, though a glob may match it in several ways, and its folders too."""
+    spelt = pattern.split(os.sep)
+    walked: set[str] = set()
+
+    @lru_cache(maxsize=1024)
+    def way_to(folder: str) -> tuple[str, ...] | None:
+        """The identities of the folders down to this one. None if one is hidden, or a link that loops."""
+        parent, name = os.path.split(folder)
+        if not name:
+            return (files.identity(folder),)
+        above, identity = way_to(parent), files.identity(folder)
+        if above is None or (name not in spelt and (_HIDDEN.fullmatch(name) or identity in above)):
+            return None
+        return (*above, identity)
+
+    matches = ((path.rstrip(os.sep) or path, is_folder) for path, is_folder in files.matches(pattern))
+    for (found, is_folder), _ in groupby(_in_natural_order(matches)):
+        way = way_to(found if is_folder else os.path.dirname(found))
+        if way is None or not walked.isdisjoint(way):
+            continue
+        if is_folder:
+            walked.add(files.identity(found))
             yield from _walk(found, out, notice, ("",))
+        elif is_dataset_file(found):
+            if os.path.basename(found) == manifest.NAME and out != way[-1]:
+                notice(f"{found} is part of a shardio dataset")
+        elif not is_stray(found):
+            yield found
 
 
 def _walk(folder: str, out: str | None, notice: Callable[[str], None], above: tuple[str, ...]) -> Iterator[str]:
@@ -62,7 +99,7 @@ def _walk(folder: str, out: str | None, notice: Callable[[str], None], above: tu
 
 def _is_dataset(folder: str) -> bool:
     path = os.path.join(folder, manifest.NAME)
-    return files.exists(path) and manifest.is_ours(File.at(path).read(size=4096))
+    return os.path.isfile(path) and manifest.is_ours(File.at(path).read(size=4096))
 
 
 def _hugging_face_files(folder: str) -> list[str] | None:

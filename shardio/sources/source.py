@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
-from typing import Any
+from itertools import chain, groupby, islice
+from typing import Any, cast
 
 from shardio.errors import UsageError, listing
 from shardio.sources import files, objects, paths, tables
@@ -63,7 +63,15 @@ class Source:
     def _of_paths(cls, names: Sequence[str], options: SourceOptions, out: str, notice: paths.Notice) -> "Source":
         size = paths.total_size(names)
         labels, found = paths.first_labels(paths.find(names, options, files.identity(out), notice), options)
-        return cls(chosen(bundled(found, options, labels), options), chosen_labels(labels, options), size)
+        return cls(chosen(_parts(found, options, labels), options), chosen_labels(labels, options), size)
+
+
+def _parts(found: Iterator[paths.Found], options: SourceOptions, labels: tables.LabelNames) -> Iterator[Part]:
+    for readable, group in groupby(found, lambda file: isinstance(file, files.File)):
+        if readable:
+            yield from bundled(cast(Iterator[files.File], group), options, labels)
+        else:
+            yield from cast(Iterator[paths.Unreadable], group)
 
 
 def _paths(items: Sequence[Any]) -> list[str]:

@@ -9,10 +9,13 @@ from io import IOBase
 from typing import Any, BinaryIO
 
 from shardio.errors import InputError, ShardError, listing
+from shardio.sources import files
 from shardio.sources.base import MAX_RECORD, PART_BYTES, TOO_LARGE, Place, Records, in_runs
 
 LabelNames = Mapping[str, tuple[str, ...]]
 _BATCH_BYTES, _BATCH_ROWS = 1 << 20, 1024
+_STREAM_END, _LEAST_FOOTER = b"\xff\xff\xff\xff\0\0\0\0", 24
+_JOINED = "holds more after the end of a table, as when files are joined with cat: give each table as its own file"
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,9 @@ def label_names(features: Mapping[str, Any]) -> LabelNames:
         outer = feature if isinstance(feature, dict) else getattr(feature, "__dict__", {})
         inner = outer.get("feature", outer)
         names = inner.get("names") if isinstance(inner, dict) else getattr(inner, "names", None)
-        if isinstance(names, list) and set(map(type, names)) == {str} and len(set(names)) == len(names):
-            found[name] = tuple(names)
+        if isinstance(names, list) and set(map(type, names)) == {str}:
+            first = {label: number for number, label in reversed(list(enumerate(names)))}
+            found[name] = tuple(label if first[label] == n else f"{label} ({n})" for n, label in enumerate(names))
     return found
 
 
@@ -110,8 +114,8 @@ def _storable(pa: Any, batch: Any, name: str, fields: Sequence[str] | None) -> A
         values = batch.column(column)
         if pa.types.is_dictionary(values.type):  # or every slice would carry the whole dictionary
             values = values.dictionary_decode()
-        if pa.types.is_temporal(values.type) or pa.types.is_decimal(values.type):
-            values = values.cast(pa.string())
+        if (textual := _with_text(pa, values.type)) != values.type:
+            values = values.cast(textual)
         if not _is_json(pa, values.type):
             raise InputError(
                 f"{name}: field {column!r} holds {values.type}, which cannot be stored: leave it out with --fields"
@@ -120,6 +124,19 @@ def _storable(pa: Any, batch: Any, name: str, fields: Sequence[str] | None) -> A
     if not columns and fields:
         raise InputError(f"{name} has no field {listing(fields)}; its fields are {listing(names, 40)}")
     return pa.RecordBatch.from_pydict(columns)
+
+
+def _with_text(pa: Any, type: Any) -> Any:
+    """The type with strings for its dates, times and decimals, at any depth."""
+    if pa.types.is_temporal(type) or pa.types.is_decimal(type):
+        return pa.string()
+    inner = [type.field(number) for number in range(type.num_fields)]
+    fields = [field.with_type(_with_text(pa, field.type)) for field in inner]
+    if fields == inner or pa.types.is_union(type):
+        return type
+    if pa.types.is_map(type):
+        return pa.map_(*fields[0].type)
+    return pa.struct(fields) if pa.types.is_struct(type) else pa.large_list(fields[0])
 
 
 def _is_json(pa: Any, type: Any) -> bool:
@@ -162,13 +179,39 @@ def _opened(
             table = pa.parquet.ParquetFile(
                 file, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
             )
-            yield table.schema_arrow, _parquet_batches(table, fields)
+            yield table.schema_arrow, _unless_joined(_parquet_batches(table, fields), file, b"PAR1PAR1\x15", name)
         elif is_stream:
             reader = pa.ipc.open_stream(file, options=pa.ipc.IpcReadOptions(use_threads=False))
-            yield reader.schema, reader
+            yield reader.schema, _stream_batches(reader, file, name)
         else:
             reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
-            yield reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+            yield reader.schema, _unless_joined(batches, file, b"ARROW1ARROW1\0\0", name)
+
+
+def _stream_batches(reader: Any, file: BinaryIO, name: str) -> Iterator[Any]:
+    """pyarrow ends quietly at a cut between batches, and at the first end marker."""
+    done = file.tell()
+    for batch in reader:
+        done = file.tell()
+        yield batch
+    file.seek(max(done, file.tell() - len(_STREAM_END)))
+    if file.read(len(_STREAM_END)) != _STREAM_END:
+        raise InputError(f"{name}: the table is damaged or cut short: the Arrow stream has no end marker")
+    if any(chunk.strip(b"\0") for chunk in files.chunks(file)):
+        raise InputError(f"{name} {_JOINED}")
+
+
+def _unless_joined(batches: Iterable[Any], file: BinaryIO, seam: bytes, name: str) -> Iterator[Any]:
+    """pyarrow would read only one of several joined files. Where two meet, a footer's size comes before `seam`."""
+    file.seek(0)
+    data = b""
+    for chunk in files.chunks(file):
+        data, at = data[-len(seam) - 4 :] + chunk, 3
+        while (at := data.find(seam, at + 1)) > 0:
+            if _LEAST_FOOTER <= int.from_bytes(data[at - 4 : at], "little") < file.tell():
+                raise InputError(f"{name} {_JOINED}")
+    yield from batches
 
 
 def _parquet_batches(table: Any, fields: Sequence[str] | None) -> Iterator[Any]:

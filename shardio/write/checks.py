@@ -96,7 +96,10 @@ def _own_fault(record: Any) -> str | None:
     first = next(iter(lists), "")
     for name, items in lists.items():
         if len(items) != len(lists[first]):
-            return f"field {name!r} has length {len(items)}, but {first!r} has length {len(lists[first])}"
+            lengths = f"field {name!r} has length {len(items)}, but {first!r} has length {len(lists[first])}"
+            if "tags" not in (name, first):  # which is also a common name for keywords
+                return lengths
+            return f"{lengths}; if 'tags' is not one for each token, use --rename tags=keywords"
         if _shape(items) == _OTHER_LIST:
             names = sorted({_json_name(item) for item in items})
             if "a string" in names or "a number" in names:

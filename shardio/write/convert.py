@@ -15,7 +15,11 @@ from shardio.write.output import open_output
 from shardio.write.pool import in_order, processes
 from shardio.write.stage import PART_NAME, Report, stage_part
 
-__all__ = ["Observer", "convert"]
+__all__ = ["BadRecordError", "Observer", "convert"]
+
+
+class BadRecordError(InputError):
+    """A fault that `skip_bad` would pass over."""
 
 
 def convert(
@@ -82,7 +86,7 @@ def _reviewed(reports: Iterable[Report], options: Options, observer: Observer) -
         for place, fault in report.faults:
             reason = checks.explain(fault, shapes)
             if not options.skip_bad:
-                raise InputError(f"{place.after(earlier)}: {reason}")
+                raise BadRecordError(f"{place.after(earlier)}: {reason}")
             observer.skipped(place.after(earlier), reason)
         for name, why in report.demoted.items():
             observer.demoted(name, why)

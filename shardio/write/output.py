@@ -1,18 +1,20 @@
 """The folder being written: who may write there, how a write is committed, and what is left afterwards."""
 
+import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from shardio.errors import InputError, ShardError, StorageError, UsageError, listing
+from shardio.errors import CorruptError, InputError, ShardError, StorageError, UsageError, listing
 from shardio.format import manifest
 from shardio.format.manifest import LOCK, RECEIPT, STAGING, Manifest
 from shardio.read.store import Store
 from shardio.storage.local import TEMPORARY, Folder, PathLike
 from shardio.write.shuffle import SCRATCH
 
-_OURS = re.compile(f"{manifest.DATA_FILE}|{TEMPORARY}")
+_LITTER = re.compile(r"(?i)\.DS_Store|\._.*|\.gitkeep|\.gitignore|Thumbs\.db|desktop\.ini")
+_STEP = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -33,16 +35,17 @@ class Output:
     def commit(self, new: Manifest, recipe: str = "") -> None:
         """Publish a manifest whose files are in place. `recipe` stands for the input and the options."""
         self._refuse_to_replace()
+        replaced = _listed(_current(self.folder))
         self.folder.write(RECEIPT, f"{new.digest} {recipe}".encode())
         self.folder.sync()
         self.folder.write(manifest.NAME, new.encode())
-        self.clean_up(new)
+        self.clean_up(new, replaced)
 
-    def clean_up(self, new: Manifest) -> None:
+    def clean_up(self, new: Manifest, replaced: Collection[str] = ()) -> None:
         """Delete what the commit replaced. The receipt goes last: until then, the write can be run again."""
         try:
             self.folder.sync()
-            _sweep(self.folder, keep={file.name for file in new.files()})
+            _sweep(self.folder, _listed(new), replaced)
             self.staging.remove_all()
             self.folder.remove(RECEIPT)
         except StorageError as error:
@@ -77,6 +80,8 @@ def open_output(path: PathLike, *, append: bool, overwrite: bool, resumable: boo
                 raise StorageError(f"{folder.label} is being written by another writer")
             _check(folder, append, overwrite)  # another writer may have finished since
             base = Store(folder) if append and folder.exists(manifest.NAME) else None
+            if base:
+                _require_whole(base)
             output = Output(folder, folder.scratch(STAGING), base, append, overwrite)
             _clear_leftovers(folder)
             before = set(folder.names())
@@ -97,10 +102,10 @@ def open_output(path: PathLike, *, append: bool, overwrite: bool, resumable: boo
 def _check(folder: Folder, append: bool, overwrite: bool) -> None:
     if not folder.is_folder():
         raise StorageError(f"{folder.label} exists and is not a folder: the last argument is the folder to write to")
-    names = folder.names()
+    names = [name for name in folder.names() if not _LITTER.fullmatch(name)]
     if manifest.NAME in names:
         head = folder.read(manifest.NAME, 4096)
-        if not manifest.is_ours(head) and not any(re.fullmatch(manifest.DATA_FILE, name) for name in names):
+        if not manifest.is_ours(head) and not any(_is_data_file(folder, name) for name in names):
             raise StorageError(f"{folder.place(manifest.NAME)} exists and is not shardio's: write to another folder")
         # Whether this write is the unfinished one is known only once its input has been read.
         if not (append or overwrite or _unfinished_recipe(folder)):
@@ -111,6 +116,20 @@ def _check(folder: Folder, append: bool, overwrite: bool) -> None:
             f"{folder.label} already exists and holds {listing(others, 3)}: choose an empty folder, or use "
             "--overwrite (overwrite=True from Python), which deletes only files that shardio wrote"
         )
+
+
+def _require_whole(base: Store) -> None:
+    """An append does not read the old shards, so their sizes are all that it can cheaply check."""
+    for file in base.manifest.files():
+        with base.expecting(file.name):
+            if (size := base.folder.size(file.name)) != file.bytes:
+                raise CorruptError(
+                    f"{base.folder.place(file.name)} is damaged: it has {size:,} bytes, not {file.bytes:,}"
+                )
+
+
+def _listed(dataset: Manifest | None) -> set[str]:
+    return {file.name for file in dataset.files()} if dataset else set()
 
 
 def _occupied(folder: Folder) -> OccupiedError:
@@ -143,7 +162,7 @@ def _clear_leftovers(folder: Folder) -> None:
     if not folder.exists(manifest.NAME):
         _sweep(folder, keep=set())
     elif current := _current(folder):
-        _sweep(folder, keep={file.name for file in current.files()})
+        _sweep(folder, keep=_listed(current))
 
 
 def _take_back(output: Output, before: set[str], keep_staging: bool) -> None:
@@ -154,13 +173,26 @@ def _take_back(output: Output, before: set[str], keep_staging: bool) -> None:
             return  # the failure may have followed the commit, and nothing tells which files are the new dataset's
         if not _unfinished_recipe(folder):
             folder.remove(RECEIPT)
-    _sweep(folder, before | {file.name for file in (current.files() if current else ())})
+    _sweep(folder, before | _listed(current))
     staging.scratch(SCRATCH).remove_all()
     if not (keep_staging and staging.exists() and staging.names()):
         staging.remove_all()
 
 
-def _sweep(folder: Folder, keep: set[str]) -> None:
+def _sweep(folder: Folder, keep: set[str], replaced: Collection[str] = ()) -> None:
     for name in folder.names():
-        if name not in keep and _OURS.fullmatch(name):
+        if name not in keep and (name in replaced or re.fullmatch(TEMPORARY, name) or _is_data_file(folder, name)):
             folder.remove(name)
+
+
+def _is_data_file(folder: Folder, name: str) -> bool:
+    """Whether a write made this file: then its name holds the hash of its content."""
+    if not re.fullmatch(manifest.DATA_FILE, name):
+        return False
+    digest = hashlib.sha256()
+    try:
+        for offset in range(0, folder.size(name), _STEP):
+            digest.update(folder.read_ranges(name, [(offset, _STEP)])[0])
+    except StorageError:  # such as a folder of that name
+        return False
+    return f"-{digest.hexdigest()[:16]}." in name

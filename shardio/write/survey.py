@@ -81,6 +81,8 @@ def survey(
         kept = base.vocab(name) if base and name in base.columns and base.columns[name].dictionary else None
         if (vocab := _vocab(column, seen, kept, options)) is not None:
             vocabs[name] = vocab
+            if column.type.item == "int":
+                _require_names(stores, name, vocab)
             column = replace(column, ordered=bool(seen.set_orders) or options.labels.get(name) is not None)
         columns.append(column)
     return columns, vocabs
@@ -152,6 +154,20 @@ def _longer(a: Order, b: Order) -> Order | None:
     """The one that begins with the other, if there is one."""
     short, long = sorted((a, b), key=len)
     return long if long[: len(short)] == short else None
+
+
+def _require_names(stores: Sequence[Store], name: str, vocab: Vocab) -> None:
+    """Every int label must have a name, but for negative ones, which stand for no label."""
+    for store in map(Store.unloaded, stores):
+        column = store.columns.get(name)
+        if column is None or column.type.item != "int" or 0 < column.vocab_size <= len(vocab):
+            continue
+        for blocks in store.batches_of_blocks():
+            if (largest := store.read(blocks, [name])[name].values.max(initial=0)) >= max(len(vocab), 1):
+                raise InputError(
+                    f"field {name!r} holds the label {largest} in {_origin(store)}, but has only {len(vocab)} names "
+                    f"({listing(vocab.words)}): name them all with --labels {name}=A,B,..."
+                )
 
 
 def _fits_float(stores: Sequence[Store], name: str) -> bool:

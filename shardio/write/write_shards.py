@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from shardio.errors import ShardWarning, whole_number
+from shardio.errors import InputError, ShardWarning, listing, whole_number
 from shardio.sources.base import Place
 from shardio.sources.options import SourceOptions
 from shardio.sources.source import Source
@@ -64,7 +64,14 @@ def write_shards(
 
 
 def with_label_names(options: Options, source: Source) -> Options:
-    """Int labels get the names that the source has for them, unless the user gave others."""
+    """Int labels get the names that the source has for them. The user may give others, but not move them."""
+    for name, own in source.labels.items():
+        ids = {label: number for number, label in enumerate(own)}
+        if any(ids.get(label, number) != number for number, label in enumerate(options.labels.get(name) or ())):
+            raise InputError(
+                f"field {name!r} holds ints that the input names {listing(own)}, and another order would change "
+                "their meaning: give that order, or leave out --labels"
+            )
     names = {name: order for name, order in source.labels.items() if options.labels.get(name) is None}
     return replace(options, labels={**options.labels, **Options.of(labels=names).labels})
 

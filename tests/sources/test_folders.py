@@ -94,3 +94,82 @@ def test_many_files_give_the_same_bytes_on_any_number_of_workers(tmp_path, monke
         assert cli("write", tmp_path / "in", tmp_path / str(workers), "--workers", workers).exit_code == 0
     assert files(tmp_path / "1") == files(tmp_path / "3")
     assert [record["n"] for record in ShardReader(tmp_path / "3")] == list(range(45))
+
+
+@pytest.mark.parametrize("pattern", ["**", "**/*", "**/*.json", "**/**/*.json", "*/**"])
+def test_a_glob_gives_each_data_file_once(tmp_path, pattern):
+    records = examples(tmp_path, ["a/1.json", "a/b/2.json", "c/manifest.json"])
+    examples(tmp_path, ["__MACOSX/a/1.json"])
+    write(tmp_path / "a" / "older", RECORDS)
+    (tmp_path / "c" / "loop").symlink_to(tmp_path / "c")
+    for _ in range(2):
+        assert cli("write", tmp_path / pattern, tmp_path / "out", "--overwrite").exit_code == 0
+        assert list(ShardReader(tmp_path / "out")) == records
+
+
+def test_a_glob_may_match_folders_at_any_depth(tmp_path):
+    records = examples(tmp_path, ["a/train/1.json", "a/train/train/1.json", "b/c/train/1.json", "b/dev/1.json"])
+    assert converted(tmp_path / "**" / "train") == records[:3]
+
+
+@pytest.mark.parametrize(("name", "content"), [("x.json", '{"version":1}'), ("c.txt", '{"quoted" words\n')])
+def test_texts_are_not_given_up_for_one_odd_file(tmp_path, name, content):
+    save(tmp_path / "a.txt", "one\n"), save(tmp_path / "b.txt", "two\n"), save(tmp_path / name, content)
+    assert "--format" in refusal(tmp_path)
+    lines = ["one", "two", content] if name == "c.txt" else ["one", "two"]
+    assert converted(tmp_path, "--format", "text") == [{"token": line.split()} for line in lines]
+
+
+@pytest.mark.parametrize(("name", "form"), [("a.jsonl", jsonl), ("a.json", array), ("a.txt", conll)])
+def test_notes_beside_one_data_file_change_nothing(tmp_path, name, form):
+    save(tmp_path / name, form(RECORDS))
+    for note in ("notes.txt", "TODO", "sources.txt", "README.txt"):
+        save(tmp_path / note, "a few words on the data\n")
+    save(tmp_path / "more notes.txt", "name,done\nfirst,yes\nsecond,no\n")
+    assert converted(tmp_path) == RECORDS
+
+
+def test_a_licence_among_texts_gets_a_notice(tmp_path):
+    save(tmp_path / "law.txt", "one\n"), save(tmp_path / "license.txt", "two\n")
+    result, found = attempt(tmp_path)
+    assert found == [{"token": ["one"]}] and "license.txt" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("part-1", bytes(500)), ("part-1", "some words\n"), ("b.jsonl.gz", ""), ("b.jsonl", None)]
+)
+def test_a_file_that_should_be_data_and_is_not_is_a_bad_record(tmp_path, name, content):
+    save(tmp_path / "part-0", jsonl(RECORDS[:1])), save(tmp_path / "part-2", jsonl(RECORDS[1:]))
+    save(tmp_path / "part-3", "")
+    if content is None:
+        (tmp_path / name).symlink_to(tmp_path / "gone")
+    else:
+        save(tmp_path / name, content)
+    error = refusal(tmp_path).splitlines()[-1]
+    assert name in error and "--skip-bad" in error
+    result, found = attempt(tmp_path, "--skip-bad")
+    assert found == RECORDS and "Skipped 1 bad record" in result.stderr
+
+
+def test_a_file_beside_its_compressed_copy_is_refused(tmp_path):
+    plain = save(tmp_path / "a.jsonl", jsonl(RECORDS))
+    packed = save(tmp_path / "a.jsonl.gz", gzip.compress(plain.read_bytes()))
+    assert "copies of one file" in refusal(tmp_path)
+    assert converted(tmp_path / "*.gz") == RECORDS and converted(plain, packed) == RECORDS * 2
+
+
+@pytest.mark.parametrize("name", ["metadata.json", "label2id.json", "whatever.json"])
+@pytest.mark.parametrize("data", [["1.json", "2.json"], ["one.json", "two.json"]])
+def test_an_object_that_shares_no_field_is_left_out_with_a_notice(tmp_path, name, data):
+    records = examples(tmp_path, data)
+    save(tmp_path / name, '{"O": 0}')
+    result, found = attempt(tmp_path)
+    assert found == records and name in result.stderr
+    save(tmp_path / name, '{"O": 0, "name": "an example"}')
+    assert len(converted(tmp_path)) == 3
+
+
+def test_a_partition_column_gets_one_notice(tmp_path):
+    records = examples(tmp_path, ["lang=de/1.json", "lang=en/1.json"])
+    result, found = attempt(tmp_path)
+    assert found == records and result.stderr.count("partition column 'lang'") == 1

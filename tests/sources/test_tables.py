@@ -79,3 +79,45 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     data = encoded(pa.Table.from_pylist(RECORDS))
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     assert "pip install '.[arrow]'" in refusal("-", input=data)
+
+
+def test_given_labels_may_not_change_what_the_ints_mean(tmp_path):
+    path = save(tmp_path / "data", encoded(labelled(["O", "B", "I"])))
+    assert "would change their meaning" in refusal(path, "--labels", "ner=I,B,O")
+    for order in ("O,B,I", "O,B,I,E", "out,begin,in"):
+        assert converted(path, "--labels", f"ner={order}") == [{"ner": [0, 1]}]
+
+
+def test_a_repeated_label_name_keeps_its_id(tmp_path):
+    write_shards(save(tmp_path / "data", encoded(labelled(["O", "crane", "crane"]))), tmp_path / "out")
+    vocab = ShardReader(tmp_path / "out").vocab["ner"]
+    assert (vocab.kind, vocab.words) == ("labels", ("O", "crane", "crane (2)"))
+
+
+def test_an_int_label_needs_a_name_unless_it_is_negative(tmp_path):
+    def saved(ids):
+        return save(tmp_path / "data", encoded(pa.table({"ner": [ids]}, labelled(["O", "B"]).schema)))
+
+    assert "the label 2" in refusal(saved([0, 2]))
+    assert converted(saved([-100, -1, 1])) == [{"ner": [-100, -1, 1]}]
+
+
+@every_form
+@pytest.mark.parametrize("rows", [1, 3, 300])
+def test_joined_tables_are_refused(form, rows):
+    first, second = (encoded(pa.table({"n": range(size)}), form) for size in (3, rows))
+    assert "joined with cat" in refusal("-", input=first + second)
+
+
+def test_a_stream_cut_between_batches_is_an_error():
+    data = encoded(pa.table({"n": pa.array([-1, 0], pa.int32())}), "stream")  # its values look like the marker
+    assert "no end marker" in refusal("-", input=data[:-8])
+
+
+@every_form
+def test_dates_become_strings_at_any_depth(form):
+    def row(day):
+        return {"days": [day, None], "event": {"on": day, "n": 1}, "events": [{"on": [day]}]}
+
+    table = pa.Table.from_pylist([row(datetime.date(2020, 1, 2))])
+    assert converted("-", input=encoded(table, form)) == [row("2020-01-02")]

@@ -80,3 +80,26 @@ def test_the_seed_decides_the_shuffle(tmp_path):
     assert sorted(one, key=lambda record: record["token_idx"]) == records
     write_shards(records, tmp_path / "out", shuffle=True, seed=0)
     assert list(ShardReader(tmp_path / "out")) == default
+
+
+def test_spaces_around_names_are_trimmed():
+    found = converted("-", "--fields", "a, b", "--rename", "a=c, b = d", input='{"a":1,"b":2,"e":3}')
+    assert found == [{"c": 1, "d": 2}]
+
+
+def test_a_bad_record_names_the_options_that_help():
+    (error,) = refusal("-", input=jsonl([{"tokens": ["a"], "tags": ["news", "sport"]}])).splitlines()
+    assert "--rename tags=" in error and "--skip-bad" in error
+
+
+def test_a_closed_stdin_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+    with pytest.raises(InputError, match="<stdin> is closed"):
+        write_shards("-", tmp_path / "out")
+
+
+@pytest.mark.parametrize("command", ["write", "merge"])
+def test_the_output_cannot_be_stdout(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    assert cli(command, save(tmp_path / "a.jsonl", jsonl(RECORDS)), "-").exit_code == 2
+    assert not (tmp_path / "-").exists()

@@ -118,3 +118,32 @@ def test_columns_that_are_json_by_nature_get_no_notice(tmp_path):
     records = [{"a": "x", "b": {}, "c": [{"d": 1}], "e": 1}, {"a": None, "b": {"k": 1}, "c": [], "e": 0.5}]
     sources = [write_jsonl(tmp_path / f"{number}.jsonl", [record]) for number, record in enumerate(records)]
     assert run("write", *sources, write_jsonl(tmp_path / "both.jsonl", records), tmp_path / "out").stderr == ""
+
+
+@pytest.mark.parametrize("cut", [True, False])
+def test_append_refuses_a_dataset_with_a_cut_or_missing_shard(tmp_path, cut):
+    out = write(tmp_path / "out", FIRST)
+    shard = next(out.glob("*.shard"))
+    shard.write_bytes(shard.read_bytes()[:-1]) if cut else shard.unlink()
+    before = files(out)
+    assert shard.name in refusal("write", write_jsonl(tmp_path / "in.jsonl", SECOND), out, "--append")
+    assert files(out) == before
+
+
+def test_append_refuses_an_int_label_that_has_no_name(tmp_path):
+    out = write(tmp_path / "out", [{"label": 1}], labels={"label": ["no", "yes"]})
+    with pytest.raises(InputError, match="the label 5"):
+        write(out, [{"label": 5}], append=True)
+
+
+def test_a_folder_that_was_only_looked_at_counts_as_empty(tmp_path):
+    (tmp_path / ".DS_Store").write_bytes(b"keep")
+    assert read(write(tmp_path, FIRST)) == FIRST and (tmp_path / ".DS_Store").exists()
+
+
+def test_overwrite_tells_its_files_from_those_that_are_named_like_them(tmp_path):
+    out = write(tmp_path / "out", FIRST)
+    next(out.glob("*.shard")).write_bytes(b"damaged")
+    theirs = {"00007-0123456789abcdef.shard": b"keep"}
+    (out / "00007-0123456789abcdef.shard").write_bytes(b"keep")
+    assert files(write(out, SECOND, overwrite=True)) == files(write(tmp_path / "fresh", SECOND)) | theirs
