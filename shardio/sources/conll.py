@@ -3,24 +3,28 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import dropwhile
 from typing import Any, ClassVar
 
 from shardio.errors import InputError, listing
 from shardio.sources.base import Bad, Place, Records, in_runs
+from shardio.sources.columns import Roles, guessed, is_capitals, is_pos, is_row_number, is_span, is_tag, named, share
 from shardio.sources.encoding import text_lines
 
 CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
-SPAN_TAG = re.compile(r"O|[BIESLUM][-_]\S+|[BI]")
+_COLUMNS_2009 = (
+    *("id", "form", "lemma", "plemma", "pos", "ppos", "feat", "pfeat"),
+    *("head", "phead", "deprel", "pdeprel", "fillpred", "pred"),
+)  # and one more for each predicate of the sentence
+FEW_LINES = 200  # a file of fewer may not show its dialect
 _BLANK = " \t\r\f\v"  # other whitespace, such as a no-break space, can be a token
 _SENTENCE_END = re.compile(rb"\n[ \t\r]{0,64}\n")
 _SPACES = re.compile(r"[ \t]+")
-_DOCSTART = re.compile(r"-DOCSTART-(?:[ \t]|$)")
+_DOCUMENT = re.compile(r"-DOCSTART-(?:[ \t]|$)|###(?:[A-Z]+:)?[0-9]+\s*$")
 _COMMENT = re.compile(r"#(?:[ \t]|begin |end |[\w.]+ = |#+ |#*$)")
 _METADATA = re.compile(r"# ?([\w.:-]+(?: \w+)?) =(?: (.*)|$)")
-_TOKEN_NAME = re.compile(r"(?i)(?:token|word|form|text)s?")
-_TAG_NAME = re.compile(r"(?i)(?:(?:\w+_)?tag|label|ner|u?pos)s?")
 _EXTRA_ID = re.compile(r"[0-9]+[-.][0-9]+")  # a range of words, or an empty node
 
 
@@ -28,7 +32,7 @@ def blocks(lines: Sequence[str]) -> Iterator[range]:
     """The indices of each sentence's lines, comments included."""
     start = 0
     for index, line in enumerate([*lines, ""]):
-        if not line.strip(_BLANK) or (line[0] == "-" and _DOCSTART.match(line)):
+        if not line.strip(_BLANK) or (line[0] in "-#" and _DOCUMENT.match(line)):
             if start < index:
                 yield range(start, index)
             start = index + 1
@@ -46,9 +50,9 @@ def cells(line: str, tabs: bool) -> list[str]:
 class Conll:
     tabs: bool  # or else spaces
     width: int
-    token: int  # its column: the second, where the first numbers the tokens
-    tag: int
+    roles: Roles
     header: str | None  # a first row that names the columns
+    indented: bool
     fields: tuple[str, ...]
     record_end: ClassVar = _SENTENCE_END
 
@@ -56,24 +60,50 @@ class Conll:
     def learn(cls, lines: Sequence[str], fields: tuple[str, ...]) -> "Conll":
         """The dialect that most of these lines are in."""
         sentences = sample(lines)
-        rows = [line for sentence in sentences for line in sentence]
-        tabs = 2 * sum("\t" in line.strip(_BLANK) or line[0] == "\t" for line in rows) >= len(rows)
-        widths = Counter(len(cells(line, tabs)) for line in rows)
+        every = [line for sentence in sentences for line in sentence]
+        tabs = 2 * sum("\t" in line.strip(_BLANK) or line[0] == "\t" for line in every) >= len(every)
+        split = [[cells(line, tabs) for line in sentence] for sentence in sentences]
+        rows = [row for sentence in split for row in sentence]
+        widths = Counter(map(len, rows))
         width = max(widths, key=lambda width: (widths[width], width > 1, -width), default=2)
-        names = cells(rows[0], tabs) if rows else []
-        token = [column for column, name in enumerate(names) if _TOKEN_NAME.fullmatch(name)]
-        tag = [column for column, name in enumerate(names) if _TAG_NAME.fullmatch(name)]
-        if token and tag and len(names) >= width:  # rows may end in empty cells, which are not counted
-            return cls(tabs, max(width, token[0] + 1, tag[-1] + 1), token[0], tag[-1], rows[0], fields)
-        firsts = [[cells(line, tabs)[0] for line in sentence] for sentence in sentences]
-        counting = sum(found in (_count(0, len(found)), _count(1, len(found))) for found in firsts)
-        numbered = width > 2 and 2 * counting > len(firsts) and len(rows) > len(firsts)
-        return cls(tabs, width, int(numbered), width - 1, None, fields)
+        indented = any(line[0] == " " and len(row) == width for line, row in zip(every, rows, strict=True))
+        if rows and len(rows[0]) >= width:  # rows may end in empty cells, which are not counted
+            below = [row for row in rows if len(row) == width and row != rows[0]]
+            if roles := named(rows[0], below):
+                return cls(tabs, max(width, roles.token + 1, (roles.tag or 0) + 1), roles, every[0], indented, fields)
+        whole = [kept for sentence in split if (kept := [row for row in sentence if len(row) == width])]
+        return cls(tabs, width, guessed(whole, width), None, indented, fields)
+
+    def among(self, usual: "Conll | None", lines: list[str]) -> "Conll":
+        """The dialect of the files around a short one, unless its own lines speak against it."""
+        if usual is None or self.header or len(lines) >= FEW_LINES:
+            return self
+        rows = [cells(line, self.tabs) for sentence in sample(lines) for line in sentence]
+        firsts = [row[0] for row in rows]
+        if usual.roles.token < self.roles.token and len(rows) > 1:
+            return self
+        if (
+            usual.roles.token > self.roles.token
+            and share(is_row_number if usual.roles.tag != 0 else is_span, firsts) < 1
+        ):
+            return self
+        theirs, own = usual._tags_read(lines), self._tags_read(lines)
+        plain = own and all(is_tag(tag) and tag[:1].isalpha() for tag in own)
+        if theirs is None or (plain and theirs != own):
+            return self
+        return replace(usual, fields=self.fields)
+
+    @property
+    def notice(self) -> str:
+        return self.roles.notice if "tag" in self.fields else ""
 
     def parse(self, data: bytes, source: str) -> Iterator[Records]:
-        known = {"token": self.token} | ({"tag": self.tag} if self.width > 1 else {})
+        token, tag, _, doubt = self.roles
+        if doubt and "tag" in self.fields:
+            raise InputError(f"{source}: {doubt}")
+        known = {"token": token} | ({} if tag is None else {"tag": tag})
         known |= {f"col{number + 1}": number for number in range(self.width)}
-        columns = _choose([name for name in self.fields if name != "tag" or self.width > 1], known, source)
+        columns = _choose([name for name in self.fields if name != "tag" or tag is not None], known, source)
         lines, faults = text_lines(data)
         if self.header:  # joined files repeat it
             lines = ["" if line == self.header else line for line in lines]
@@ -82,51 +112,86 @@ class Conll:
 
     def _sentence(self, columns: dict[str, int], tags: Callable[[], set[str]], lines: list[str]) -> Any:
         rows: list[list[str]] = []
+        wide = []
         for below, line in enumerate(lines):
             row = cells(line, self.tabs)
             if line[0] == "#" and self._is_comment(line, row, tags, first=not rows):
                 continue
+            if len(row) > self.width and not self.tabs:
+                wide.append(below)
             if len(row) != self.width and not (row := self._mended(line, tags)):
-                found, between = len(cells(line, self.tabs)), "tabs" if self.tabs else "spaces"
-                return Bad(f"expected {self.width} columns with {between} between, found {found}: {line[:60]!r}", below)
+                return self._misfit(line, below)
             rows.append(row)
+        if len(wide) == len(rows) > 1:  # another column, and not a space in every token
+            return self._misfit(lines[wide[0]], wide[0])
         return {name: [row[column] for row in rows] for name, column in columns.items()} if rows else None
+
+    def _misfit(self, line: str, below: int) -> Bad:
+        found, between = len(cells(line, self.tabs)), "tabs" if self.tabs else "spaces"
+        return Bad(f"expected {self.width} columns with {between} between, found {found}: {line[:60]!r}", below)
 
     def _is_comment(self, line: str, row: list[str], tags: Callable[[], set[str]], first: bool) -> bool:
         """Tokens begin with # too, so a comment is what cannot be a row."""
-        if not (first or line.startswith("#end ")) or not _COMMENT.match(line) or self.width == 1:
+        if self.width == 1:
             return False
-        if self.token or _METADATA.match(line):
+        if not first and not line.startswith("#end "):
+            return self.tabs and len(row) == 1 and bool(_METADATA.match(line)) and not self._mended(line, tags)
+        marked = bool(_COMMENT.match(line))  # or else a word follows the #, as in a hashtag
+        if marked and (self.roles.token or _METADATA.match(line)):
             return True
         if len(row) != self.width:
-            return not (self.tabs and self._mended(line, tags))
-        if self.tabs and " " not in row[0]:
+            if marked:
+                return not (self.tabs and self._mended(line, tags))
+            words = cells(line, tabs=False)
+            return "\t" not in line and len(words) > 1 and not (words[-1] in tags() or is_tag(words[-1]))
+        tag = row[self.roles.tag or -1]
+        if (self.tabs and " " not in row[0]) or is_span(tag) or is_tag(tag) or tag in tags():
             return False
-        return not (row[-1] in tags() or row[-1] == row[-1].upper() or _is_span(row[-1]))
+        if "O" in tags() and all(map(is_span, tags())):
+            return True
+        if not marked:
+            return tag.isdecimal() and bool(tags()) and not any(map(str.isdecimal, tags()))
+        return row[1].endswith(":") or (any(map(str.isalnum, tag)) and not is_capitals(tag))
 
     def _mended(self, line: str, tags: Callable[[], set[str]]) -> list[str]:
         """The cells of a line that has too many or too few, if there is only one way to read it."""
-        row = cells(line, tabs=False)
+        row, (token, tag, _, _) = cells(line, tabs=False), self.roles
         extra = len(row) - self.width
-        if self.width == 1 or not (row[-1] in tags() or _is_span(row[-1])):
+        if tag is None or extra < -1:
+            return []
+        if not (is_span(cell := row[tag + extra if tag > token else min(tag, len(row) - 1)]) or cell in tags()):
             return []
         if extra == 0 and "\t" not in line:  # spaces were typed for tabs
             return row
-        if extra > 0 and "\t" not in line and not self.tabs and not any(map(_is_span, row[1 : extra + 1])):
-            stop = self.token + extra + 1  # the token holds spaces
-            return [*row[: self.token], " ".join(row[self.token : stop]), *row[stop:]]
-        if extra == -1 and line[0] == " " and not self.tabs:  # the token is a space
-            return [" ", *row]
+        if extra > 0 and "\t" not in line and not self.tabs:  # the token holds spaces
+            stop = token + extra + 1
+            if any(is_span(word) or is_pos(word) for word in row[token + 1 : stop]):
+                return []
+            return [*row[:token], " ".join(row[token:stop]), *row[stop:]]
+        if extra == -1 and not (self.tabs or self.indented or token):  # the token is a space
+            return [" ", *row] if line.startswith("  " if self.width > 2 else " ") else []
         return row if extra == 0 and "\t\t" in line else []  # tabs were doubled to line the columns up
 
     def _tags(self, lines: list[str]) -> set[str]:
-        rows = (cells(line, self.tabs) for line in lines if not line.startswith("#"))
-        return {row[-1] for row in rows if len(row) == self.width}
+        """Those of the lines that cannot be comments."""
+        inside = (dropwhile(lambda line: line[0] == "#", lines[block.start : block.stop]) for block in blocks(lines))
+        rows = (cells(line, self.tabs) for sentence in inside for line in sentence if not _COMMENT.match(line))
+        return {row[-1 if self.roles.tag is None else self.roles.tag] for row in rows if len(row) == self.width}
+
+    def _tags_read(self, lines: list[str]) -> list[str] | None:
+        """The tag of every token, or None if a line does not fit."""
+        columns = {} if self.roles.tag is None else {"tag": self.roles.tag}
+        tags = cache(partial(self._tags, lines))
+        records = [self._sentence(columns, tags, lines[block.start : block.stop]) for block in blocks(lines)]
+        if any(isinstance(record, Bad) for record in records):
+            return None
+        return [tag for record in records if record for tag in record["tag"]]
 
 
 @dataclass(frozen=True)
 class Conllu:
     columns: tuple[str, ...]
+    tag: str
     fields: tuple[str, ...]
     record_end: ClassVar = _SENTENCE_END
 
@@ -134,11 +199,24 @@ class Conllu:
     def learn(cls, lines: Sequence[str], fields: tuple[str, ...]) -> "Conllu":
         """CoNLL-U Plus names its own columns on its first line."""
         declared = lines[0].partition("# global.columns =")[2].lower().split() if lines else []
-        return cls(tuple(declared) or CONLLU_COLUMNS, fields)
+        if declared:
+            return cls(tuple(declared), "upos", fields)
+        rows = [cells(line, "\t" in line) for sentence in sample(lines) for line in sentence]
+        if share(is_2009, rows) > 0.5:
+            return cls(_COLUMNS_2009, "pos", fields)
+        upos, xpos = ({row[column] for row in rows if len(row) == 10} - {"_"} for column in (3, 4))
+        return cls(CONLLU_COLUMNS, "xpos" if xpos and not upos else "upos", fields)
+
+    @property
+    def notice(self) -> str:
+        if self.tag == "upos" or "tag" not in self.fields:
+            return ""
+        why = "column 4 is empty" if self.tag == "xpos" else "this is CoNLL-2009"
+        return f"{why}, so tags are from column 5, {self.tag}; --rename deprel=tag, for one, takes another"
 
     def parse(self, data: bytes, source: str) -> Iterator[Records]:
         known = {name: number for number, name in enumerate(self.columns)}
-        known |= {name: known[column] for name, column in (("token", "form"), ("tag", "upos")) if column in known}
+        known |= {name: known[column] for name, column in (("token", "form"), ("tag", self.tag)) if column in known}
         columns = _choose(self.fields, known | {"sent_id": -1, "text": -1}, source)
         return _records(*text_lines(data), source, partial(self._sentence, columns))
 
@@ -153,7 +231,7 @@ class Conllu:
                     notes[match[1]] = match[2]
                 continue
             row = line.split("\t") if "\t" in line else cells(line, tabs=False)
-            if len(row) != width:
+            if len(row) < width or (len(row) > width and self.columns != _COLUMNS_2009):
                 return Bad(f"expected {width} columns with tabs between, found {len(row)}: {line[:60]!r}", below)
             if not numbered or row[0] == str(len(rows) + 1):
                 rows.append(row)
@@ -170,8 +248,21 @@ class Conllu:
 
 def sample(lines: Sequence[str]) -> list[list[str]]:
     """Sentences to judge a file by, without the lines that may be comments."""
-    found = ([lines[index] for index in block if not _COMMENT.match(lines[index])] for block in blocks(lines))
+    found = ([lines[index] for index in block if not _may_be_comment(lines[index])] for block in blocks(lines))
     return list(filter(None, found))
+
+
+def is_2009(row: list[str]) -> bool:
+    return len(row) >= 14 and row[0].isdecimal() and row[12] in ("Y", "_") and (row[8].isdecimal() or row[8] == "_")
+
+
+def _may_be_comment(line: str) -> bool:
+    if line[0] != "#":
+        return False
+    words = cells(line, tabs=False)
+    if _COMMENT.match(line):
+        return not (len(words) == 2 and is_span(words[1]))
+    return "\t" not in line and not is_tag(words[-1])
 
 
 def _records(
@@ -193,11 +284,3 @@ def _choose(fields: Sequence[str], known: dict[str, int], source: str) -> dict[s
     if unknown := [name for name in fields if name not in known]:
         raise InputError(f"{source} has no field {listing(unknown)}; its fields are {listing(known, 40)}")
     return {name: known[name] for name in fields}
-
-
-def _is_span(tag: str) -> bool:
-    return bool(SPAN_TAG.fullmatch(tag))
-
-
-def _count(first: int, length: int) -> list[str]:
-    return list(map(str, range(first, first + length)))

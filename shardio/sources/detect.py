@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from shardio.errors import InputError
 from shardio.sources import compression, conll
+from shardio.sources.columns import is_capitals, is_named_span, is_pos, is_span, is_tag, share
 from shardio.sources.encoding import text_lines
 from shardio.sources.jsonl import parse_value
 
@@ -47,12 +48,15 @@ _OTHER_TEXT = {
     **dict.fromkeys((".py", ".sh"), "a script"),
     ".md": "Markdown",
 }
-_MARKUP = re.compile(rb"(?i)<(?:\?xml|!doctype|html)|<([\w:]+)[^<>]*>\s*<\w.*</\w+>", re.DOTALL)
+_MARKUP = re.compile(  # in text, <s> and <unk> are words
+    rb"(?is)<(?:\?xml|!doctype|html)"
+    rb"|(?!<(?:s|unk)>\s+<s>\s)<[\w:]+[^<>]*>\s*<([\w:]+)(?:\s+[\w:]+=|\s*/>|>.*</\1>)"
+)
+_UNSPACED_COMMA = re.compile("[\u0e00-\u0eff\u3000-\u9fff][,;][\u0e00-\u0eff\u3000-\u9fff]")  # Thai, Chinese, Japanese
 _JSON = re.compile(
     rb"""(?:\[\s*)*\{\s*(?:["']|\w+:|\}\s*(?:[,\]{]|$))|\[\s*(?:\]\s*$|\[\s*["\d\[-]|(?:"[^"]*"|-?[\d.]+)\s*,)"""
 )
 _WORD_ID = re.compile(r"\d+(?:[-.]\d+)?")
-_WORD_TAG = re.compile(r"[A-Z][A-Z\d$+|_-]*")
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
 
@@ -98,6 +102,8 @@ def text_format(head: bytes, name: str, given: str | None) -> str:
     start, hinted = head.removeprefix(codecs.BOM_UTF8).lstrip(), hint(name)
     if given in ("jsonl", "conllu", "text"):
         return given
+    if not given and suffix(name) == ".txt" and start.split() == [b"[", b"]"]:  # a box to tick
+        return "text"
     if given == "json" or (not given and _JSON.match(start)):
         return "jsonl" if _is_jsonl(start, hinted) else "json"
     if not given and len(_CONTROL.findall(head)) > len(head) // 50:
@@ -105,6 +111,10 @@ def text_format(head: bytes, name: str, given: str | None) -> str:
     lines = head_lines(head)
     if _is_conllu(lines):
         return "conllu"
+    if share(_is_tagged_sentence, [line for line in lines[:200] if line.strip()]) > 0.5:
+        raise (Unsure if suffix(name) == ".txt" else Foreign)(
+            f"{name} has a sentence and its tags on each line (ATIS-style TSV), which shardio does not read: {_EXPORT}"
+        )
     if given:
         return given
     if _is_jsonl(start, None):  # but for its first line
@@ -134,13 +144,13 @@ def _is_jsonl(start: bytes, hinted: str | None) -> bool:
         return False
     if len(lines) == 1 and len(start) > compression.HEAD // 2:  # only a piece of the first line is here
         return hinted == "jsonl"
-    if lines and _is_object(lines[0]):
+    if lines and is_object(lines[0]):
         return True
-    whole = sum(map(_is_object, lines))
+    whole = sum(map(is_object, lines))
     return whole > 0 and 2 * whole >= len(lines)
 
 
-def _is_object(line: bytes) -> bool:
+def is_object(line: bytes) -> bool:
     return line.lstrip().startswith(b"{") and isinstance(parse_value(line), dict)
 
 
@@ -150,33 +160,56 @@ def _is_conllu(lines: list[str]) -> bool:
     sentences = conll.sample(lines)
     rows = [conll.cells(line, "\t" in line) for sentence in sentences for line in sentence]
     fitting = sum(
-        len(row) == 10 and bool(_WORD_ID.fullmatch(row[0]) and re.fullmatch(r"\d+|_", row[6])) for row in rows
+        conll.is_2009(row) or (len(row) == 10 and bool(_WORD_ID.fullmatch(row[0]) and re.fullmatch(r"\d+|_", row[6])))
+        for row in rows
     )
     return 2 * fitting >= len(rows) > 0 and re.match(r"\s*1[-\s]|0\.", sentences[0][0]) is not None
 
 
+def _is_tagged_sentence(line: str) -> bool:
+    words, _, tags = (part.split() for part in line.partition("\t"))
+    return line.count("\t") == 1 and len(words) > 1 and len(tags) > 1 and share(is_span, tags) >= 0.5
+
+
 def _is_conll(lines: list[str], name: str) -> bool:
-    """Rows of one width, whose last cells look like tags or repeat like them."""
+    """Rows of one width, with a column whose cells look like tags or repeat like them."""
     dialect = conll.Conll.learn(lines, ())
-    if dialect.width < 2:
-        return False
     if any(line.startswith("-DOCSTART-") for line in lines):
         return True
+    if dialect.width < 2:
+        return False
     sentences = conll.sample([line for line in lines if line != dialect.header])
     every = [conll.cells(line, dialect.tabs) for sentence in sentences for line in sentence]
     rows = [row for row in every if len(row) == dialect.width]
-    tags = [row[dialect.tag] for row in rows]
+    token, tag = dialect.roles.token, -1 if dialect.roles.tag is None else dialect.roles.tag
+    tokens, tags = [row[token] for row in rows], [row[tag] for row in rows]
     if len(sentences) == 1 and dialect.header:  # a table, with its sentences marked in some other way
         return False
-    phrases = sum(" " in row[dialect.token].strip() or " " in row[dialect.tag] for row in rows)
+    phrases = sum(" " in row[token].strip() or " " in row[tag] for row in rows)
     quoted = all(len(tag) > 2 and tag[0] == tag[-1] == '"' for tag in tags)  # as a spreadsheet saves them
     if quoted or 2 * phrases > len(rows) > 2:
         return False
-    if 2 * sum(bool(conll.SPAN_TAG.fullmatch(tag)) for tag in tags) >= len(every):
+    spans = 2 * sum(map(bool, map(is_span, tags))) >= len(every)
+    if hint(name) in ("json", "jsonl"):  # more likely broken than misnamed
+        return spans and len(rows) > 1
+    if not dialect.tabs:
+        if len(every) == 1:
+            return _is_lone_row(rows[0][token:])
+        # Lines of prose may begin with O, or end with I.
+        spans &= any(map(is_named_span, tags)) or (tag != 0 and ("O" in tags or len(set(tags)) > 1))
+    if spans:
         return True
     if len(rows) < (0.9 if len(every) > 20 else 0.66) * len(every):
         return False
-    if 2 * sum(bool(_WORD_TAG.fullmatch(tag)) for tag in tags) > len(rows):
+    if share(is_pos, tags) >= 0.4:
+        return True
+    words = {cell for row in rows for cell in row[token:tag]}
+    if not dialect.tabs and share(words.__contains__, tags) > 0.8:  # words like the others, as in A C G T
+        return False
+    # Capitals mark tags only where they set all the other columns apart from the words.
+    others = [cell for row in rows for cell in row[token + 1 :]]
+    apart = share(str.isupper, tokens) <= 0.5 and share(lambda cell: is_capitals(cell) or is_tag(cell), others) > 0.5
+    if share(is_capitals, tags) > 0.5 and (apart or dialect.tabs):
         return True
     if len(sentences) == 1 or len(rows) < 1.5 * len(sentences):
         return False
@@ -185,6 +218,14 @@ def _is_conll(lines: list[str], name: str) -> bool:
     if len(rows) >= 0.9 * len(every) and not hint(name):
         raise Unsure(f"{name} could be CoNLL or plain text: give --format conll or --format text")
     return False
+
+
+def _is_lone_row(row: list[str]) -> bool:
+    """One line with spaces is a sentence, unless all after its first word is tags, or it ends in one like B-LOC."""
+    if re.fullmatch(r"B-[A-Z]{3,}", row[-1]) and len(row) <= 4:
+        return True
+    last = row[-1] == "O" or is_pos(row[-1]) or is_named_span(row[-1])
+    return len(row) > 1 and bool(last) and all(map(is_tag, row[1:]))
 
 
 def _other_text(start: bytes, lines: list[str]) -> str | None:
@@ -198,6 +239,14 @@ def _other_text(start: bytes, lines: list[str]) -> str | None:
             rows = list(csv.reader(lines, delimiter=mark))
             # Prose has a space after its commas, and not the same number on every line.
             tight = len(rows) > 1 and len(rows[0]) > 1 and not any(cell[:1] == " " for cell in rows[0])
-            if tight and sum(len(row) == len(rows[0]) for row in rows) >= 0.9 * len(rows):
+            even = tight and sum(len(row) == len(rows[0]) for row in rows) >= 0.9 * len(rows)
+            if even and not _is_unspaced_prose(lines, mark):
                 return "a CSV table"
     return None
+
+
+def _is_unspaced_prose(lines: list[str], mark: str) -> bool:
+    """Some scripts put no space after a comma. A table in them has a column that repeats, or many columns."""
+    rows = [line.split(mark) for line in set(lines)]
+    repeats = any(2 * len({row[column] for row in rows}) <= len(rows) > 3 for column in (0, -1))
+    return share(_UNSPACED_COMMA.search, lines) > 0.5 and lines[0].count(mark) < 3 and not repeats

@@ -70,10 +70,22 @@ def text_lines(data: bytes) -> tuple[list[str], dict[int, Bad]]:
     except UnicodeDecodeError:
         text, sound = data.decode(errors="surrogateescape"), False
     lines = text.removesuffix("\x1a").replace("\r\n", "\n").removesuffix("\n").split("\n")  # DOS ends files with ^Z
-    found = () if sound else enumerate(map(_NOT_TEXT.search, lines))
-    return lines, {index: not_utf8(ord(match[0]) & 0xFF, match.start() + 1) for index, match in found if match}
+    if sound:
+        return lines, {}
+    damaged, found = is_mostly_utf8(data), enumerate(map(_NOT_TEXT.search, lines))
+    return lines, {index: not_utf8(ord(match[0]) & 0xFF, match.start() + 1, damaged) for index, match in found if match}
 
 
-def not_utf8(byte: int, column: int, below: int = 0) -> Bad:
-    advice = "name the file's encoding, as in --encoding cp1252" if byte else "the file may be damaged"
+def is_mostly_utf8(data: bytes) -> bool:
+    """Whether more of the bytes beyond ASCII are sound than another encoding would give by chance."""
+    text = data.decode(errors="ignore")
+    sound = len(text.encode())
+    return sound - len(text.encode("ascii", "ignore")) > 3 * (len(data) - sound)
+
+
+def not_utf8(byte: int, column: int, damaged: bool, below: int = 0) -> Bad:
+    if damaged or not byte:
+        advice = "the file may be damaged, and --skip-bad leaves such records out"
+    else:
+        advice = "name the file's encoding, as in --encoding cp1252, or give --skip-bad if it is damaged UTF-8"
     return Bad(f"not UTF-8 text: byte {byte:#04x} at column {column}; {advice}", below)

@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 
 from shardio.sources.base import Bad, Place, Records, runs
-from shardio.sources.encoding import not_utf8
+from shardio.sources.encoding import is_mostly_utf8, not_utf8
 
 BLANK = b" \t\r\n\x0b\x0c\x1a"  # DOS ends files with ^Z
 # Digits become 0, points and letters stay apart from them, and all else becomes a space.
@@ -59,7 +59,8 @@ def parse_value(text: bytes) -> Any:
         return json.loads(text.decode().rstrip("\r\n"), parse_float=_finite)
     except UnicodeDecodeError as error:
         start = error.start
-        return not_utf8(text[start], start - text.rfind(b"\n", 0, start), text.count(b"\n", 0, start))
+        column = start - text.rfind(b"\n", 0, start)
+        return not_utf8(text[start], column, is_mostly_utf8(text), text.count(b"\n", 0, start))
     except json.JSONDecodeError as error:
         there = error.doc[error.pos : error.pos + 20].partition("\n")[0]
         reason = f"broken JSON: {error.msg.removesuffix(' at')} at column {error.colno}"

@@ -1,5 +1,6 @@
 """The options that decide which records an input gives."""
 
+import codecs
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -29,6 +30,8 @@ class SourceOptions:
             raise UsageError(f"the format must be one of {listing(FORMATS)}, not {format!r}")
         try:
             "a".encode(encoding or "utf-8")
+            if codecs.lookup(encoding or "utf-8").name in ("idna", "punycode"):  # for host names, not for files
+                raise LookupError(encoding)
         except (LookupError, UnicodeError):
             raise UsageError(f"{encoding!r} is not a text encoding such as 'cp1252' or 'gb18030'") from None
         if eos is not None and eos.split() != [eos]:

@@ -1,15 +1,18 @@
 """Cut one input file into parts of whole records."""
 
+import codecs
 import hashlib
 import re
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import BinaryIO, Protocol
 
 from shardio.errors import InputError
 from shardio.sources import conll, detect, files, tables
 from shardio.sources.base import MAX_RECORD, PART_BYTES, TOO_LARGE, Records, in_runs
-from shardio.sources.compression import decompressed
+from shardio.sources.compression import HEAD, decompressed
 from shardio.sources.encoding import recoded
 from shardio.sources.files import File
 from shardio.sources.jsondocs import JsonDocuments
@@ -18,6 +21,7 @@ from shardio.sources.options import SourceOptions
 from shardio.sources.text import Text
 
 _OVERLAP = 100  # bytes: more than any record's end takes
+_LONG_LINE = 32 << 20
 
 
 class Parser(Protocol):
@@ -83,10 +87,28 @@ class Content:
         if options.format in detect.TABLES:
             raise detect.Foreign(f"{file.name} is not {options.format}: leave out --format")
         head, chunks, same = recoded(head, chunks, file.name, options.encoding)
-        return cls(detect.text_format(head, file.name, options.format), head, chunks, plain and same)
+        format = detect.text_format(head, file.name, options.format)
+        if format == "json" and head.removeprefix(codecs.BOM_UTF8).lstrip()[:1] == b"{" and b"\n" not in head.strip():
+            format, chunks = _by_first_line(chunks)
+        return cls(format, head, chunks, plain and same)
 
 
-def split(file: File, options: SourceOptions, labels: tables.LabelNames) -> Iterator[FileRange | Piece]:
+def _by_first_line(chunks: Iterator[bytes]) -> tuple[str, Iterator[bytes]]:
+    """JSON or JSONL, for a file whose first line outruns its head, and the chunks as they were."""
+    taken: list[bytes] = []
+    size, ended = 0, False
+    for chunk in chunks:
+        taken.append(chunk)
+        if ended or (size := size + len(chunk)) > _LONG_LINE:
+            break
+        ended = b"\n" in (chunk if len(taken) > 1 else chunk.lstrip())
+    first, _, rest = b"".join(taken).removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")
+    return "jsonl" if rest.strip() and detect.is_object(first) else "json", chain(taken, chunks)
+
+
+def split(
+    file: File, options: SourceOptions, labels: tables.LabelNames, usual: conll.Conll | None = None
+) -> Iterator[FileRange | Piece]:
     """Files and streams are cut at the same places, so both give the same dataset."""
     with file.open() as stream:
         content = Content.of(file, stream, options)
@@ -101,7 +123,7 @@ def split(file: File, options: SourceOptions, labels: tables.LabelNames) -> Iter
             parser = JsonDocuments("record" if b"[" in start[:4] and b"\n" not in start else "line")
             cut = _checked(parser.cut(content.chunks), file.name)
         else:
-            parser = lines = _line_parser(content, options)
+            parser = lines = line_parser(content, options, usual)
             if content.plain:
                 yield from (FileRange(file, *span, parser) for span in _spans(file, stream, lines.record_end))
                 return
@@ -120,14 +142,19 @@ def _parse(parser: Parser, data: bytes, name: str) -> Iterator[Records]:
     return in_runs([], data.count(b"\n")) if data.isspace() else parser.parse(data, name)
 
 
-def _line_parser(content: Content, options: SourceOptions) -> JsonLines | Text | conll.Conll | conll.Conllu:
+def line_parser(
+    content: Content, options: SourceOptions, usual: conll.Conll | None
+) -> JsonLines | Text | conll.Conll | conll.Conllu:
     if content.format == "jsonl":
         return JsonLines()
     if content.format == "text":
         return Text(options.eos)
-    usual = [name for name in ("token", "tag") if name not in options.rename.values()]
-    fields = options.fields or tuple(dict.fromkeys([*usual, *options.rename]))
-    return (conll.Conll if content.format == "conll" else conll.Conllu).learn(detect.head_lines(content.head), fields)
+    given = [name for name in ("token", "tag") if name not in options.rename.values()]
+    fields = options.fields or tuple(dict.fromkeys([*given, *options.rename]))
+    lines = detect.head_lines(content.head)
+    if content.format == "conllu":
+        return conll.Conllu.learn(lines, fields)
+    return conll.Conll.learn(lines, fields).among(usual if len(content.head) < HEAD else None, lines)
 
 
 def _cut(chunks: Iterator[bytes], record_end: re.Pattern[bytes]) -> Iterator[bytes | int]:
@@ -141,9 +168,15 @@ def _cut(chunks: Iterator[bytes], record_end: re.Pattern[bytes]) -> Iterator[byt
             yield bytes(held[:stop])
             del held[:stop]
         if len(held) > PART_BYTES + MAX_RECORD:
-            yield 1 + held.count(b"\n", 0, PART_BYTES)
+            yield _last_record_line(bytes(held[: PART_BYTES + _OVERLAP]), record_end)
             return
     yield bytes(held)
+
+
+def _last_record_line(data: bytes, record_end: re.Pattern[bytes]) -> int:
+    ends = deque(record_end.finditer(data), maxlen=1)
+    record = data[ends[0].end() if ends else 0 :].lstrip()
+    return 1 + data.count(b"\n", 0, len(data) - len(record))
 
 
 def _checked(cut: Iterator[bytes | int], name: str) -> Iterator[bytes]:
@@ -168,7 +201,8 @@ def _spans(file: File, stream: BinaryIO, record_end: re.Pattern[bytes]) -> Itera
                 break
             if stop - start > PART_BYTES + MAX_RECORD:
                 before = (file.read(offset, min(PART_BYTES, start - offset)) for offset in range(0, start, PART_BYTES))
-                line = 1 + sum(data.count(b"\n") for data in before) + file.read(start, PART_BYTES).count(b"\n")
+                line = sum(data.count(b"\n") for data in before)
+                line += _last_record_line(file.read(start, PART_BYTES + _OVERLAP), record_end)
                 raise InputError(f"{file.name}, line {line}: {TOO_LARGE}")
         yield start, min(stop, size) - start
         start = stop
