@@ -45,15 +45,18 @@ class Layout:
         window = self._window_size()
         self.lanes = lanes = max(1, min(self._lanes(window), units))
         rounds = max(1, min(examples // (lanes * window), units // lanes))
+        cuts = np.arange(rounds + 1) * (units // lanes) // rounds
+        if not options.shuffle and not options.window and units:
+            cuts = np.union1d(cuts, self._byte_cuts() // (unit * lanes))
 
         # Lanes are equally long, except that the first few have one unit more in the last round.
-        self.counts = np.diff(np.arange(rounds + 1) * (units // lanes) // rounds)[:, None].repeat(lanes, axis=1)
+        self.counts = np.diff(cuts)[:, None].repeat(lanes, axis=1)
         self.counts[-1, : units % lanes] += 1
         self.sizes = self.counts * unit
         self.sizes[-1, -1 if options.drop_last else (units - 1) % lanes] += examples - units * unit
         self._bounds = self._count_budget() if options.max_tokens and examples else []
         if self._bounds:
-            self.counts = np.array([len(bounds) - 1 for bounds in self._bounds]).reshape(rounds, lanes)
+            self.counts = np.array([len(bounds) - 1 for bounds in self._bounds]).reshape(-1, lanes)
         self.batches = int(self.counts.sum())
 
     def bounds(self, window: int) -> Array:
@@ -71,16 +74,15 @@ class Layout:
             return max(batch, options.window)
         # Padding falls with the batches in a window, and memory grows with its bytes.
         wanted = min(_WINDOW_EXAMPLES, max(_WINDOW_TOKENS / mean, _WINDOW_BATCHES * batch))
-        fitting = _WINDOW_BYTES / self.example_bytes if options.shuffle else self._fewest_in_a_stretch()
+        fitting = _WINDOW_BYTES / self.example_bytes
         # A budget can cut a batch from any window, however few of the largest examples fit in it.
         return int(max(1 if options.max_tokens else batch, min(max(wanted, batch), fitting)))
 
-    def _fewest_in_a_stretch(self) -> int:
-        """In stored order a window is no fair sample, so it must fit where the examples are largest."""
-        size, examples = (np.append(0, values.cumsum()) for values in (self.corpus.bytes, self.corpus.sizes))
-        ends = size.searchsorted(size + _WINDOW_BYTES)
-        full = np.flatnonzero(ends < len(size))
-        return int((examples[ends[full]] - examples[full]).min(initial=self.examples))
+    def _byte_cuts(self) -> Array:
+        """In stored order a window is no fair sample, so a round must also end wherever it has its fill of bytes."""
+        sizes, filled = self.corpus.sizes, self.corpus.bytes.cumsum() // (2 * self.lanes * _WINDOW_BYTES)
+        cuts: Array = (sizes.cumsum() - sizes)[np.unique(filled, return_index=True)[1]]
+        return cuts
 
     def _lanes(self, window: int) -> int:
         """As many as have a full window each, so that ranks, and then their workers, decode different blocks."""
