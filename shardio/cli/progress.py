@@ -49,6 +49,9 @@ class WriteProgress(Observer):
     def left_out(self, why: str) -> None:
         self._say(f"Left out: {why}")
 
+    def note(self, text: str) -> None:
+        self._say(f"Note: {text}")
+
     def parsed(self, size: int, examples: int) -> None:
         self.examples += examples
         self._bar.update(self._parsing, advance=size, examples=self.examples, refresh=True)

@@ -73,7 +73,7 @@ def write(
         raise click.UsageError(printable(str(error))) from error
     workers = cores() if workers is None else max(workers, 1)
     with WriteProgress(None) as progress:
-        source = Source.of(sources, reading, out, progress.left_out)
+        source = Source.of(sources, reading, out, progress.left_out, progress.note)
         progress.expect(source.size)
         try:
             new = convert(

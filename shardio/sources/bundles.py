@@ -82,7 +82,7 @@ def bundled(
     found: Iterable[File],
     options: SourceOptions,
     labels: tables.LabelNames,
-    note: Callable[[str], None] = lambda text: None,
+    note: Callable[[str], None],
 ) -> Iterator[Part]:
     """The parts of some files: a large file's own, and bundles of the small ones between."""
     said = {""}

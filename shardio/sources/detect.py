@@ -102,9 +102,8 @@ def text_format(head: bytes, name: str, given: str | None) -> str:
     start, hinted = head.removeprefix(codecs.BOM_UTF8).lstrip(), hint(name)
     if given in ("jsonl", "conllu", "text"):
         return given
-    if not given and suffix(name) == ".txt" and start.split() == [b"[", b"]"]:  # a box to tick
-        return "text"
-    if given == "json" or (not given and _JSON.match(start)):
+    prose = suffix(name) == ".txt" and b'"' not in start and b"\n" not in start.rstrip()  # it may begin with a bracket
+    if given == "json" or (not given and not prose and _JSON.match(start)):
         return "jsonl" if _is_jsonl(start, hinted) else "json"
     if not given and len(_CONTROL.findall(head)) > len(head) // 50:
         raise Foreign(f"{name} holds binary data that shardio does not read; if it is text, give its --encoding")

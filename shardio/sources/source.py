@@ -24,8 +24,11 @@ class Source:
     size: int | None = None  # bytes, if they are known
 
     @classmethod
-    def of(cls, source: Any, options: SourceOptions, out: str, notice: paths.Notice) -> "Source":
-        """From a path, several paths, a Hugging Face dataset or any iterable of records, to be written to `out`."""
+    def of(cls, source: Any, options: SourceOptions, out: str, notice: paths.Notice, note: paths.Notice) -> "Source":
+        """From a path, several paths, a Hugging Face dataset or any iterable of records, to be written to `out`.
+
+        `notice` hears why a file is left out, and `note` of a choice in how one is read.
+        """
         if isinstance(source, str | os.PathLike):
             source = [source]
         if isinstance(source, Mapping):
@@ -50,7 +53,7 @@ class Source:
             items = iter(source)
             first = list(islice(items, 1))
             if first and isinstance(first[0], str | os.PathLike):
-                return cls._of_paths(_paths([*first, *items]), options, out, notice)
+                return cls._of_paths(_paths([*first, *items]), options, out, notice, note)
             packed = objects.cut(chain(first, items), options.fields)
             parts = (Piece(_NAME, data, len(data), False, parser) for data, parser in packed)
         if options.format or options.encoding or options.eos:
@@ -60,16 +63,20 @@ class Source:
         return cls(chosen(parts, options), chosen_labels(labels, options))
 
     @classmethod
-    def _of_paths(cls, names: Sequence[str], options: SourceOptions, out: str, notice: paths.Notice) -> "Source":
+    def _of_paths(
+        cls, names: Sequence[str], options: SourceOptions, out: str, notice: paths.Notice, note: paths.Notice
+    ) -> "Source":
         size = paths.total_size(names)
         labels, found = paths.first_labels(paths.find(names, options, files.identity(out), notice), options)
-        return cls(chosen(_parts(found, options, labels), options), chosen_labels(labels, options), size)
+        return cls(chosen(_parts(found, options, labels, note), options), chosen_labels(labels, options), size)
 
 
-def _parts(found: Iterator[paths.Found], options: SourceOptions, labels: tables.LabelNames) -> Iterator[Part]:
+def _parts(
+    found: Iterator[paths.Found], options: SourceOptions, labels: tables.LabelNames, note: paths.Notice
+) -> Iterator[Part]:
     for readable, group in groupby(found, lambda file: isinstance(file, files.File)):
         if readable:
-            yield from bundled(cast(Iterator[files.File], group), options, labels)
+            yield from bundled(cast(Iterator[files.File], group), options, labels, note)
         else:
             yield from cast(Iterator[paths.Unreadable], group)
 

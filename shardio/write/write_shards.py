@@ -46,7 +46,8 @@ def write_shards(
     workers = cores() if workers is None else max(whole_number("workers", workers, 0), 1)
     tally = _Tally()
     reading = SourceOptions.of(format, encoding, eos, fields, rename)
-    found = Source.of(source, reading, Folder(path).path, tally.left_out)
+    notes: list[str] = []
+    found = Source.of(source, reading, Folder(path).path, tally.left_out, notes.append)
     convert(
         found.parts,
         path,
@@ -57,6 +58,8 @@ def write_shards(
         shuffle_seed=seed if shuffle else None,
         observer=tally,
     )
+    for note in notes:
+        warnings.warn(note, ShardWarning, stacklevel=2)
     if tally.omissions:
         message = "\n".join([f"{os.fspath(path)} was written without {tally.omissions:,} of its inputs:", *tally.shown])
         warnings.warn(message, ShardWarning, stacklevel=2)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from shardio import ShardWarning, write_shards
 from tests.sources.support import RECORDS, attempt, conll, converted, refusal, save
 
 
@@ -120,3 +121,23 @@ def test_an_endless_sentence_is_reported_at_its_start(tmp_path, monkeypatch):
 
 def test_an_ordinary_file_gets_no_notice():
     assert not attempt("-", input=conll(RECORDS, "{1} NN I-NP {2}"))[0].stderr
+
+
+@pytest.mark.parametrize(
+    ("row", "notice"),
+    [
+        ("{2}\t{1}", "tags are from column 1"),
+        ("{0}\t{1}\t{2}\t-\tstephen", "they are from column 3; --rename colN=tag"),
+        ("{0}\t{1}\t{2}\tO", "the last column, 4; --rename colN=tag"),
+        ("{0}\t{1}", "no tags"),
+        ("{0}\t{1}\t_\t_\t{2}\t_\t0\troot\t_\t_", "column 5, xpos"),
+    ],
+)
+def test_a_choice_of_columns_is_told_once(tmp_path, row, notice):
+    content, folder = conll(RECORDS, row), tmp_path / "in"
+    for name in ("1.conll", "2.conll"):
+        save(folder / name, content)
+    assert attempt(folder)[0].stderr.count(notice) == attempt("-", input=content)[0].stderr.count(notice) == 1
+    assert not attempt(folder, "--fields", "token")[0].stderr
+    with pytest.warns(ShardWarning, match=notice):
+        write_shards(folder, tmp_path / "out")
