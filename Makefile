@@ -45,6 +45,7 @@ lint: $(VENV)/.dev
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.loading $(if $(CORPUS),"$(CORPUS)")
 	$(BIN)/python -m benchmarks.planning $(if $(CORPUS),"$(CORPUS)")
+	$(BIN)/python -m benchmarks.writing $(if $(CORPUS),"$(CORPUS)")
 	$(BIN)/python -m benchmarks.sources
 
 clean:
