@@ -12,7 +12,7 @@ is_span = re.compile(r"O|[BIESLUM][-_]\S+|[BI]").fullmatch
 is_named_span = re.compile(r"[BI][-_][^\W\d]\S*|[SU]-[A-Z]{2}\S*").fullmatch  # unlike I, E-mail or B-52
 is_capitals = re.compile(r"[A-Z][A-Z\d$+|_-]*").fullmatch
 is_pos = re.compile(  # the Penn and Universal tags that are not common words
-    r"CC|CD|DT|EX|FW|JJ[RS]?|MD|NNP?S?|PDT|PRP\$?|RB[RS]?|RP|UH|VB[DGNPZ]?|WDT|WP\$?|WRB"
+    r"CC|CD|DT|EX|FW|JJ[RS]?|LS|MD|NNP?S?|PDT|PRP\$?|RB[RS]?|RP|UH|VB[DGNPZ]?|WDT|WP\$?|WRB"
     r"|ADJ|ADP|ADV|AUX|[CS]CONJ|DET|INTJ|NOUN|NUM|PRON|PROPN|PUNCT|SYM|VERB"
 ).fullmatch
 _is_blank = re.compile(r"[_-]?").fullmatch

@@ -52,6 +52,7 @@ _MARKUP = re.compile(  # in text, <s> and <unk> are words
     rb"(?is)<(?:\?xml|!doctype|html)"
     rb"|(?!<(?:s|unk)>\s+<s>\s)<[\w:]+[^<>]*>\s*<([\w:]+)(?:\s+[\w:]+=|\s*/>|>.*</\1>)"
 )
+_PROSE_COMMA = re.compile(r",(?:$|[\u2019\u201d])|[ $]\d{1,3}(?:,\d{3})+\b")  # as in "Dear Ed," and "about 1,200"
 _UNSPACED_COMMA = re.compile("[\u0e00-\u0eff\u3000-\u9fff][,;][\u0e00-\u0eff\u3000-\u9fff]")  # Thai, Chinese, Japanese
 _JSON = re.compile(
     rb"""(?:\[\s*)*\{\s*(?:["']|\w+:|\}\s*(?:[,\]{]|$))|\[\s*(?:\]\s*$|\[\s*["\d\[-]|(?:"[^"]*"|-?[\d.]+)\s*,)"""
@@ -239,7 +240,7 @@ def _other_text(start: bytes, lines: list[str]) -> str | None:
             # Prose has a space after its commas, and not the same number on every line.
             tight = len(rows) > 1 and len(rows[0]) > 1 and not any(cell[:1] == " " for cell in rows[0])
             even = tight and sum(len(row) == len(rows[0]) for row in rows) >= 0.9 * len(rows)
-            if even and not _is_unspaced_prose(lines, mark):
+            if even and mark in _PROSE_COMMA.sub("", lines[0]) and not _is_unspaced_prose(lines, mark):
                 return "a CSV table"
     return None
 

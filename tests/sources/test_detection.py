@@ -20,6 +20,8 @@ from tests.support import corpus
         "A C G T\nG G T A\nT T A C\n\n" * 100,
         "So do I\n",
         "Plan B\n",
+        "Ed,\nJuly 12, it is.\n",
+        "About 1,200 came.\nIt cost $5,000.\n",
         "Send an E-mail\n",
         "O gato dorme\nO sol brilha\n",
         "<s> <unk> is here </s>\n<s> the cat </s>\n",
@@ -49,7 +51,17 @@ def test_a_folder_of_sentences_is_text(tmp_path):
 @pytest.mark.parametrize("name", ["a.conll", "a.txt", "a"])
 @pytest.mark.parametrize(
     "content",
-    ["#tag\tO", "#\tO", "a O", "EU NNP B-NP B-ORG", "Hi UH", "THE DT\nDOG NN", "Der ART\nHund NN\nlief VVFIN"],
+    [
+        "#tag\tO",
+        "#\tO",
+        "a O",
+        "EU NNP B-NP B-ORG",
+        "Hi UH",
+        "1 LS - O",
+        "2 LS - O",
+        "THE DT\nDOG NN",
+        "Der ART\nHund NN\nlief VVFIN",
+    ],
 )
 def test_tiny_conll_is_conll(tmp_path, name, content):
     rows = [line.split() for line in content.split("\n")]
