@@ -12,7 +12,8 @@ from operator import itemgetter
 from shardio.torch.feed import Item
 
 MOST_BYTES = 64 << 20
-_FIRST_DEPTH, _MOST_QUICK = 8, 8192
+_FIRST_DEPTH = 8
+_MOST_QUICK = 256  # a consumer that outruns this is bound by the GIL, and a producer further ahead only contends for it
 _MOST_SLOW = 64  # the size of what a transform or a collate function makes is not known
 _running: weakref.WeakSet["Prefetcher"] = weakref.WeakSet()
 
