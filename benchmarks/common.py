@@ -46,7 +46,7 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def medians(paths: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+def in_turns(paths: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, list[float]]:
     """Time the paths in turn, so that a slow minute on the machine falls on all alike."""
     times: dict[str, list[float]] = {name: [] for name in paths}
     for _ in range(repeats):
@@ -54,7 +54,12 @@ def medians(paths: Mapping[str, Callable[[], object]], repeats: int) -> dict[str
             times[name].append(seconds(work))
     for name, taken in times.items():
         print(f"{name:<48} {statistics.median(taken):9.3f} s  ({min(taken):.3f} to {max(taken):.3f})", flush=True)
-    return {name: statistics.median(taken) for name, taken in times.items()}
+    return times
+
+
+def paired_ratio(over: list[float], under: list[float]) -> float:
+    """The median of the ratios within a turn, which holds where the machine's speed drifts between turns."""
+    return statistics.median(a / b for a, b in zip(over, under, strict=True))
 
 
 def verdict(what: str, value: float, *, least: float | None = None, most: float | None = None) -> bool:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import ujson
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
-from benchmarks.common import arguments, medians, verdict, workspace, write
+from benchmarks.common import arguments, in_turns, paired_ratio, verdict, workspace, write
 from shardio import Collate, Loader, ShardDataset
 
 COLUMNS = ["token_idx", "tag_idx"]
@@ -81,6 +82,10 @@ def epoch(start: Callable[[], Iterable[Any]], examples: int) -> None:
         raise SystemExit(f"an epoch gave {seen} of {examples} examples")
 
 
+def open_loader(shards: Path, batch_size: int) -> Loader:
+    return Loader(ShardDataset(shards, columns=COLUMNS, batch_size=batch_size))
+
+
 def main() -> None:
     args = arguments(__doc__).parse_args()
     with workspace(args) as (scratch, corpus):
@@ -88,30 +93,33 @@ def main() -> None:
         examples = len(flat.lengths)
         dataset = partial(ShardDataset, shards, columns=COLUMNS)
         files = partial(DataLoader, JsonFiles(scratch / "files", examples), 24, shuffle=True, collate_fn=pad_lists)
-        quick: dict[str, Callable[[], Iterable[Any]]] = {
-            "Loader, batch 24": lambda: Loader(dataset(batch_size=24)),
-            "Loader, batch 256": lambda: Loader(dataset(batch_size=256)),
-            "DataLoader + Collate, batch 24": lambda: DataLoader(dataset(batch_size=24), 24, collate_fn=Collate()),
-            "flat arrays, batch 24": lambda: flat.batches(24),
-            "flat arrays, batch 256": lambda: flat.batches(256),
-        }
-        slow = {f"JSON files, {workers} workers": partial(files, num_workers=workers) for workers in (0, 2)}
-        took = medians({name: partial(epoch, start, examples) for name, start in quick.items()}, args.repeats)
+
+        def timed(paths: dict[str, Callable[[], Iterable[Any]]], repeats: int) -> dict[str, list[float]]:
+            return in_turns({name: partial(epoch, start, examples) for name, start in paths.items()}, repeats)
+
+        took: dict[str, list[float]] = {}
+        for size in (24, 256):  # each beside its rival, so that both meet the machine in the same state
+            loader, arrays = partial(open_loader, shards, size), partial(flat.batches, size)
+            took |= timed({f"Loader, batch {size}": loader, f"flat arrays, batch {size}": arrays}, 4 * args.repeats)
         write_files(corpus, scratch / "files")
-        took |= medians({name: partial(epoch, start, examples) for name, start in slow.items()}, 1)
+        collated = {
+            "DataLoader + Collate, batch 24": lambda: DataLoader(dataset(batch_size=24), 24, collate_fn=Collate())
+        }
+        took |= timed(dict(collated), args.repeats)
+        slow = timed({f"JSON files, {n} workers": partial(files, num_workers=n) for n in (0, 2)}, 1)
 
     print()
-    for name, time in took.items():
-        print(f"{name:<48} {examples / time:12,.0f} examples a second")
+    for name, times in (took | slow).items():
+        print(f"{name:<48} {examples / median(times):12,.0f} examples a second")
     print()
-    took["JSON files"] = min(took[name] for name in slow)
-    targets = [
-        ("Loader, batch 24", "JSON files", 100),
-        ("DataLoader + Collate, batch 24", "JSON files", 12),
-        ("Loader, batch 24", "flat arrays, batch 24", 2.5),
-        ("Loader, batch 256", "flat arrays, batch 256", 1.5),
+    (best_files,) = min(slow.values())
+    met = [
+        verdict(f"{name} against JSON files", best_files / median(took[name]), least=least)
+        for name, least in (("Loader, batch 24", 100), ("DataLoader + Collate, batch 24", 12))
     ]
-    met = [verdict(f"{ours} against {other}", took[other] / took[ours], least=least) for ours, other, least in targets]
+    for size, least in ((24, 2.5), (256, 1.5)):
+        ratio = paired_ratio(took[f"flat arrays, batch {size}"], took[f"Loader, batch {size}"])
+        met.append(verdict(f"Loader against flat arrays, batch {size}", ratio, least=least))
     raise SystemExit(not all(met))
 
 

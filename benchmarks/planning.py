@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.common import arguments, medians, verdict, workspace, write
+from benchmarks.common import arguments, in_turns, paired_ratio, verdict, workspace, write
 from shardio.format.chunk import Array
 from shardio.format.index import Histogram, Table
 from shardio.format.manifest import Column, FrameFile, Manifest, ShardFile, file_name
@@ -48,10 +48,10 @@ def resume_ratio(shards: Path, options: dict[str, Any], repeats: int) -> float:
     for _ in islice(loader, len(loader) * 9 // 10):
         pass
     states = {"first batch": None, "first batch at 90%": loader.state_dict()}
-    fresh, resumed = medians(
+    fresh, resumed = in_turns(
         {f"{name}, {options}": partial(first_batch, shards, options, state) for name, state in states.items()}, repeats
     ).values()
-    return resumed / fresh
+    return paired_ratio(resumed, fresh)
 
 
 def simulated_lengths(blocks: Array) -> Array:

@@ -17,7 +17,7 @@ import orjson
 import pyarrow
 import pyarrow.parquet
 
-from benchmarks.common import arguments, medians, verdict, workspace
+from benchmarks.common import arguments, in_turns, paired_ratio, verdict, workspace
 from shardio import write_shards
 
 Records = list[dict[str, Any]]
@@ -100,8 +100,8 @@ def main() -> bool:
                 )
                 for count in (tenth, 10 * tenth)
             }
-            small, large = medians(writes, args.repeats).values()
-            results[name] = large / small
+            small, large = in_turns(writes, args.repeats).values()
+            results[name] = paired_ratio(large, small)
     met = [verdict(f"{name}: time for ten times the input", ratio, most=12) for name, ratio in results.items()]
     return all(met)
 

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from benchmarks.common import arguments, medians, workspace, write
+from benchmarks.common import arguments, in_turns, paired_ratio, workspace, write
 
 PARQUET = """
 import sys, pyarrow.json, pyarrow.parquet
@@ -41,8 +41,8 @@ def main() -> None:
             "shardio write": partial(write, corpus, shards, "--overwrite"),
             "pyarrow": partial(parquet, corpus, table, ALL),
         }
-        ours, theirs = medians(writes, args.repeats).values()
-        print(f"speed against pyarrow: {theirs / ours:.2f}x")
+        ours, theirs = in_turns(writes, args.repeats).values()
+        print(f"speed against pyarrow: {paired_ratio(theirs, ours):.2f}x")
 
         for columns in (ALL, WORDS):
             other = parquet(corpus, table, columns).stat().st_size

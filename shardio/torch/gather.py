@@ -36,17 +36,19 @@ def gather(examples: Sequence[Mapping[str, Any]], vocab: Mapping[str, Vocab]) ->
     filler: Any
     try:
         ids, filler, schemas = zip(*map(attrgetter("origin"), examples), strict=True)
-        schema = schemas[-1]
+        schema, filler = schemas[-1], any(filler) and filler
     except AttributeError:
         if odd := {type(example).__name__ for example in examples if not isinstance(example, Mapping)}:
             hint = "; with ds.batches(), give the DataLoader batch_size=None" * ("Batch" in odd)
             raise UsageError(f"Collate takes examples that are dicts, not {odd.pop()}{hint}") from None
         examples, ids, filler, schema = list(map(dict, examples)), None, False, _PLAIN
 
-    present = dict.fromkeys(chain.from_iterable(examples))
-    stored = [name for name, field in schema.fields.items() if name in present or field.optional]
+    present = set[str]().union(*examples)
+    names = [name for name, field in schema.fields.items() if name in present or field.optional]
+    if not present.issubset(names):
+        names = list(dict.fromkeys(chain(names, *examples)))
     chunks, fields = {}, {}
-    for name in {**dict.fromkeys(stored), **present}:
+    for name in names:
         values = list(map(dict.get, examples, repeat(name)))  # type: ignore[arg-type]
         if name in schema.listed:
             chunks[name], fields[name] = Chunk(JSON, objects(values)), Field(JSON)

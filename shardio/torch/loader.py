@@ -56,7 +56,7 @@ class Loader:
         collate: A `Collate`, or any function of a list of examples.
         device: Where batches are delivered. A copy to a GPU runs on a side stream while the model works.
         pin_memory: Whether to pin; by default, when `device` is a GPU. Without a GPU nothing is pinned.
-        workers: Background threads. By default one, or two on large data with no transform. 0 uses none.
+        workers: Background threads. More than one help only a transform that releases the GIL. 0 uses none.
         prefetch: How many batches to hold ready, or "auto" for as many as keep the consumer busy, up to 64 MB.
     """
 
@@ -67,13 +67,13 @@ class Loader:
         collate: CollateFunction | None = None,
         device: torch.device | str | int | None = None,
         pin_memory: bool | None = None,
-        workers: int | None = None,
+        workers: int = 1,
         prefetch: int | str = "auto",
     ) -> None:
         if not isinstance(dataset, ShardDataset):
             raise UsageError(f"Loader takes a ShardDataset, not {type(dataset).__name__}")
         self.dataset = dataset
-        self.workers = None if workers is None else whole_number("workers", workers, 0)
+        self.workers = whole_number("workers", workers, 0)
         self._depth = None if prefetch == "auto" else whole_number("prefetch, unless 'auto',", prefetch)
         self.device, self.pin_memory = choose(device, pin_memory)
         self._batches = dataset.batches(collate)
@@ -240,9 +240,6 @@ class Loader:
     def _start(self, run: _Run, epoch: Epoch, rank: int) -> Iterator[Item]:
         """Worker k of K makes every K-th batch."""
         feed, collate, workers = self._batches.feed, self._batches.collate, self.workers
-        tuned = feed.is_tuned(collate)
-        if workers is None:  # a second thread helps where it has lanes of its own, and runs no code of the user's
-            workers = 2 if tuned and epoch.layout.lanes % (2 * epoch.world) == 0 and not run.position.history else 1
         if transform := feed.transform:  # or closing would wait for a whole batch of a slow one
             feed = copy(feed)
             feed.transform = partial(_while_open, run, transform)
@@ -255,7 +252,7 @@ class Loader:
             return _timed(shares[0], run)
         depth, most_bytes = (-(-self._depth // workers), math.inf) if self._depth else (None, MOST_BYTES / workers)
         for share in shares:
-            run.prefetchers.append(Prefetcher(share, depth, most_bytes, quick=tuned))
+            run.prefetchers.append(Prefetcher(share, depth, most_bytes, quick=feed.is_tuned(collate)))
             run.prefetchers[-1].start()
         return map(next, cycle([chain.from_iterable(iter(each.take, [])) for each in run.prefetchers]))
 

@@ -26,7 +26,7 @@ def test_each_form_delivers_each_example_once(shards, records, form, workers):
 
 def test_forms_2_to_4_give_the_same_batches_for_any_workers(shards):
     wanted = list(map(plain, load(4, shards, 24, window=100)))
-    for form, workers in [(2, 0), (2, 3), (2, 8), (3, 0), (3, 3), (3, 8), (4, 3), (4, 8), (4, None)]:
+    for form, workers in [(2, 0), (2, 3), (2, 8), (3, 0), (3, 3), (3, 8), (4, 3), (4, 8), (4, 1)]:
         assert list(map(plain, load(form, shards, 24, workers, window=100))) == wanted
 
 

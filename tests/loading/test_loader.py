@@ -204,3 +204,16 @@ def test_closing_does_not_wait_for_the_rest_of_a_slow_batch(shards):
     for _ in Loader(ShardDataset(shards, batch_size=100, shuffle=False, transform=transform)):
         break
     assert 100 <= len(done) < 150 and not threads()
+
+
+def test_a_loop_that_is_hasty_and_slow_by_turns_gets_every_batch_in_order(shards):
+    dataset = ShardDataset(shards, batch_size=1, window=20)
+    dataset.set_epoch(0)
+    wanted = [batch.ids.tolist() for batch in Loader(dataset, workers=0)]
+    for workers, period in [(1, 7), (1, 150), (1, 2000), (3, 60)]:
+        found = []
+        for step, batch in enumerate(Loader(dataset, workers=workers)):
+            found.append(batch)
+            if step % period == period - 1:
+                time.sleep(0.003)
+        assert [batch.ids.tolist() for batch in found] == wanted and not threads()
