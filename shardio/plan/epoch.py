@@ -11,7 +11,7 @@ from shardio.format.chunk import Array, ranges
 from shardio.plan.deal import Deal, Piece, first_deal, in_runs, remainder
 from shardio.plan.layout import Layout, Windows
 from shardio.plan.tail import Tail, pooled_share, split_tail
-from shardio.plan.window import arrange, longest_first
+from shardio.plan.window import EXACT_BELOW, arrange, longest_first
 
 T = TypeVar("T")
 
@@ -85,8 +85,10 @@ class Epoch:
         picked = arrange(lengths, options, job.window, self.number).take(ranges(job.pieces[:, 0], sizes))
         rows, lengths = rows.take(picked), lengths.take(picked)
         if options.sorts_rows:
-            order = longest_first(lengths, sizes)
-            rows, lengths = rows.take(order), lengths.take(order)
+            # From buckets, short examples are in order already, and behind any long ones of their batch.
+            loose = np.flatnonzero(lengths >= EXACT_BELOW * options.bucket)
+            order = loose[longest_first(lengths[loose], np.diff(loose.searchsorted(sizes.cumsum()), prepend=0))]
+            rows[loose], lengths[loose] = rows[order], lengths[order]
         return Selection(rows, lengths, sizes)
 
     def _steps(self, world: int) -> int:

@@ -7,6 +7,7 @@ from shardio.plan.noise import Key, digest, noise, permutation
 from shardio.plan.options import Options, widen
 
 _CLASS_BITS = 6  # lengths within 3% count as equal, so that long examples get new batch mates each epoch
+EXACT_BELOW = 2**_CLASS_BITS
 _TOP_CLASS = 2**11 - 1
 
 
@@ -67,7 +68,7 @@ def longest_first(lengths: Array, sizes: Array) -> Array:
 def _classes(lengths: Array) -> Array:
     """From 1, rising with the length: its leading bits and how many follow them."""
     classes: Array = lengths + 1
-    long = np.flatnonzero(lengths >= 2**_CLASS_BITS)
+    long = np.flatnonzero(lengths >= EXACT_BELOW)
     dropped = np.frexp(lengths[long])[1] - _CLASS_BITS
     classes[long] = (dropped << (_CLASS_BITS - 1)) + (lengths[long] >> dropped) + 1
     return classes
