@@ -141,8 +141,7 @@ class Loader:
     @property
     def step(self) -> int:
         """The batches delivered so far in that epoch."""
-        position = self._position()
-        return position.steps + sum(steps for _, steps in position.history)
+        return self._position().step
 
     def set_epoch(self, epoch: int) -> None:
         """Make every pass from now on this epoch. After `load_state_dict`, the saved epoch keeps its position."""
@@ -224,8 +223,8 @@ class Loader:
 
     def _warn_if_cut_short(self, position: Position) -> None:
         """Resumed on more ranks, an epoch takes more than len() steps in all. Lightning and the Trainer stop there."""
-        done = position.steps + sum(steps for _, steps in position.history)
-        if position.history and done >= len(self) and (left := self._plan(position).steps - position.steps) > 0:
+        past_len = position.history and position.step >= len(self)
+        if past_len and (left := self._plan(position).steps - position.steps) > 0:
             warnings.warn(
                 f"epoch {position.epoch} was resumed on another number of ranks, and its last {left} step(s) were left "
                 "out. A trainer that counts steps up to len(loader) must resume mid-epoch on the ranks that saved",

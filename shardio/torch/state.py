@@ -23,6 +23,11 @@ class Position:
         """The number of ranks on which the epoch began, which fixed its windows."""
         return self.history[0][0] if self.history else self.world
 
+    @property
+    def step(self) -> int:
+        """The steps of this epoch so far, on whatever ranks."""
+        return self.steps + sum(steps for _, steps in self.history)
+
     def on(self, world: int) -> "Position":
         """The same place, for a run on this many ranks."""
         stages = [stage for stage in (*self.history, (self.world, self.steps)) if stage[1]]
@@ -32,8 +37,7 @@ class Position:
 
     def save(self, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
         stages = [list(stage) for stage in (*self.history, (self.world, self.steps))]
-        step = sum(steps for _, steps in stages)
-        return {"version": VERSION, "epoch": self.epoch, "step": step, "stages": stages, "of": dict(fingerprint)}
+        return {"version": VERSION, "epoch": self.epoch, "step": self.step, "stages": stages, "of": dict(fingerprint)}
 
     @classmethod
     def load(cls, state: Mapping[str, Any], fingerprint: Mapping[str, Any]) -> "Position":
