@@ -8,6 +8,7 @@ from shardio.errors import CorruptError, InputError, ShardError, ShardWarning, S
 if TYPE_CHECKING:
     from shardio.format.vocab import Vocab
     from shardio.read.reader import ShardReader
+    from shardio.read.subset import head, split
     from shardio.torch.batch import Batch
     from shardio.torch.collate import Collate
     from shardio.torch.dataset import ShardDataset
@@ -30,6 +31,8 @@ __all__ = [
     "StorageError",
     "UsageError",
     "Vocab",
+    "head",
+    "split",
     "write_shards",
 ]
 
@@ -42,6 +45,8 @@ _HOMES = {
     "ShardReader": "read.reader",
     "ShardWriter": "write.writer",
     "Vocab": "format.vocab",
+    "head": "read.subset",
+    "split": "read.subset",
     "write_shards": "write.write_shards",
 }
 

@@ -1,6 +1,7 @@
 """Every error and warning that shardio raises, and the argument checks that they share."""
 
 import numbers
+import re
 from collections.abc import Iterable
 
 
@@ -34,6 +35,17 @@ def whole_number(name: str, value: object, least: int | None = 1) -> int:
         floor = "" if least is None else f" of at least {least}"
         raise UsageError(f"{name} must be a whole number{floor}, not {value!r}")
     return int(value)
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes from a number, or from text such as 100KB (decimal) or 64MiB (binary)."""
+    if not isinstance(size, str):
+        return whole_number("a size", size)
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i)?)?b?", size.strip().lower())
+    value = match and int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+    if not value:
+        raise UsageError(f"{size!r} is not a size such as 500KB, 64MB or 1GiB")
+    return value
 
 
 def name_list(names: str | Iterable[str]) -> list[str]:

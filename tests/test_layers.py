@@ -4,16 +4,19 @@ import pytest
 
 from tests.support import ROOT
 
+BASE = ["errors", "pool"]
 BELOW = {
     "errors": [],
-    "storage": ["errors"],
-    "format": ["errors", "storage"],
-    "plan": ["errors", "format"],
-    "sources": ["errors", "storage", "format"],
-    "read": ["errors", "storage", "format", "plan"],
-    "write": ["errors", "storage", "format", "plan", "read", "sources"],
-    "torch": ["errors", "storage", "format", "plan", "read"],
-    "cli": ["errors", "storage", "format", "plan", "read", "sources", "write"],
+    "pool": ["errors"],
+    "storage": BASE,
+    "format": [*BASE, "storage"],
+    "plan": [*BASE, "format"],
+    "sources": [*BASE, "storage", "format"],
+    "read": [*BASE, "storage", "format", "plan"],
+    "write": [*BASE, "storage", "format", "plan", "read", "sources"],
+    "derived": [*BASE, "storage", "format", "plan", "read", "sources", "write"],
+    "torch": [*BASE, "storage", "format", "plan", "read"],
+    "cli": [*BASE, "storage", "format", "plan", "read", "sources", "write"],
 }
 LAYERS = sorted(
     path.stem for path in (ROOT / "shardio").iterdir() if path.stem not in ("py", "__main__") and "__" not in path.stem

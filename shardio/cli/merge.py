@@ -25,9 +25,9 @@ def merge(
 
     from shardio.cli.progress import WriteProgress
     from shardio.cli.report import count, printable
+    from shardio.pool import cores
     from shardio.write.merge import merge
     from shardio.write.options import Options
-    from shardio.write.pool import cores
 
     if append and overwrite:
         raise click.UsageError("choose either --append or --overwrite, not both")

@@ -2,7 +2,7 @@
 
 import click
 
-from shardio.errors import UsageError
+from shardio.errors import UsageError, parse_size
 
 
 def split(text: str, mark: str = ",") -> list[str]:
@@ -10,8 +10,6 @@ def split(text: str, mark: str = ",") -> list[str]:
 
 
 def _size(ctx: click.Context, parameter: click.Parameter, value: str) -> int:
-    from shardio.write.options import parse_size
-
     try:
         return parse_size(value)
     except UsageError as error:

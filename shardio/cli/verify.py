@@ -12,10 +12,10 @@ def verify(dataset: str) -> None:
     from rich.filesize import decimal
 
     from shardio.cli.report import count, printable
+    from shardio.pool import cores
     from shardio.read.store import Store
     from shardio.read.verify import faults
     from shardio.storage.local import Folder
-    from shardio.write.pool import cores
 
     store = Store(Folder(dataset))
     files = list(store.manifest.files())

@@ -56,10 +56,10 @@ def write(
 
     from shardio.cli.progress import MOST_NOTICES, WriteProgress
     from shardio.cli.report import count, printable
+    from shardio.pool import cores
     from shardio.sources.source import Source
     from shardio.write.convert import BadRecordError, convert
     from shardio.write.options import Options
-    from shardio.write.pool import cores
     from shardio.write.write_shards import with_label_names
 
     if append and overwrite:

@@ -63,6 +63,15 @@ def check(frame: Frame) -> None:
 
 def unpack(frames: Sequence[Frame]) -> list[Any]:
     """Check and decode frames; NO_FRAME gives None. Call it under `decoding`."""
+    return list(map(parse, decompress(frames)))
+
+
+def parse(raw: Any) -> Any:
+    return msgpack.unpackb(raw) if len(raw) else None
+
+
+def decompress(frames: Sequence[Frame]) -> list[Any]:
+    """Each frame's msgpack bytes, in some kind of buffer."""
     filled = [frame for frame in frames if frame != NO_FRAME]
     for frame in filled:
         check(frame)
@@ -75,8 +84,8 @@ def unpack(frames: Sequence[Frame]) -> list[Any]:
         raw: Any = _codecs.decompressor.multi_decompress_to_buffer(data)
     else:
         raw = list(map(_codecs.decompressor.decompress, data))
-    values = (msgpack.unpackb(raw[index]) for index in range(len(data)))
-    return [None if frame == NO_FRAME else next(values) for frame in frames]
+    values = (raw[index] for index in range(len(data)))
+    return [b"" if frame == NO_FRAME else next(values) for frame in frames]
 
 
 @contextmanager

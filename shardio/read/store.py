@@ -19,6 +19,7 @@ from shardio.format.index import PAGE, Histogram, Table
 from shardio.format.manifest import Column, FrameFile, Manifest
 from shardio.format.schema import pick_length_column
 from shardio.format.vocab import Vocab, decode_dictionary
+from shardio.read.memory import Memory
 from shardio.storage.local import Folder
 
 _BATCH_BLOCKS, _BATCH_BYTES = 32, 2 << 20
@@ -27,8 +28,8 @@ _BATCH_BLOCKS, _BATCH_BYTES = 32, 2 << 20
 class Store:
     """One version of a dataset. Opening reads the manifest alone; the rest is loaded when it is needed."""
 
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
+    def __init__(self, folder: Folder, memory: Memory | None = None) -> None:
+        self.folder, self._memory = folder, memory
         self.manifest = _read_manifest(folder)
         self.columns = {column.name: column for column in self.manifest.columns}
         self._numbers = {name: number for number, name in enumerate(self.columns)}
@@ -118,11 +119,11 @@ class Store:
         if not names:
             return [{} for _ in blocks]
         numbers = [self._numbers[name] for name in names]
-        found = self._frames(self.manifest.index.name, blocks, PAGE)
         with decoding(self.folder.place(self.manifest.index.name)):
+            found = self._values(self.manifest.index.name, blocks, PAGE)
             return [
                 dict(zip(names, block_format.decode_page(page, rows, numbers), strict=True))
-                for page, rows in zip(frames.unpack(found), self.table.examples[blocks].tolist(), strict=True)
+                for page, rows in zip(found, self.table.examples[blocks].tolist(), strict=True)
             ]
 
     def read(self, blocks: Array, names: Sequence[str]) -> dict[str, Chunk]:
@@ -135,9 +136,9 @@ class Store:
         column = self.columns[name]
         sizes = self.table.examples[blocks].tolist()
         chunks: list[Chunk] = []
-        for file, found in self._shard_frames(blocks, name):
+        for file, run in self._by_shard(blocks):
             with decoding(f"{self.folder.place(file)} (column {name!r})"):
-                for value in frames.unpack(found):
+                for value in self._values(file, run, self.frame_number(name)):
                     at = len(chunks)
                     chunk = block_format.decode_column(value, column.type, sizes[at], pages[at].get(name))
                     if column.type.item == "code" and not _are_codes(chunk.values, column.vocab_size):
@@ -148,19 +149,32 @@ class Store:
     def copy_frames(self, blocks: Array, name: str) -> list[Frame]:
         """One column's frames, checked but still compressed."""
         copies: list[Frame] = []
-        for file, found in self._shard_frames(blocks, name):
+        for file, run in self._by_shard(blocks):
+            found = self._frames(file, run, self.frame_number(name))
             with decoding(f"{self.folder.place(file)} (column {name!r})"):
                 for frame in found:
                     frames.check(frame)
             copies += found
         return copies
 
-    def _shard_frames(self, blocks: Array, name: str) -> Iterator[tuple[str, list[Frame]]]:
+    def _by_shard(self, blocks: Array) -> Iterator[tuple[str, Array]]:
         done = 0
         for shard, run in groupby(self.table.shard[blocks].tolist()):
-            file, count = self.manifest.shards[shard].name, len(list(run))
-            yield file, self._frames(file, blocks[done : done + count], self.frame_number(name))
+            count = len(list(run))
+            yield self.manifest.shards[shard].name, blocks[done : done + count]
             done += count
+
+    def _values(self, file: str, blocks: Array, number: int) -> list[Any]:
+        """The msgpack value of one frame of each block. Call it under `decoding`."""
+        if self._memory is None:
+            return frames.unpack(self._frames(file, blocks, number))
+        keys = [(self.manifest.digest, block, number) for block in blocks.tolist()]
+        found = list(map(self._memory.get, keys))
+        if missing := [index for index, raw in enumerate(found) if raw is None]:
+            for index, raw in zip(missing, frames.decompress(self._frames(file, blocks[missing], number)), strict=True):
+                found[index] = raw
+                self._memory.offer(keys[index], raw)
+        return list(map(frames.parse, found))
 
     def _frames(self, file: str, blocks: Array, number: int) -> list[Frame]:
         table = self.table

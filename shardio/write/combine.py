@@ -5,13 +5,13 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 
 from shardio.format.blocks import Block
 from shardio.format.manifest import STAGING, Manifest
+from shardio.pool import in_order
 from shardio.read.store import Store
 from shardio.storage.local import Folder
 from shardio.write.builder import Builder
 from shardio.write.cut import cut_blocks
 from shardio.write.observer import Observer
 from shardio.write.options import Options
-from shardio.write.pool import in_order
 from shardio.write.recode import Recoder
 from shardio.write.shuffle import Run, shuffle
 from shardio.write.survey import survey

@@ -5,6 +5,7 @@ from itertools import chain, islice
 
 from shardio.errors import InputError, whole_number
 from shardio.format.manifest import Manifest
+from shardio.pool import in_order, processes
 from shardio.sources.base import Part
 from shardio.storage.local import Folder, PathLike
 from shardio.write import checks
@@ -12,7 +13,6 @@ from shardio.write.finish import finish
 from shardio.write.observer import Observer
 from shardio.write.options import Options
 from shardio.write.output import open_output
-from shardio.write.pool import in_order, processes
 from shardio.write.stage import PART_NAME, Report, stage_part
 
 __all__ = ["BadRecordError", "Observer", "convert"]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardio.errors import InputError, ShardWarning, listing, whole_number
+from shardio.pool import cores
 from shardio.sources.base import Place
 from shardio.sources.options import SourceOptions
 from shardio.sources.source import Source
@@ -14,7 +15,6 @@ from shardio.storage.local import Folder, PathLike
 from shardio.write.convert import convert
 from shardio.write.observer import Observer
 from shardio.write.options import SHARD_SIZE, Labels, Options
-from shardio.write.pool import cores
 
 _MOST_SHOWN = 10
 

@@ -6,6 +6,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from shardio.errors import InputError, UsageError
+from shardio.pool import cores
 from shardio.sources.base import PART_BYTES, RUN_RECORDS, Place, Records
 from shardio.sources.objects import snapshot
 from shardio.storage.local import Folder, PathLike
@@ -14,7 +15,6 @@ from shardio.write.finish import finish
 from shardio.write.observer import Observer
 from shardio.write.options import SHARD_SIZE, Labels, Options
 from shardio.write.output import open_output
-from shardio.write.pool import cores
 from shardio.write.stage import Stage
 
 
