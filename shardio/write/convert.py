@@ -1,12 +1,15 @@
 """Drive a write: stage the parts on all cores, then combine and commit them."""
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
+from contextlib import nullcontext
 from itertools import chain, islice
 
 from shardio.errors import InputError, whole_number
 from shardio.format.manifest import Manifest
 from shardio.pool import in_order, processes
 from shardio.sources.base import Part
+from shardio.storage.folders import StorageOptions
 from shardio.storage.local import Folder, PathLike
 from shardio.write import checks
 from shardio.write.finish import finish
@@ -32,25 +35,36 @@ def convert(
     workers: int = 1,
     shuffle_seed: int | None = None,
     observer: Observer,
+    executor: Executor | None = None,
+    storage_options: StorageOptions = None,
 ) -> Manifest:
     """Write the parts' records to `path`, in their own order or, given a seed, shuffled."""
     if shuffle_seed is not None:
         shuffle_seed = whole_number("the seed", shuffle_seed, None)
-    with open_output(path, append=append, overwrite=overwrite, resumable=True) as output:
-        staged = _stage(iter(parts), output.staging, options, workers, observer)
+    with open_output(
+        path, append=append, overwrite=overwrite, resumable=True, storage_options=storage_options
+    ) as output:
+        staged = _stage(iter(parts), output.staging, options, workers, observer, executor)
         if not staged:  # a producer that failed upstream of a pipe must not replace a dataset with nothing
             raise InputError("the input holds no examples, so nothing was written")
         return finish(staged, output, options, workers=workers, shuffle_seed=shuffle_seed, observer=observer)
 
 
-def _stage(parts: Iterator[Part], staging: Folder, options: Options, workers: int, observer: Observer) -> list[Folder]:
+def _stage(
+    parts: Iterator[Part],
+    staging: Folder,
+    options: Options,
+    workers: int,
+    observer: Observer,
+    executor: Executor | None,
+) -> list[Folder]:
     """The first phase. What an earlier run staged from another input is deleted as its successor arrives."""
     earlier: dict[str, set[str]] = {}
     for name in filter(PART_NAME.fullmatch, staging.names()):
         earlier.setdefault(name.partition("-")[0], set()).add(name)
     first = list(islice(parts, workers))  # a small input should not pay for processes that it cannot use
     staged, resumed = [], []
-    with processes(len(first)) as pool:
+    with nullcontext(executor) if executor else processes(len(first)) as pool:
         tasks = ((part, number, staging, options) for number, part in enumerate(chain(_drain(first), parts)))
         for report in _reviewed(in_order(pool, stage_part, tasks, workers + 1), options, observer):
             observer.parsed(report.size, report.examples)

@@ -10,6 +10,7 @@ from shardio.errors import CorruptError, InputError, ShardError, StorageError, U
 from shardio.format import manifest
 from shardio.format.manifest import LOCK, RECEIPT, STAGING, Manifest
 from shardio.read.store import Store
+from shardio.storage.folders import StorageOptions, open_folder
 from shardio.storage.local import TEMPORARY, Folder, PathLike
 from shardio.write.shuffle import SCRATCH
 
@@ -64,12 +65,18 @@ class OccupiedError(StorageError):
     """The folder holds a dataset, and the write may neither replace it nor add to it."""
 
 
+class BusyError(StorageError):
+    """Another writer holds the folder, or committed there first."""
+
+
 @contextmanager
-def open_output(path: PathLike, *, append: bool, overwrite: bool, resumable: bool) -> Iterator[Output]:
+def open_output(
+    path: PathLike, *, append: bool, overwrite: bool, resumable: bool, storage_options: StorageOptions = None
+) -> Iterator[Output]:
     """Claim a folder. A failed write takes back all it made, but for staged parts that a second run can use."""
     if append and overwrite:
         raise UsageError("choose either append or overwrite, not both")
-    folder = Folder(path)
+    folder = open_folder(path, storage_options)
     existed = folder.exists()
     if existed:
         _check(folder, append, overwrite)
@@ -77,7 +84,7 @@ def open_output(path: PathLike, *, append: bool, overwrite: bool, resumable: boo
         folder.make()
         with folder.lock(LOCK) as locked:
             if not locked:
-                raise StorageError(f"{folder.label} is being written by another writer")
+                raise BusyError(f"{folder.label} is being written by another writer")
             _check(folder, append, overwrite)  # another writer may have finished since
             base = Store(folder) if append and folder.exists(manifest.NAME) else None
             if base:
