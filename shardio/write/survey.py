@@ -32,12 +32,17 @@ class _Found:
     text: int = 0
     set_orders: dict[Order, str] = field(default_factory=dict)  # with the first input that sets each
     shared_order: Order | None = ()  # None once two inputs give one label different ids
+    pads: dict[int, str] = field(
+        default_factory=dict
+    )  # of the whole datasets that hold numbers, with the first of each
 
     def add(self, store: Store, column: Column) -> None:
         self.type = join(self.type, column.type)
         self.origins.setdefault(column.type, _origin(store))
         self.present += 0 if column.optional else store.manifest.examples
         self.labels |= column.kind == "labels"
+        if column.kind == "numbers" and (column.pad or column.type.item != "none") and not _is_staged(store):
+            self.pads.setdefault(column.pad, _origin(store))
         if column.ordered:
             self.set_orders.setdefault(store.vocab(self.name).words, _origin(store))
         if column.type == CODES and self.type == CODES:
@@ -78,7 +83,11 @@ def survey(
             seen.type = JSON
         _review(seen, demoted)
         column = Column.of(name, seen.type, labels=seen.labels, optional=seen.present < examples)
+        if column.kind == "numbers":
+            column = replace(column, pad=_pad(seen, options))
         kept = base.vocab(name) if base and name in base.columns and base.columns[name].dictionary else None
+        if name in options.inherited and name not in options.labels:
+            _inherit(seen, *options.inherited[name])
         if (vocab := _vocab(column, seen, kept, options)) is not None:
             vocabs[name] = vocab
             if column.type.item == "int":
@@ -88,9 +97,28 @@ def survey(
     return columns, vocabs
 
 
+def _is_staged(store: Store) -> bool:
+    return STAGING in store.folder.path
+
+
 def _origin(store: Store) -> str:
     """Staged parts are one input to the user."""
-    return "the input" if STAGING in store.folder.path else store.folder.label
+    return "the input" if _is_staged(store) else store.folder.label
+
+
+def _pad(seen: _Found, options: Options) -> int:
+    pads = {options.pads[seen.name]: "the input", **seen.pads} if seen.name in options.pads else seen.pads
+    if len(pads) > 1:  # such as the ids of two tokenizers
+        held = ", but ".join(f"{pad} in {origin}" for pad, origin in pads.items())
+        raise InputError(f"field {seen.name!r} is padded with {held}")
+    return next(iter(pads), 0)
+
+
+def _inherit(seen: _Found, source: Column, order: Order | None) -> None:
+    """Ints that stand where strings stood, or the reverse, need not mean the same, so they inherit no names."""
+    if order is not None and seen.type.item == source.type.item and not seen.type.width:
+        seen.shared_order = order
+        seen.set_orders = {order: "the source"} if source.ordered else {}
 
 
 def _review(seen: _Found, demoted: Demoted) -> None:
