@@ -1,0 +1,112 @@
+"""A column as one long text, read at many places side by side."""
+
+from collections.abc import Iterator, Mapping
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+
+from shardio.errors import UsageError
+from shardio.format.chunk import Array, ranges
+from shardio.format.schema import CODES, INTS, STRINGS
+from shardio.format.vocab import Vocab
+from shardio.read import ids
+from shardio.read.ahead import Want, ahead
+from shardio.read.store import Store, Vocabs
+from shardio.read.subset import Subset
+
+_STRETCH = 1024  # tokens of a lane that are cut at once
+_DECODE = 32  # blocks to a call
+
+
+class Text:
+    """The ids of one column, example after example. Opening reads the index alone."""
+
+    def __init__(self, store: Store, subset: Subset, name: str | None, vocab: Mapping[str, Vocab] | None) -> None:
+        name = store.length_column() if name is None else name
+        if name is None:
+            raise UsageError(f"{store.folder.label} has no column of lists, so it has no tokens")
+        (column,) = store.select([name])
+        if column.type not in (CODES, INTS, STRINGS):
+            raise UsageError(f"column {name!r} holds {column.type.describe()}, and tokens are lists of strings or ints")
+        self.store, self.subset, self.column = store, subset, column
+        self.given = ids.given_vocabs(store, [column], vocab, ())
+        self.vocab = Vocabs(store, self.given)
+        if column.type == STRINGS and not self.given:
+            raise UsageError(f"column {name!r} has too many distinct strings for a vocabulary of its own: give vocab")
+        self._ids = ids.translation(store, column, self.given[name], False) if self.given else None
+        counts = self._counts()
+        self.tokens = int(counts.sum())
+        blocks = np.flatnonzero(counts)
+        self._blocks = np.append(blocks, blocks[:1])  # the first token follows the last
+        self._starts = np.append(0, counts[self._blocks].cumsum())
+
+    def fingerprint(self) -> dict[str, Any]:
+        """All that the ids depend on, in plain JSON."""
+        name, words = self.column.name, None
+        if self.given and not (self.column.dictionary and self.given[name] == self.store.vocab(name)):
+            words = sha256(ascii(self.given[name].words).encode()).hexdigest()[:16]
+        return {"dataset": self.store.manifest.digest, "subset": self.subset.key, "column": name, "vocab": words}
+
+    def windows(self, firsts: Array, start: int, stop: int, width: int) -> Iterator[Array]:
+        """Steps `start` to `stop` of the lanes that begin at the tokens `firsts`, as [lanes, width + 1] views.
+
+        The extra token is the first of the next window. Only the blocks under the current stretch are held.
+        """
+        block = self.tokens // (len(self._blocks) - 1)
+        stretch = max(min(block, _STRETCH) // width, 1) * width
+        leg = max(block // stretch, 1) * stretch  # takes every lane about one block further
+
+        def wants(at: int) -> list[Want]:
+            blocks = np.unique(self._under(firsts + at, min(leg, stop - at) + 1)[0])
+            if at > start:
+                blocks = np.setdiff1d(blocks, self._under(firsts + at, 1)[0])
+            return [Want(self.store, blocks, [self.column.name])]
+
+        held: dict[int, Array] = {}
+        for job in ahead(range(start, stop, leg), wants):
+            for at in range(job, min(job + leg, stop), stretch):
+                steps = min(stretch, stop - at)
+                tokens = self._cut(firsts + at, steps + 1, held)
+                yield from (tokens[:, step : step + width + 1] for step in range(0, steps, width))
+
+    def _under(self, firsts: Array, length: int) -> tuple[Array, Array, Array]:
+        """The pieces that make up `length` tokens from each of `firsts`: their blocks, and start and stop in those."""
+        lows = self._starts.searchsorted(firsts, "right") - 1
+        counts = self._starts.searchsorted(firsts + length) - lows
+        slots = ranges(lows, counts)
+        offsets = firsts.repeat(counts) - self._starts[slots]
+        return self._blocks[slots], np.maximum(offsets, 0), offsets + length
+
+    def _cut(self, firsts: Array, length: int, held: dict[int, Array]) -> Array:
+        """A row of ids from each of `firsts`. `held` has the decoded blocks of one call for the next."""
+        blocks, starts, stops = (each.tolist() for each in self._under(firsts, length))
+        for block in held.keys() - blocks:
+            del held[block]
+        new = sorted(set(blocks) - held.keys())
+        for at in range(0, len(new), _DECODE):
+            held.update(self._decode(np.array(new[at : at + _DECODE])))
+        pieces = [held[block][start:stop] for block, start, stop in zip(blocks, starts, stops, strict=True)]
+        tokens = np.concatenate(pieces).reshape(len(firsts), length)
+        return tokens if self._ids is None else self._ids.take(tokens)
+
+    def _decode(self, blocks: Array) -> Iterator[tuple[int, Array]]:
+        store, name = self.store, self.column.name
+        for block, chunk in zip(blocks.tolist(), store.chunks(blocks, name, store.pages(blocks, [name])), strict=True):
+            values = (chunk.take(self._rows(block)) if self.subset.steps else chunk).values
+            yield block, self.given[name].lookup(values) if chunk.type == STRINGS else values
+
+    def _counts(self) -> Array:
+        """The tokens of each block. Lengths are read only where a subset takes a part of one."""
+        store, name = self.store, self.column.name
+        examples = np.diff(self.subset.before(store.table.starts))
+        counts = store.items(name) * (examples > 0)
+        parts = np.flatnonzero((counts > 0) & (examples < store.table.examples))
+        jobs = (parts[at : at + _DECODE] for at in range(0, len(parts), _DECODE))
+        for blocks in ahead(jobs, lambda blocks: [Want(store, blocks, [])]):
+            for block, page in zip(blocks.tolist(), store.pages(blocks, [name]), strict=True):
+                counts[block] = page[name][self._rows(block)].sum()
+        return counts
+
+    def _rows(self, block: int) -> Array:
+        return self.subset.rows(*self.store.table.starts[block : block + 2].tolist())
