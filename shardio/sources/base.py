@@ -61,6 +61,27 @@ class Part(Protocol):
     def read(self) -> Iterator[Records]: ...
 
 
+@dataclass(frozen=True)
+class Uncut:
+    """Input that has to be read to be cut, such as a gzip file. One worker makes its parts, one at a time."""
+
+    size: int
+    cut: Callable[[], Iterator[Part]]  # picklable
+    continues: bool = False
+
+    def key(self) -> str:
+        raise TypeError("stage each of pieces(part): as one part it would give other bytes, in unbounded memory")
+
+    def read(self) -> Iterator[Records]:
+        """Places count from the start of each piece."""
+        return (run for part in self.cut() for run in part.read())
+
+
+def pieces(part: Part) -> Iterator[Part]:
+    """The parts that a local write would stage in the place of this one."""
+    return part.cut() if isinstance(part, Uncut) else iter([part])
+
+
 def runs(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
     """Cut records of these sizes into the (start, stop) ranges to parse at once."""
     weight = np.maximum(np.asarray(sizes) / _RUN_BYTES, 1 / RUN_RECORDS)

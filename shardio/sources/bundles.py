@@ -1,26 +1,28 @@
 """Many small files as one part."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 from shardio.errors import InputError
 from shardio.sources import detect, tables
-from shardio.sources.base import MAX_RECORD, PART_BYTES, Bad, Part, Place, Records, in_runs
+from shardio.sources.base import MAX_RECORD, PART_BYTES, Bad, Part, Place, Records, Uncut, in_runs
 from shardio.sources.compression import SUFFIXES
 from shardio.sources.conll import FEW_LINES, Conll, Conllu
 from shardio.sources.files import File
 from shardio.sources.jsonl import parse_value
 from shardio.sources.options import SourceOptions
-from shardio.sources.pieces import Content, FileRange, Piece, line_parser, split
+from shardio.sources.pieces import Content, FileRange, Piece, described, line_parser, split
 
 _SMALL = 1 << 20
 _SAMPLE = 100  # files
 _LEAST_WEIGHT = 2 << 10  # opening a file takes as long as parsing this much
 _Member = File | FileRange | Piece  # a whole file: not yet opened, or already cut into its one piece
+_Dialects = tuple[Conll | None, list[tuple[str, object]]]
 
 
 @dataclass(frozen=True)
@@ -87,23 +89,59 @@ def bundled(
     """The parts of some files: a large file's own, and bundles of the small ones between."""
     said = {""}
 
-    def announce(file: File, parser: object) -> None:
+    def announce(name: str, parser: object) -> None:
         if isinstance(parser, Conll | Conllu) and parser.notice not in said:
             said.add(parser.notice)
-            note(f"{file.name}: {parser.notice}")
+            note(f"{name}: {parser.notice}")
 
     found = iter(found)
     first = list(islice(found, _SAMPLE))
-    heads = _conll_heads(first, options)
-    usual = _usual_dialect(heads.values())
-    for file, content in heads.items():  # here, because workers open the small ones
-        announce(file, line_parser(content, options, usual))
+    usual, parsers = _dialects(first, options)
+    for name, parser in parsers:  # here, because workers open the small ones
+        announce(name, parser)
+    for group in _groups(chain(first, found)):
+        if not options.executor or group[0].is_pipe:
+            yield from _cut(group, options, labels, usual, announce)
+            continue
+        for name, parser in _dialects([file for file in group if not _is_small_text(file)], options, [usual])[1]:
+            announce(name, parser)
+        if _is_small(group[0]):
+            yield Uncut(sum(file.size or 0 for file in group), partial(_cut, group, options, labels, usual))
+        else:
+            yield from described(group[0], options, labels, usual)
+
+
+def _groups(found: Iterable[File]) -> Iterator[list[File]]:
+    """A large file alone, or small ones of about PART_BYTES. No part spans two groups, so each can be a task."""
+    group: list[File] = []
+    weight = 0
+    for file in found:
+        small = _is_small(file)
+        if group and (not small or weight >= PART_BYTES):
+            yield group
+            group, weight = [], 0
+        if small:
+            group.append(file)
+            weight += max(file.size or 0, _LEAST_WEIGHT)
+        else:
+            yield [file]
+    if group:
+        yield group
+
+
+def _cut(
+    group: list[File],
+    options: SourceOptions,
+    labels: tables.LabelNames,
+    usual: Conll | None,
+    announce: Callable[[str, object], None] | None = None,
+) -> Iterator[Part]:
     members: list[_Member] = []
     weight = 0
-    for file in chain(first, found):
+    for file in group:
         for member, whole in _members(file, options, labels, usual):
-            if not isinstance(member, File):
-                announce(file, member.parser)
+            if announce and not isinstance(member, File):
+                announce(file.name, member.parser)
             if members and (not whole or weight >= PART_BYTES):
                 yield _part(members, options, labels, usual)
                 members, weight = [], 0
@@ -116,14 +154,23 @@ def bundled(
         yield _part(members, options, labels, usual)
 
 
-def _conll_heads(found: list[File], options: SourceOptions) -> dict[File, Content]:
-    heads = {}
-    for file in found:
-        if file.size and detect.hint(file.path) in (None, "conll", "conllu"):
-            with suppress(InputError), file.open() as stream:  # a fault is reported when the file's turn comes
-                if (content := Content.of(file, stream, options)).format in ("conll", "conllu"):
-                    heads[file] = replace(content, chunks=iter(()))
-    return heads
+def _dialects(found: list[File], options: SourceOptions, known: Sequence[Conll | None] = ()) -> _Dialects:
+    """The usual CoNLL dialect, unless it is known, and the name and parser of each CoNLL file."""
+    found = [file for file in found if not file.is_pipe and detect.hint(file.path) in (None, "conll", "conllu")]
+    return options.run(_read_dialects, found, options, known) if found else (None, [])
+
+
+def _read_dialects(found: list[File], options: SourceOptions, known: Sequence[Conll | None]) -> _Dialects:
+    heads = {file.name: head for file in found if (head := _conll_head(file, options))}
+    usual = known[0] if known else _usual_dialect(heads.values())
+    return usual, [(name, line_parser(head, options, usual)) for name, head in heads.items()]
+
+
+def _conll_head(file: File, options: SourceOptions) -> Content | None:
+    with suppress(InputError), file.open() as stream:  # a fault is reported when the file's turn comes
+        if (content := Content.of(file, stream, options)).format in ("conll", "conllu"):
+            return replace(content, chunks=iter(()))
+    return None
 
 
 def _usual_dialect(heads: Iterable[Content]) -> Conll | None:
@@ -137,12 +184,21 @@ def _members(
     file: File, options: SourceOptions, labels: tables.LabelNames, usual: Conll | None
 ) -> Iterator[tuple[_Member, bool]]:
     """Each with whether it is a whole small file."""
-    is_text = detect.hint(file.path) not in (None, *detect.TABLES) and not file.path.lower().endswith(SUFFIXES)
-    if is_text and file.size is not None and file.size < _SMALL:  # its size is known, so the worker can open it
+    if _is_small_text(file):
         yield file, True
         return
     for part in split(file, options, labels, usual):
         yield part, not part.continues and _weight(part) < _SMALL
+
+
+def _is_small(file: File) -> bool:
+    return file.size is not None and file.size < _SMALL
+
+
+def _is_small_text(file: File) -> bool:
+    """The size of its content is known without opening it, which is left to the worker."""
+    is_text = detect.hint(file.path) not in (None, *detect.TABLES) and not file.path.lower().endswith(SUFFIXES)
+    return is_text and _is_small(file)
 
 
 def _part(members: list[_Member], options: SourceOptions, labels: tables.LabelNames, usual: Conll | None) -> Part:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from shardio.errors import InputError, listing
-from shardio.sources.base import Bad, Part, Records
+from shardio.sources.base import Bad, Part, Records, Uncut, pieces
 from shardio.sources.options import SourceOptions
 from shardio.sources.tables import LabelNames
 
@@ -46,14 +47,27 @@ def chosen(parts: Iterable[Part], options: SourceOptions) -> Iterator[Part]:
     missing = set(options.named)
     seen: dict[str, None] = {}
     for part in parts:
-        for run in part.read() if missing else ():
-            names = dict.fromkeys(name for record in run.records if isinstance(record, dict) for name in record)
-            seen |= names if len(seen) < 100 else {}
-            if not (missing := missing - names.keys()):
-                break
-        yield _Chosen(part, options) if options.named else part
+        if missing:
+            missing, seen = options.run(_search, part, missing, seen)
+        if options.named and isinstance(part, Uncut):
+            yield replace(part, cut=partial(_chosen_pieces, part, options))
+        else:
+            yield _Chosen(part, options) if options.named else part
     if missing and seen:
         raise InputError(f"the input has no field {listing(sorted(missing))}; it has {listing(seen, 40)}")
+
+
+def _search(part: Part, missing: set[str], seen: dict[str, None]) -> tuple[set[str], dict[str, None]]:
+    for run in part.read():
+        names = dict.fromkeys(name for record in run.records if isinstance(record, dict) for name in record)
+        seen |= names if len(seen) < 100 else {}
+        if not (missing := missing - names.keys()):
+            break
+    return missing, seen
+
+
+def _chosen_pieces(part: Uncut, options: SourceOptions) -> Iterator[Part]:
+    return (_Chosen(piece, options) for piece in pieces(part))
 
 
 def chosen_labels(labels: LabelNames, options: SourceOptions) -> LabelNames:

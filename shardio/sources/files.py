@@ -4,21 +4,23 @@ import glob
 import os
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple
 
 from shardio.errors import InputError
+from shardio.sources.compression import HEAD
 from shardio.storage.local import reporting
 
 STDIN = "-"
-_CHUNK = 256 << 10
+_CHUNK, _PROBE = 256 << 10, 16 << 10
 
 
 class File(NamedTuple):
     path: str
     size: int | None  # None for a pipe, which can be read only once
     version: tuple[int, ...] = ()
+    home: str = ""  # where a relative path starts: a worker may be somewhere else
 
     @classmethod
     def at(cls, path: str) -> "File":
@@ -26,11 +28,16 @@ class File(NamedTuple):
             return cls(path, None)
         with reporting("read", path):
             status = os.stat(path)
-        return cls(path, status.st_size, _version(status)) if stat.S_ISREG(status.st_mode) else cls(path, None)
+            home = "" if path.startswith(os.sep) else os.getcwd()
+        return cls(path, status.st_size, _version(status), home) if stat.S_ISREG(status.st_mode) else cls(path, None)
 
     @property
     def name(self) -> str:
         return "<stdin>" if self.path == STDIN else self.path
+
+    @property
+    def is_pipe(self) -> bool:
+        return self.size is None
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
@@ -41,9 +48,9 @@ class File(NamedTuple):
                     raise InputError(f"{self.name} is closed: pipe the input in, or name a file")
                 yield sys.stdin.buffer
                 return
-            with open(self.path, "rb") as stream:
+            with open(os.path.join(self.home, self.path) if self.home else self.path, "rb") as stream:
                 yield stream
-                if self.version and _version(os.fstat(stream.fileno())) != self.version:
+                if self.version and _version(os.fstat(stream.fileno()))[1:] != self.version[1:]:
                     raise InputError(f"{self.path} changed while it was being read")
 
     def read(self, start: int = 0, size: int = -1) -> bytes:
@@ -54,7 +61,15 @@ class File(NamedTuple):
 
 
 def chunks(stream: BinaryIO) -> Iterator[bytes]:
-    return iter(lambda: stream.read(_CHUNK), b"")
+    size = HEAD  # often all that is wanted
+    while chunk := stream.read(size):
+        yield chunk
+        size = _CHUNK
+
+
+def probes(file: File, offsets: Iterable[int]) -> Iterator[tuple[int, bytes]]:
+    """Each offset, with the first few bytes from there."""
+    return ((offset, file.read(offset, _PROBE)) for offset in offsets)
 
 
 def exists(path: str) -> bool:
@@ -86,4 +101,5 @@ def matches(pattern: str) -> Iterator[tuple[str, bool]]:
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:
+    """Machines that share a folder may number its files differently, so the first is not checked on reading."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

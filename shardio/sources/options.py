@@ -1,12 +1,15 @@
 """The options that decide which records an input gives."""
 
 import codecs
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from shardio.errors import UsageError, listing, name_list
 
 FORMATS = ("jsonl", "json", "conll", "conllu", "text", "parquet", "arrow")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,9 @@ class SourceOptions:
     eos: str | None = None
     fields: tuple[str, ...] | None = None  # to keep, by the names that they have in the input
     rename: Mapping[str, str] = field(default_factory=dict)
+    # The repr goes into the keys of parts, so it leaves out what is secret and what changes no record.
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+    executor: Executor | None = field(default=None, repr=False)
 
     @classmethod
     def of(
@@ -25,7 +31,16 @@ class SourceOptions:
         eos: str | None = None,
         fields: str | Iterable[str] | None = None,
         rename: Mapping[str, str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        executor: Executor | None = None,
     ) -> "SourceOptions":
+        """`storage_options` are for sources that are URLs.
+
+        `executor` is the user's or the cluster's, never the local pool, and must be live from `Source.of` on. With
+        it no part holds a file's records, and a part may stand for several. So a task must stage each of
+        `base.pieces(part)` on its own, in order, up to the first with a fault, and report each. Those are the parts
+        of a local write, which gives the same bytes in bounded memory.
+        """
         if format is not None and format not in FORMATS:
             raise UsageError(f"the format must be one of {listing(FORMATS)}, not {format!r}")
         try:
@@ -44,7 +59,14 @@ class SourceOptions:
         names = [rename.get(name, name) for name in kept or rename]
         if twice := {name for name in names if names.count(name) > 1}:
             raise UsageError(f"two fields would be named {listing(sorted(twice))}")
-        return cls(format, encoding, eos, kept, rename)
+        return cls(format, encoding, eos, kept, rename, storage_options, executor)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"executor": None}  # a worker does its task itself
+
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """A look at records, which a cluster's driver leaves to a worker."""
+        return self.executor.submit(function, *arguments).result() if self.executor else function(*arguments)
 
     @property
     def named(self) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from functools import cache, partial
 from itertools import chain, islice
 
 from shardio.errors import InputError, ShardError
-from shardio.sources import detect, files, folders, tables
+from shardio.sources import detect, files, folders, tablefiles, tables
 from shardio.sources.base import Bad, Place, Records, in_runs
 from shardio.sources.compression import SUFFIXES
 from shardio.sources.files import File
@@ -75,20 +75,25 @@ def find(paths: Sequence[str], options: SourceOptions, out: str | None, notice: 
 def first_labels(found: Iterator[Found], options: SourceOptions) -> tuple[tables.LabelNames, Iterator[Found]]:
     """The label names of the first table that has any, and the files as they were."""
     first = list(islice(found, _SAMPLE))
-    for file in first:
-        if (
-            isinstance(file, File)
-            and file.size
-            and (len(first) == 1 or detect.hint(file.path) in (None, *detect.TABLES))
-        ):
-            with file.open() as stream:
-                content = Content.of(file, stream, options)
-                source = stream if content.plain else content.chunks
-                if content.format in detect.TABLES and (
-                    labels := tables.file_labels(source, content.format, file.name)
-                ):
-                    return labels, chain(first, found)
-    return {}, chain(first, found)
+    named = (None, *detect.TABLES)
+    readable = [file for file in first if isinstance(file, File) and not file.is_pipe]
+    possible = [file for file in readable if len(first) == 1 or detect.hint(file.path) in named]
+    return options.run(_labels, possible, options) if possible else {}, chain(first, found)
+
+
+def _labels(found: list[File], options: SourceOptions) -> tables.LabelNames:
+    return next(filter(None, (_file_labels(file, options) for file in found)), {})
+
+
+def _file_labels(file: File, options: SourceOptions) -> tables.LabelNames:
+    if file.size == 0:
+        return {}
+    with file.open() as stream:
+        content = Content.of(file, stream, options)
+        if content.format not in detect.TABLES:
+            return {}
+        with tablefiles.opened(stream if content.plain else content.chunks, content.format, file.name) as table:
+            return table.labels
 
 
 def _is_many(path: str) -> bool:

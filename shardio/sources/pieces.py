@@ -2,17 +2,16 @@
 
 import codecs
 import hashlib
-import re
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import BinaryIO, Protocol
 
 from shardio.errors import InputError
-from shardio.sources import conll, detect, files, tables
-from shardio.sources.base import MAX_RECORD, PART_BYTES, TOO_LARGE, Records, in_runs
-from shardio.sources.compression import HEAD, decompressed
+from shardio.sources import conll, cuts, detect, files, tablefiles, tables
+from shardio.sources.base import PART_BYTES, Records, Uncut, in_runs
+from shardio.sources.compression import HEAD, SUFFIXES, decompressed
 from shardio.sources.encoding import recoded
 from shardio.sources.files import File
 from shardio.sources.jsondocs import JsonDocuments
@@ -20,7 +19,6 @@ from shardio.sources.jsonl import JsonLines
 from shardio.sources.options import SourceOptions
 from shardio.sources.text import Text
 
-_OVERLAP = 100  # bytes: more than any record's end takes
 _LONG_LINE = 32 << 20
 
 
@@ -111,30 +109,80 @@ def split(
 ) -> Iterator[FileRange | Piece]:
     """Files and streams are cut at the same places, so both give the same dataset."""
     with file.open() as stream:
-        content = Content.of(file, stream, options)
-        if options.eos is not None and content.format != "text":
-            raise InputError(f"{file.name} is read as {content.format}, and --eos is only for --format text")
-        parser: Parser
-        if content.format in detect.TABLES:
-            source = stream if content.plain else content.chunks
-            parser, cut = tables.Rows(), tables.cut_file(source, content.format, file.name, options.fields, labels)
-        elif content.format == "json":
-            start = content.head.strip()
-            parser = JsonDocuments("record" if b"[" in start[:4] and b"\n" not in start else "line")
-            cut = _checked(parser.cut(content.chunks), file.name)
-        else:
-            parser = lines = line_parser(content, options, usual)
-            if content.plain:
-                yield from (FileRange(file, *span, parser) for span in _spans(file, stream, lines.record_end))
+        yield from _split(file, stream, Content.of(file, stream, options), options, labels, usual)
+
+
+def described(
+    file: File, options: SourceOptions, labels: tables.LabelNames, usual: conll.Conll | None
+) -> Iterator[FileRange | Piece | Uncut]:
+    """Tasks that give the parts of `split` between them, found with no more than a head, a footer and probes."""
+    if (file.size or 0) > PART_BYTES and not file.path.lower().endswith(SUFFIXES):
+        with file.open() as stream:
+            content = Content.of(file, stream, options)
+            if content.plain and content.format in detect.TABLES and options.eos is None:
+                with tablefiles.opened(stream, content.format, file.name) as table:
+                    table.check_labels(options.fields, labels)
+                    sections = table.sections()
+                for section in sections:
+                    cut = partial(_read_section, file, content.format, section, options.fields)
+                    yield Uncut(section.size, cut, section.groups.start > 0)
                 return
-            cut = _checked(_cut(content.chunks, lines.record_end), file.name)
-        done = 0
-        for number, data in enumerate(cut):
-            size = len(data) if file.size is None else max(stream.tell() - done, 0)
-            if content.format == "parquet" and file.size:  # it is read from its end first
-                size = min(len(data) // 8, file.size - done)
-            done += size
-            yield Piece(file.name, data, size, number > 0, parser)
+            if content.plain and content.format != "json":
+                yield from _split(file, stream, content, options, labels, usual)
+                return
+    yield Uncut(file.size or 0, partial(split, file, options, labels, usual))
+
+
+def _split(
+    file: File,
+    stream: BinaryIO,
+    content: Content,
+    options: SourceOptions,
+    labels: tables.LabelNames,
+    usual: conll.Conll | None,
+) -> Iterator[FileRange | Piece]:
+    if options.eos is not None and content.format != "text":
+        raise InputError(f"{file.name} is read as {content.format}, and --eos is only for --format text")
+    parser: Parser
+    cut: Iterator[bytes]
+    if content.format in detect.TABLES:
+        with tablefiles.opened(stream if content.plain else content.chunks, content.format, file.name) as table:
+            table.check_labels(options.fields, labels)
+            for section in table.sections():
+                yield from _section(file, table, content.format, section, options.fields)
+        return
+    if content.format == "json":
+        start = content.head.strip()
+        parser = JsonDocuments("record" if b"[" in start[:4] and b"\n" not in start else "line")
+        cut = cuts.checked(parser.cut(content.chunks), file.name)
+    else:
+        parser = lines = line_parser(content, options, usual)
+        if content.plain:
+            yield from (FileRange(file, *span, parser) for span in cuts.spans(file, stream, lines.record_end))
+            return
+        cut = cuts.checked(cuts.cut(content.chunks, lines.record_end), file.name)
+    done = 0
+    for number, data in enumerate(cut):
+        size = len(data) if file.size is None else max(stream.tell() - done, 0)
+        done += size
+        yield Piece(file.name, data, size, number > 0, parser)
+
+
+def _read_section(
+    file: File, format: str, section: tablefiles.Section, fields: Sequence[str] | None
+) -> Iterator[Piece]:
+    with file.open() as stream, tablefiles.opened(stream, format, file.name) as table:
+        yield from _section(file, table, format, section, fields)
+
+
+def _section(
+    file: File, table: tablefiles.Table, format: str, section: tablefiles.Section, fields: Sequence[str] | None
+) -> Iterator[Piece]:
+    left = section.size
+    for number, data in enumerate(table.cut(section.groups, fields), section.groups.start):
+        size = min(len(data) // (8 if format == "parquet" else 1), left)  # a guess, for the progress bar
+        left -= size
+        yield Piece(file.name, data, size, number > 0, tables.Rows())
 
 
 def _parse(parser: Parser, data: bytes, name: str) -> Iterator[Records]:
@@ -155,54 +203,3 @@ def line_parser(
     if content.format == "conllu":
         return conll.Conllu.learn(lines, fields)
     return conll.Conll.learn(lines, fields).among(usual if len(content.head) < HEAD else None, lines)
-
-
-def _cut(chunks: Iterator[bytes], record_end: re.Pattern[bytes]) -> Iterator[bytes | int]:
-    """Pieces of whole records. An int instead is the line in the next piece of a record over the limit."""
-    held = bytearray()
-    for chunk in chunks:
-        searched = len(held)
-        held += chunk
-        while match := record_end.search(held, max(PART_BYTES, searched - _OVERLAP)):
-            stop, searched = match.end(), 0
-            yield bytes(held[:stop])
-            del held[:stop]
-        if len(held) > PART_BYTES + MAX_RECORD:
-            yield _last_record_line(bytes(held[: PART_BYTES + _OVERLAP]), record_end)
-            return
-    yield bytes(held)
-
-
-def _last_record_line(data: bytes, record_end: re.Pattern[bytes]) -> int:
-    ends = deque(record_end.finditer(data), maxlen=1)
-    record = data[ends[0].end() if ends else 0 :].lstrip()
-    return 1 + data.count(b"\n", 0, len(data) - len(record))
-
-
-def _checked(cut: Iterator[bytes | int], name: str) -> Iterator[bytes]:
-    lines = 0
-    for data in cut:
-        if isinstance(data, int):
-            raise InputError(f"{name}, line {lines + data}: {TOO_LARGE}")
-        lines += data.count(b"\n")
-        if data:
-            yield data
-
-
-def _spans(file: File, stream: BinaryIO, record_end: re.Pattern[bytes]) -> Iterator[tuple[int, int]]:
-    """The start and size of each piece that `_cut` would give, found by reading only around the cuts."""
-    start, size = 0, file.size or 0
-    while start < size:
-        stop, tail = stream.seek(start + PART_BYTES), b""
-        for chunk in files.chunks(stream):
-            stop, tail = stop + len(chunk), tail[-_OVERLAP:] + chunk
-            if match := record_end.search(tail):
-                stop -= len(tail) - match.end()
-                break
-            if stop - start > PART_BYTES + MAX_RECORD:
-                before = (file.read(offset, min(PART_BYTES, start - offset)) for offset in range(0, start, PART_BYTES))
-                line = sum(data.count(b"\n") for data in before)
-                line += _last_record_line(file.read(start, PART_BYTES + _OVERLAP), record_end)
-                raise InputError(f"{file.name}, line {line}: {TOO_LARGE}")
-        yield start, min(stop, size) - start
-        start = stop
