@@ -1,5 +1,8 @@
 """Arguments that several commands take."""
 
+import json
+from typing import Any
+
 import click
 
 from shardio.errors import UsageError, parse_size
@@ -27,6 +30,28 @@ def _out(ctx: click.Context, parameter: click.Parameter, value: str) -> str:
     return value
 
 
+def _storage_options(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
+    """Text stays text, even if it is all digits, as a key may be. No message quotes a value."""
+    options = {}
+    for key, mark, text in (value.partition("=") for value in values):
+        if not (key and mark):
+            raise click.BadParameter("expected KEY=VALUE")
+        text = text.lower() if text in ("True", "False") else text
+        try:
+            options[key] = json.loads(text) if text in ("true", "false") or text.startswith("{") else text
+        except ValueError:
+            raise click.BadParameter(f"the value of {key} begins with {{ and is not JSON") from None
+    return options
+
+
+storage_option = click.option(
+    "--storage-option",
+    "storage_options",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=_storage_options,
+    help="An option for the fsspec file system of URLs, such as anon=true. Repeatable.",
+)
 dataset_argument = click.argument("dataset", type=click.Path(readable=False))
 out_argument = click.argument("out", type=click.Path(readable=False), callback=_out)
 shard_size_option = click.option(

@@ -1,9 +1,8 @@
 """An open dataset: checked access to its index, dictionaries and blocks."""
 
 import copy
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import groupby, pairwise
 from typing import Any
@@ -16,10 +15,12 @@ from shardio.format import frames, manifest
 from shardio.format.chunk import Array, Chunk, concat
 from shardio.format.frames import Frame, decoding
 from shardio.format.index import PAGE, Histogram, Table
-from shardio.format.manifest import Column, FrameFile, Manifest
+from shardio.format.manifest import Column, FrameFile
 from shardio.format.schema import pick_length_column
 from shardio.format.vocab import Vocab, decode_dictionary
+from shardio.read.commits import read_manifest
 from shardio.read.memory import Memory
+from shardio.storage.address import MissingError
 from shardio.storage.local import Folder
 
 _BATCH_BLOCKS, _BATCH_BYTES = 32, 2 << 20
@@ -30,7 +31,7 @@ class Store:
 
     def __init__(self, folder: Folder, memory: Memory | None = None) -> None:
         self.folder, self._memory = folder, memory
-        self.manifest = _read_manifest(folder)
+        self.manifest = read_manifest(folder)
         self.columns = {column.name: column for column in self.manifest.columns}
         self._numbers = {name: number for number, name in enumerate(self.columns)}
         self._vocabs: dict[str, Vocab] = {}
@@ -196,9 +197,12 @@ class Store:
         try:
             yield
         except StorageError as error:
-            if self.folder.exists(file):
+            if not isinstance(error, MissingError) and (self.folder.remote or self.folder.exists(file)):
                 raise
-            if self.folder.exists(manifest.NAME) and _read_manifest(self.folder) == self.manifest:
+            current = None
+            with suppress(StorageError):
+                current = read_manifest(self.folder)
+            if current == self.manifest:
                 raise CorruptError(f"{self.folder.place(file)} is missing") from error
             raise ReplacedError(
                 f"{self.folder.label} was replaced or deleted while it was being read ({file} is gone): open it again"
@@ -243,23 +247,3 @@ class NoVocabError(UsageError, KeyError):
 
 def _are_codes(values: Array, size: int) -> bool:
     return not values.size or int(values.max()) < size
-
-
-def _read_manifest(folder: Folder) -> Manifest:
-    place = folder.place(manifest.NAME)
-    if folder.exists(manifest.NAME):
-        if folder.size(manifest.NAME) > manifest.MAX_BYTES:
-            raise CorruptError(f"{place} is damaged: it is over the limit of {manifest.MAX_BYTES:,} bytes")
-        return Manifest.decode(folder.read(manifest.NAME), place)
-    if folder.exists(manifest.STAGING) or folder.exists(manifest.LOCK):
-        raise StorageError(
-            f"{folder.label} holds an unfinished write, not a dataset: "
-            "wait for it if it is running, else run the same write again to continue it"
-        )
-    if not folder.exists():
-        raise StorageError(f"{folder.label}: no such dataset")
-    if folder.is_folder() and any(re.fullmatch(manifest.DATA_FILE, name) for name in folder.names()):
-        raise CorruptError(f"{place} is missing, and the shards beside it cannot be read without it")
-    raise StorageError(
-        f"{folder.label} is not a dataset: a dataset is a folder with a {manifest.NAME}, made by shardio write"
-    )

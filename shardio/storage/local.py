@@ -30,6 +30,8 @@ def reporting(action: str, place: str) -> Iterator[None]:
 class Folder:
     """Named, immutable files. Holds no descriptor, so it survives forks and pickles."""
 
+    remote, listable = False, True
+
     def __init__(self, path: PathLike) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise UsageError(f"expected the path of a folder, not {path!r}")
@@ -72,7 +74,7 @@ class Folder:
         """Read (offset, size) pairs. A range past the end comes back short, for the caller's checksum to catch."""
         with reporting("read", self.place(name)), open(self.locate(name), "rb", buffering=0) as file:
             found, end = [], os.fstat(file.fileno()).st_size
-            for start, stop, inside in _joined(ranges):
+            for start, stop, inside in joined(ranges):
                 data = (
                     os.pread(file.fileno(), min(stop, end) - start, start) if start < end else b""
                 )  # it allocates first
@@ -128,7 +130,7 @@ class Folder:
                 os.close(descriptor)
 
 
-def _joined(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int, list[tuple[int, int]]]]:
+def joined(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int, list[tuple[int, int]]]]:
     """Runs of rising ranges that lie so close that one read of them all is cheaper."""
     runs: list[tuple[int, int, list[tuple[int, int]]]] = []
     for offset, size in ranges:

@@ -1,0 +1,104 @@
+"""Ranges over HTTP. fsspec's own calls hide the status and the headers, which tell whether a range was honoured."""
+
+import asyncio
+import logging
+import os
+import re
+import tempfile
+from collections import OrderedDict
+from typing import IO, Any
+
+_MOST_FILES = 256
+
+
+class Http:
+    """Runs on fsspec's event loop. From a server that ignores ranges, whole files are kept in temporary ones."""
+
+    def __init__(self, fs: Any, most_bytes: int) -> None:
+        self._fs, self._most_bytes = fs, most_bytes
+        self._whole: OrderedDict[tuple[str, str], IO[bytes]] = OrderedDict()
+        self._downloading = asyncio.Lock()
+        self._warned = False
+
+    async def read(self, url: str, start: int, size: int | None, visit: str) -> bytes:
+        """Whole files are reused only within one `visit`, so a later one sees the server's."""
+        key = url, visit
+        if key not in self._whole:
+            async with await self._get(url, start, size) as response:
+                if response.status == 416:
+                    return b""
+                if response.status == 206:
+                    return await _range(response, start, size)
+                if start == 0 and (size is None or (_length(response) or size + 1) <= size):
+                    return bytes(await response.read())
+            await self._download(key)
+        self._whole.move_to_end(key)
+        file = self._whole[key]
+        return os.pread(file.fileno(), max(0, min(file.tell() if size is None else size, file.tell() - start)), start)
+
+    async def stat(self, url: str, visit: str) -> tuple[int, str]:
+        """Not by HEAD, which a signed URL does not allow."""
+        async with await self._get(url, 0, 1) as response:
+            version = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
+            total = response.headers.get("Content-Range", "").rpartition("/")[2]
+            if response.status == 416:
+                return 0, version
+            if response.status == 206 and total.isdigit():
+                await response.read()  # so that the connection is used again
+                return int(total), version
+            if response.status == 200 and (size := _length(response)) is not None:
+                return size, version
+        await self._download((url, visit))
+        return self._whole[url, visit].tell(), version
+
+    def forget(self, url: str, visit: str) -> None:
+        self._fs.loop.call_soon_threadsafe(lambda: (file := self._whole.pop((url, visit), None)) and file.close())
+
+    async def _get(self, url: str, start: int = 0, size: int | None = None) -> Any:
+        options = dict(self._fs.kwargs)
+        headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
+        if start or size is not None:
+            headers["Range"] = f"bytes={start}-{'' if size is None else start + size - 1}"
+        session = await self._fs.set_session()
+        response = await session.get(self._fs.encode_url(url), headers=headers, **options)
+        if response.status != 416:
+            response.raise_for_status()
+        return response
+
+    async def _download(self, key: tuple[str, str]) -> None:
+        async with self._downloading:
+            if key in self._whole:
+                return
+            file = tempfile.TemporaryFile()  # noqa: SIM115 - it outlives the call
+            try:
+                async with await self._get(key[0]) as response:
+                    async for piece in response.content.iter_any():
+                        file.write(piece)
+                file.flush()
+            except BaseException:
+                file.close()
+                raise
+            kept = self._whole
+            while kept and (
+                len(kept) >= _MOST_FILES or file.tell() + sum(each.tell() for each in kept.values()) > self._most_bytes
+            ):
+                kept.popitem(last=False)[1].close()
+            kept[key] = file
+            if not self._warned:
+                self._warned = True
+                logging.getLogger("shardio").warning("%s ignores Range, so whole files are fetched", response.url.host)
+
+
+def _length(response: Any) -> int | None:
+    plain = response.headers.get("Content-Encoding", "identity") == "identity"
+    return response.content_length if plain else None
+
+
+async def _range(response: Any, start: int, size: int | None) -> bytes:
+    match = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", response.headers.get("Content-Range", ""))
+    if match and int(match[1]) == start:
+        data: bytes = await response.read()
+        end = start + len(data)
+        if end == int(match[2]) + 1 and (len(data) == size or match[3] in ("*", str(end))):
+            return data[:size]
+    raise ConnectionError("the server sent another range than the one asked for")

@@ -1,0 +1,164 @@
+"""A folder, and a single file, in an object store or on a web server."""
+
+import tempfile
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+from shardio.errors import StorageError
+from shardio.storage.address import Address, ExistsError, MissingError
+from shardio.storage.local import Folder, NewFile, joined, reporting
+from shardio.storage.tasks import each
+
+
+class RemoteFolder(Folder):
+    """A file appears whole or not at all. There is no rename and no lock; over HTTP, no listing and no writing."""
+
+    remote = True
+
+    def __init__(self, address: Address, durable: bool = True) -> None:
+        self.address, self.durable = address, durable
+        self.label, self.path = address.label, address.label.rstrip("/")
+        self.listable = not address.is_http
+
+    def scratch(self, name: str) -> "RemoteFolder":
+        return RemoteFolder(self.address.child(name), durable=False)
+
+    def exists(self, name: str = "") -> bool:
+        address = self.address.child(name) if name else self.address
+        with suppress(MissingError):
+            return bool(address.call("read", lambda fs, path: fs.info(path)) if self.listable else address.stat())
+        return False
+
+    def is_folder(self) -> bool:
+        with suppress(MissingError):
+            return self.listable and self.address.call("read", lambda fs, path: fs.info(path))["type"] == "directory"
+        return False
+
+    def names(self) -> list[str]:
+        """Empty if nothing is there: in an object store, a folder is only the start of its files' names."""
+        if not self.listable:
+            raise StorageError(f"{self.label}: cannot list a folder over HTTP")
+
+        def inside(fs: Any, path: str) -> set[str]:
+            found = (name.strip("/") for name in fs.ls(path, detail=False))
+            return {name.rpartition("/")[2] for name in found if name != path.strip("/")}
+
+        with suppress(MissingError):
+            return sorted(self.address.call("list the folder", inside))
+        return []
+
+    def size(self, name: str) -> int:
+        return self.address.child(name).stat()[0]
+
+    def read(self, name: str, most: int = -1) -> bytes:
+        return self.address.child(name).read(0, None if most < 0 else most)
+
+    def read_ranges(self, name: str, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
+        return _read_ranges(self.address.child(name), ranges)
+
+    def make(self) -> None:
+        """Object stores, whose clients are all asynchronous, need no folders, and would make a mistyped bucket."""
+        self._writable().call("create the folder", lambda fs, path: fs.async_impl or fs.makedirs(path, exist_ok=True))
+
+    def create(self) -> "Upload":
+        return Upload(self._writable())
+
+    def write(self, name: str, data: bytes) -> None:
+        self._writable().child(name).call("write", lambda fs, path: fs.pipe_file(path, data))
+
+    def write_new(self, name: str, data: bytes) -> bool:
+        """Write a file only if there is none of that name, and say whether that was so. Of two rivals, one wins."""
+        attempts = 0
+
+        def put(fs: Any, path: str) -> None:
+            nonlocal attempts
+            attempts += 1
+            fs.pipe_file(path, data, mode="create")
+
+        try:
+            self._writable().child(name).call("write", put)
+        except ExistsError:
+            return attempts > 1 and self.read(name) == data  # an attempt may have worked, and its answer got lost
+        return True
+
+    def sync(self) -> None:
+        """What a server has accepted is safe."""
+
+    def remove(self, name: str) -> None:
+        with suppress(MissingError):
+            self._writable().child(name).call("delete", lambda fs, path: fs.rm_file(path))
+
+    def remove_all(self) -> None:
+        def inside(fs: Any, path: str) -> list[str]:
+            # One by one, because fsspec's recursive delete would take a * or [ in the folder's name for a pattern.
+            root = path.strip("/") + "/"
+            return [name.lstrip("/").removeprefix(root) for name in fs.find(path) if name.lstrip("/").startswith(root)]
+
+        with suppress(MissingError):
+            each(self.remove, self._writable().call("list the folder", inside))
+            self.address.call("delete", _remove_folders)
+
+    def remove_if_empty(self) -> None:
+        """An object store's folder goes with its last file."""
+
+    def lock(self, name: str) -> AbstractContextManager[bool]:  # type: ignore[override]
+        raise StorageError(f"{self.label} cannot be locked")
+
+    def _writable(self) -> Address:
+        if self.address.is_http:
+            raise StorageError(f"{self.label}: cannot write over HTTP: write to a folder or an object store")
+        return self.address
+
+
+class Upload(NewFile):
+    """Grows in the system's temporary folder, and is sent when it is whole."""
+
+    def __init__(self, folder: Address) -> None:
+        self._address = folder
+        with reporting("write", tempfile.gettempdir()):
+            self._file = tempfile.NamedTemporaryFile(prefix="shardio-")  # noqa: SIM115 - deleted when it is dropped
+
+    def write(self, data: bytes) -> None:
+        with reporting("write", self._file.name):
+            self._file.write(data)
+            self._file.flush()
+
+    def publish(self, name: str) -> None:
+        with self._file:
+            self._address.child(name).call("write", lambda fs, path: fs.put_file(self._file.name, path))
+
+
+class RemoteFile:
+    """One version of a file that has no checksums of its own. Its `size` and `version` are asked for at once."""
+
+    def __init__(self, address: Address) -> None:
+        self.address, self.label = address, address.label
+        self.size, self.version = address.stat()
+
+    def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
+        """Read (offset, size) pairs at once, cut at the file's end. Raises if the file has changed."""
+        ranges = [(offset, max(0, min(size, self.size - offset))) for offset, size in ranges]
+        found = _read_ranges(self.address, ranges)
+        if self.address.stat() != (self.size, self.version):
+            raise StorageError(f"{self.label} changed while it was being read")
+        if [len(data) for data in found] != [size for _, size in ranges]:
+            raise StorageError(f"{self.label}: cannot read: the server sent less than was asked for")
+        return found
+
+
+def _read_ranges(address: Address, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
+    runs = joined(ranges)
+    found = each(lambda run: address.read(run[0], run[1] - run[0]), runs)
+    return [
+        data[offset - start : offset - start + size]
+        for (start, _, inside), data in zip(runs, found, strict=True)
+        for offset, size in inside
+    ]
+
+
+def _remove_folders(fs: Any, path: str) -> None:
+    if not fs.async_impl:
+        for folder, _, _ in list(fs.walk(path, topdown=False)):
+            with suppress(FileNotFoundError):
+                fs.rmdir(folder)

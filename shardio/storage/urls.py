@@ -1,0 +1,48 @@
+"""Telling URLs from paths, and keeping credentials out of whatever is shown or stored."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+_URL = re.compile(r"(?:\w+::)*[A-Za-z][A-Za-z0-9+.-]+://")
+# A password may hold a slash. Without a password, what comes before the @ is a secret only in HTTP: Azure has a
+# container's name there.
+_LOGIN = re.compile(r"(?i)(?:(?<=://)[^/\s:]*:(?!\d+/|:)\S*|(?:(?<=http://)|(?<=https://))[^/\s]*)@")
+_QUERY = re.compile(r"""(?i)(https?://[^\s?'"]*)\?([^\s'"]*)|(://[^\s?'"]*)\?(\w+=[^\s'"]*)""")
+_PUBLIC = ("endpoint_url", "region_name", "profile", "host")
+_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+
+
+def is_url(path: object) -> bool:
+    return isinstance(path, str) and bool(_URL.match(path))
+
+
+def redact(text: str, secrets: Iterable[str] = ()) -> str:
+    """The text without the logins and query strings of its URLs, and without these secrets."""
+    text = _QUERY.sub(r"\1\3", _LOGIN.sub("", text))
+    for secret in sorted(secrets, key=len, reverse=True):
+        # Hiding a short one inside other words would only garble the message.
+        text = re.sub(re.escape(secret) if len(secret) > 7 else rf"\b{re.escape(secret)}\b", "***", text)
+    return text
+
+
+def secrets_of(url: str, options: Mapping[str, Any]) -> set[str]:
+    """What a library or a server might quote in an error, outside of any URL."""
+    found = [os.environ.get(name, "") for name in _VARIABLES]
+    for key, text in [("endpoint_url", url), *_strings("", options)]:
+        found += [] if key in _PUBLIC else [text, *text.split()[-1:]]  # the last word of "Bearer ..."
+        found += [part for login in _LOGIN.findall(text) for part in login[:-1].split(":", 1)]
+        for match in _QUERY.finditer(text):
+            values = [pair.split("=", 1)[-1] for pair in (match[2] or match[4] or "").split("&")]
+            found += [value for value in values if len(value) > 7]
+    return {*found, *map(unquote, found)} - {""}
+
+
+def _strings(key: str, value: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(value, str):
+        yield key, value
+    elif isinstance(value, Mapping | list | tuple):
+        for inner, item in value.items() if isinstance(value, Mapping) else ((key, item) for item in value):
+            yield from _strings(inner, item)

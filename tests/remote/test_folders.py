@@ -1,0 +1,67 @@
+"""What readers and writers rely on in a remote folder, on real servers."""
+
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from shardio import StorageError
+from shardio.storage.address import Address
+from shardio.storage.folders import open_folder
+from shardio.storage.remote import RemoteFile
+
+pytestmark = pytest.mark.integration
+
+
+def test_files_are_written_read_listed_and_deleted(any_s3):
+    folder = pickle.loads(pickle.dumps(open_folder(f"{any_s3.url}/a[1]/")))
+    assert (folder.exists(), folder.names()) == (False, [])
+    folder.make()
+    file = folder.create()
+    file.write(b"01234")
+    file.write(b"56789")
+    assert folder.names() == []
+    file.publish("digits")
+    folder.write("empty", b"")
+    folder.scratch("deep").scratch("er").write("x", b"x")
+    folder.write("deeper", b"kept")
+    assert folder.names() == ["deep", "deeper", "digits", "empty"]
+    assert folder.is_folder() and folder.exists("deep") and not folder.exists("dig")
+    assert (folder.size("digits"), folder.read("digits", 3), folder.read("empty")) == (10, b"012", b"")
+    assert folder.read_ranges("digits", [(8, 5), (1, 2), (4, 0), (99_000, 4)]) == [b"89", b"12", b"", b""]
+    folder.scratch("deep").remove_all()
+    folder.remove("empty")
+    folder.remove("empty")
+    assert any_s3.names() == ["a[1]/deeper", "a[1]/digits"]
+
+
+def test_one_of_many_rivals_creates_a_file(s3):
+    folder = open_folder(s3.url)
+    with ThreadPoolExecutor(8) as threads:
+        for name in "abcde":
+            won = list(threads.map(folder.write_new, name * 8, [bytes([rival]) for rival in range(8)]))
+            assert sum(won) == 1 and s3.get(name) == bytes([won.index(True)])
+
+
+def test_a_mistyped_bucket_is_not_made(any_s3):
+    open_folder("s3://no-such-bucket/x").make()
+    assert [bucket["Name"] for bucket in any_s3.client.list_buckets()["Buckets"]] == ["bucket"]
+
+
+def test_a_file_that_changes_is_not_read_on(any_s3):
+    file = RemoteFile(Address(any_s3.put("file", b"0123456789")))
+    assert file.read_ranges([(2, 3), (8, 9)]) == [b"234", b"89"]
+    any_s3.put("file", b"9876543210")
+    with pytest.raises(StorageError, match="changed while"):
+        file.read_ranges([(0, 1)])
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_file_is_read_over_http(web, ranges):
+    web.ranges = ranges
+    (web.root / "a b").write_bytes(b"0123456789")
+    web.fail("a b", 503, "drop", None, "cut")
+    file = RemoteFile(Address(f"{web.url}/a%20b?signature=a%2Fb"))
+    assert (file.size, file.label) == (10, f"{web.url}/a%20b")
+    assert file.read_ranges([(8, 9), (2, 3)]) == [b"89", b"234"]
+    assert {request.query for request in web.log} == {"signature=a%2Fb"}
