@@ -1,0 +1,1 @@
+"""Datasets that are made from others, once, and kept."""

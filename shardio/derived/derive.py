@@ -1,0 +1,96 @@
+"""derive: map, filter and flat-map a dataset into new shards, once."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Executor
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from shardio.derived.cache import Cache
+from shardio.derived.fingerprint import fingerprint
+from shardio.derived.parts import Work
+from shardio.errors import ShardError, UsageError
+from shardio.read.reader import Record
+from shardio.read.store import Store
+from shardio.read.subset import Subset
+from shardio.sources.base import Place
+from shardio.storage.folders import StorageOptions, open_folder
+from shardio.storage.local import PathLike
+from shardio.write.options import Labels, Options
+
+Function = Callable[[Record], Mapping[str, Any] | Iterable[Mapping[str, Any]] | None]
+
+# A function that changes its own state as it runs, such as a memo or a count, still finds its result.
+_first_names: dict[str, str] = {}
+
+
+def derive(
+    source: PathLike | Subset,
+    function: Function,
+    *,
+    version: str | int,
+    columns: str | Iterable[str] | None = None,
+    labels: Labels = (),
+    cache_dir: PathLike | None = None,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    storage_options: StorageOptions = None,
+) -> str:
+    """The path of a dataset of what `function` makes of each record. It is written unless it is there already.
+
+    Args:
+        function: Takes a record as written. Returns a dict, None to leave it out, or a list or iterator of dicts.
+        version: Change it when the function would give other records for a reason outside its own code and values.
+        columns: The fields that the function gets. All by default.
+        labels: More label columns, or orders for them. Those of the source keep their ids unless they are named here.
+        cache_dir: The folder or URL that holds results. By default shardio/derived under XDG_CACHE_HOME.
+        executor: Runs the function, in place of `workers` local processes.
+    """
+    if not callable(function):
+        raise UsageError(f"function must be a function of one record, not {function!r:.60}")
+    if type(version) not in (str, int):
+        raise UsageError(f"version must be a string or a whole number, not {version!r:.60}")
+    cache, subset = Cache.of(cache_dir, workers, executor, storage_options), Subset.of(source)
+    store = Store(open_folder(subset.path, storage_options))
+    work = Work(store, subset, [column.name for column in store.select(columns)], partial(each_record, function))
+    options = like_source(work, Options.of(labels=labels))
+
+    def name_now() -> str:
+        return cache.name(getattr(function, "__name__", "derived"), work, options, (version, fingerprint(function)))
+
+    name = name_now()
+    name = _first_names.get(name, name)
+    try:
+        cache.make(name, work, options)
+    finally:
+        _first_names[name_now()] = name
+    return cache.path(name)
+
+
+def like_source(work: Work, options: Options) -> Options:
+    """Columns that keep their names keep their pad values and label ids."""
+    store, columns = work.store, work.store.select(work.columns)
+    inherited = {
+        column.name: (column, store.vocab(column.name).words if column.dictionary else None)
+        for column in columns
+        if column.kind == "labels"
+    }
+    return replace(options, inherited=inherited, pads={c.name: c.pad for c in columns if c.kind == "numbers" and c.pad})
+
+
+def each_record(function: Function, records: list[Record], places: list[Place]) -> Iterator[tuple[Any, Place]]:
+    for record, place in zip(records, places, strict=True):
+        try:
+            made: object = function(record)
+            if isinstance(made, list | tuple | Iterator):
+                yield from ((each, place) for each in made)
+                continue
+        except Exception as error:  # not as it is: a write drops its finished parts for an error that blames the input
+            raise ShardError(f"{place}: the function raised {type(error).__name__}: {error}") from error
+        if isinstance(made, Mapping):
+            yield made, place
+        elif made is not None:
+            raise UsageError(
+                f"{place}: the function gave {made!r:.60}, but must return a dict, a list of dicts or None. "
+                "A filter returns the record to keep it, and None to leave it out"
+            )

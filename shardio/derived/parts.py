@@ -1,0 +1,100 @@
+"""A function over runs of a dataset's blocks, as parts for the writer. Each worker reads its own records."""
+
+import pickle
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from shardio.errors import UsageError
+from shardio.format.chunk import Array, fill
+from shardio.read.reader import Record
+from shardio.read.store import Store
+from shardio.read.subset import Subset
+from shardio.sources.base import Place, Records, in_runs
+from shardio.sources.objects import snapshot
+
+# Takes a block's records and where they are from. Gives new records, each with the place that it came of.
+Step = Callable[[list[Record], list[Place]], Iterable[tuple[Any, Place]]]
+
+_LEAST_PARTS, _MOST_BLOCKS = 64, 16  # a function may be slow, so even a small source is cut finely
+
+
+@dataclass(eq=False)
+class Work:
+    store: Store
+    subset: Subset
+    columns: list[str]
+    step: Step
+
+    def parts(self, key: str, forked: bool) -> list["BlockPart"]:
+        """Where they are cut depends on the source alone, and so do the bytes of the result."""
+        counts = np.diff(self.subset.before(self.store.table.starts))
+        blocks = np.flatnonzero(counts)
+        each, parcel = min(max(len(blocks) // _LEAST_PARTS, 1), _MOST_BLOCKS), _Parcel(self, forked)
+        runs = (blocks[first : first + each] for first in range(0, len(blocks), each))
+        return [BlockPart(parcel, run, int(counts[run].sum()), key) for run in runs]
+
+    def run(self, block: int) -> Iterable[tuple[Any, Place]]:
+        store = self.store
+        start, stop = store.table.starts[block : block + 2].tolist()
+        rows = self.subset.rows(start, stop)
+        records: list[Record] = [{} for _ in rows]
+        for name, chunk in store.read(np.array([block]), self.columns).items():
+            fill(records, name, chunk.take(rows), store.words(name))
+        return self.step(records, [Place(store.folder.label, start + row, "example") for row in rows.tolist()])
+
+
+class _Parcel:
+    """Takes work to workers. Forked ones have it already, lambdas and all; for the others it is pickled once."""
+
+    def __init__(self, work: Work, forked: bool) -> None:
+        self.work, self._forked = work, forked
+        _parcels[id(self)] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (_inherited, (id(self),)) if self._forked else (_unpickled, (self._pickled,))
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        pickler = pickle
+        with suppress(ImportError):
+            pickler = import_module("cloudpickle")
+        try:
+            return bytes(pickler.dumps(self.work))
+        except Exception as error:
+            hint = ". Define it at the top of a module, or pip install cloudpickle" * (pickler is pickle)
+            raise UsageError(f"the function cannot be sent to the workers: {error}{hint}") from error
+
+
+_parcels: weakref.WeakValueDictionary[int, _Parcel] = weakref.WeakValueDictionary()
+
+
+def _inherited(number: int) -> _Parcel:
+    return _parcels[number]
+
+
+@lru_cache(1)  # so that a worker loads the index, the dictionaries and the function once
+def _unpickled(data: bytes) -> _Parcel:
+    return _Parcel(pickle.loads(data), forked=False)
+
+
+@dataclass(frozen=True)
+class BlockPart:
+    parcel: _Parcel
+    blocks: Array
+    size: int  # in examples
+    result: str  # the key of the result
+    continues: bool = False
+
+    def key(self) -> str:
+        return f"{self.result} {self.blocks.tolist()}"
+
+    def read(self) -> Iterator[Records]:
+        made = (each for block in self.blocks.tolist() for each in self.parcel.work.run(block))
+        return in_runs((*snapshot(record), place) for record, place in made)
