@@ -9,7 +9,7 @@ from itertools import chain, islice
 from typing import Any
 
 from shardio.errors import InputError
-from shardio.sources import detect, tables
+from shardio.sources import detect, files, tables
 from shardio.sources.base import MAX_RECORD, PART_BYTES, Bad, Part, Place, Records, Uncut, in_runs
 from shardio.sources.compression import SUFFIXES
 from shardio.sources.conll import FEW_LINES, Conll, Conllu
@@ -161,9 +161,13 @@ def _dialects(found: list[File], options: SourceOptions, known: Sequence[Conll |
 
 
 def _read_dialects(found: list[File], options: SourceOptions, known: Sequence[Conll | None]) -> _Dialects:
-    heads = {file.name: head for file in found if (head := _conll_head(file, options))}
+    heads = {
+        file: head
+        for file, head in zip(found, files.each(partial(_conll_head, options=options), found), strict=True)
+        if head
+    }
     usual = known[0] if known else _usual_dialect(heads.values())
-    return usual, [(name, line_parser(head, options, usual)) for name, head in heads.items()]
+    return usual, [(file.name, line_parser(head, options, usual)) for file, head in heads.items()]
 
 
 def _conll_head(file: File, options: SourceOptions) -> Content | None:

@@ -4,16 +4,21 @@ import glob
 import os
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import BinaryIO, NamedTuple
+from itertools import islice
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from shardio.errors import InputError
+from shardio.format import manifest
 from shardio.sources.compression import HEAD
 from shardio.storage.local import reporting
 
 STDIN = "-"
 _CHUNK, _PROBE = 256 << 10, 16 << 10
+_AT_ONCE = 16  # requests
+T = TypeVar("T")
 
 
 class File(NamedTuple):
@@ -22,15 +27,6 @@ class File(NamedTuple):
     version: tuple[int, ...] = ()
     home: str = ""  # where a relative path starts: a worker may be somewhere else
 
-    @classmethod
-    def at(cls, path: str) -> "File":
-        if path == STDIN:
-            return cls(path, None)
-        with reporting("read", path):
-            status = os.stat(path)
-            home = "" if path.startswith(os.sep) else os.getcwd()
-        return cls(path, status.st_size, _version(status), home) if stat.S_ISREG(status.st_mode) else cls(path, None)
-
     @property
     def name(self) -> str:
         return "<stdin>" if self.path == STDIN else self.path
@@ -38,6 +34,10 @@ class File(NamedTuple):
     @property
     def is_pipe(self) -> bool:
         return self.size is None
+
+    @property
+    def is_remote(self) -> bool:
+        return False
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
@@ -69,35 +69,65 @@ def chunks(stream: BinaryIO) -> Iterator[bytes]:
 
 def probes(file: File, offsets: Iterable[int]) -> Iterator[tuple[int, bytes]]:
     """Each offset, with the first few bytes from there."""
-    return ((offset, file.read(offset, _PROBE)) for offset in offsets)
+    return together(lambda offset: (offset, file.read(offset, _PROBE)), offsets, file.is_remote)
 
 
-def exists(path: str) -> bool:
-    return path == STDIN or os.path.lexists(path)
+def each(function: Callable[[File], T], found: Sequence[File]) -> Iterator[T]:
+    return together(function, found, any(file.is_remote for file in found))
 
 
-def is_folder(path: str) -> bool:
-    return path != STDIN and os.path.isdir(path)
+def together(function: Callable[[Any], T], items: Iterable[Any], remote: bool) -> Iterator[T]:
+    """Like `map`, with many requests at once. No thread outlives a batch, since the caller may fork."""
+    items = iter(items)
+    while remote and (batch := list(islice(items, 4 * _AT_ONCE))):
+        with ThreadPoolExecutor(_AT_ONCE) as threads:
+            done = [threads.submit(function, item) for item in batch]
+        yield from (future.result() for future in done)
+    yield from map(function, items)
 
 
-def is_broken_link(path: str) -> bool:
-    return os.path.islink(path) and not os.path.exists(path)
+class Tree:
+    """The local disk, as far as finding files goes."""
 
+    is_remote = False
 
-def identity(path: str) -> str:
-    """The same for every way to spell a path."""
-    return os.path.realpath(os.path.expanduser(path))
+    def file(self, path: str) -> File:
+        if path == STDIN:
+            return File(path, None)
+        with reporting("read", path):
+            status = os.stat(path)
+            home = "" if path.startswith(os.sep) else os.getcwd()
+        return File(path, status.st_size, _version(status), home) if stat.S_ISREG(status.st_mode) else File(path, None)
 
+    def exists(self, path: str) -> bool:
+        return path == STDIN or os.path.lexists(path)
 
-def entries(folder: str) -> Iterator[tuple[str, bool]]:
-    """Each name in a folder, and whether it is a folder, in any order."""
-    with reporting("list the folder", folder), os.scandir(folder) as found:
-        yield from ((entry.name, entry.is_dir()) for entry in found)
+    def is_folder(self, path: str) -> bool:
+        return path != STDIN and os.path.isdir(path)
 
+    def is_many(self, path: str) -> bool:
+        """Whether it is a folder or a glob."""
+        return self.is_folder(path) or (glob.has_magic(path) and not self.exists(path))
 
-def matches(pattern: str) -> Iterator[tuple[str, bool]]:
-    """Each path that fits a glob, and whether it is a folder, in any order."""
-    return ((path, os.path.isdir(path)) for path in glob.iglob(pattern, recursive=True))
+    def is_broken_link(self, path: str) -> bool:
+        return os.path.islink(path) and not os.path.exists(path)
+
+    def is_dataset(self, folder: str) -> bool:
+        path = os.path.join(folder, manifest.NAME)
+        return os.path.isfile(path) and manifest.is_ours(self.file(path).read(size=4096))
+
+    def identity(self, path: str) -> str:
+        """The same for every way to spell a path."""
+        return os.path.realpath(os.path.expanduser(path))
+
+    def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
+        """Each name in a folder, and whether it is a folder, in any order."""
+        with reporting("list the folder", folder), os.scandir(folder) as found:
+            yield from ((entry.name, entry.is_dir()) for entry in found)
+
+    def matches(self, pattern: str) -> Iterator[tuple[str, bool]]:
+        """Each path that fits a glob, and whether it is a folder, in any order."""
+        return ((path, os.path.isdir(path)) for path in glob.iglob(pattern, recursive=True))
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:

@@ -12,8 +12,8 @@ from itertools import groupby, islice
 
 from shardio.errors import InputError, listing
 from shardio.format import manifest
-from shardio.sources import detect, files
-from shardio.sources.files import File
+from shardio.sources import detect
+from shardio.sources.files import Tree
 from shardio.storage.local import reporting
 
 _SORT_AT_ONCE = 200_000
@@ -38,17 +38,17 @@ def is_about(path: str) -> bool:
     return bool(_ABOUT.fullmatch(os.path.basename(path)) and not detect.hint(path))
 
 
-def is_dataset_file(path: str) -> bool:
+def is_dataset_file(tree: Tree, path: str) -> bool:
     folder, name = os.path.split(path)
-    return bool(name == manifest.NAME or re.fullmatch(manifest.DATA_FILE, name)) and _is_dataset(folder)
+    return bool(name == manifest.NAME or re.fullmatch(manifest.DATA_FILE, name)) and tree.is_dataset(folder)
 
 
-def expand(path: str, out: str | None, notice: Callable[[str], None]) -> Iterator[str]:
+def expand(tree: Tree, path: str, out: str | None, notice: Callable[[str], None]) -> Iterator[str]:
     """The files under a folder, or that fit a glob, in natural order. `out` is the folder being written."""
-    return _walk(path, out, notice, ()) if files.is_folder(path) else _matches(path, out, notice)
+    return _walk(tree, path, out, notice, ()) if tree.is_folder(path) else _matches(tree, path, out, notice)
 
 
-def _matches(pattern: str, out: str | None, notice: Callable[[str], None]) -> Iterator[str]:
+def _matches(tree: Tree, pattern: str, out: str | None, notice: Callable[[str], None]) -> Iterator[str]:
     """Each file once, though a glob may match it in several ways, and its folders too."""
     spelt = pattern.split(os.sep)
     walked: set[str] = set()
@@ -58,67 +58,64 @@ def _matches(pattern: str, out: str | None, notice: Callable[[str], None]) -> It
         """The identities of the folders down to this one. None if one is hidden, or a link that loops."""
         parent, name = os.path.split(folder)
         if not name:
-            return (files.identity(folder),)
-        above, identity = way_to(parent), files.identity(folder)
+            return (tree.identity(folder),)
+        above, identity = way_to(parent), tree.identity(folder)
         if above is None or (name not in spelt and (_HIDDEN.fullmatch(name) or identity in above)):
             return None
         return (*above, identity)
 
-    matches = ((path.rstrip(os.sep) or path, is_folder) for path, is_folder in files.matches(pattern))
+    matches = ((path.rstrip(os.sep) or path, is_folder) for path, is_folder in tree.matches(pattern))
     for (found, is_folder), _ in groupby(_in_natural_order(matches)):
         way = way_to(found if is_folder else os.path.dirname(found))
         if way is None or not walked.isdisjoint(way):
             continue
         if is_folder:
-            walked.add(files.identity(found))
-            yield from _walk(found, out, notice, ("",))
-        elif is_dataset_file(found):
+            walked.add(tree.identity(found))
+            yield from _walk(tree, found, out, notice, ("",))
+        elif is_dataset_file(tree, found):
             if os.path.basename(found) == manifest.NAME and out != way[-1]:
                 notice(f"{found} is part of a shardio dataset")
         elif not is_stray(found):
             yield found
 
 
-def _walk(folder: str, out: str | None, notice: Callable[[str], None], above: tuple[str, ...]) -> Iterator[str]:
-    identity = files.identity(folder)
+def _walk(
+    tree: Tree, folder: str, out: str | None, notice: Callable[[str], None], above: tuple[str, ...]
+) -> Iterator[str]:
+    identity = tree.identity(folder)
     if identity in above or (above and identity == out):  # a link that loops, or our own output
         return
-    if _is_dataset(folder):
+    if tree.is_dataset(folder):
         if not above:
             raise InputError(f"{folder} is already a shardio dataset: use `shardio merge` or `shardio cat` on it")
         notice(f"{folder} is a shardio dataset")
-    elif (saved := _hugging_face_files(folder)) is not None:
+    elif (saved := _hugging_face_files(tree, folder)) is not None:
         yield from saved
     else:
-        for name, is_folder in _in_natural_order(files.entries(folder)):
+        for name, is_folder in _in_natural_order(tree.entries(folder)):
             if is_folder and not _HIDDEN.fullmatch(name):
-                yield from _walk(os.path.join(folder, name), out, notice, (*above, identity))
+                yield from _walk(tree, os.path.join(folder, name), out, notice, (*above, identity))
             elif not is_folder and not is_stray(name):
                 yield os.path.join(folder, name)
 
 
-def _is_dataset(folder: str) -> bool:
-    path = os.path.join(folder, manifest.NAME)
-    return os.path.isfile(path) and manifest.is_ours(File.at(path).read(size=4096))
-
-
-def _hugging_face_files(folder: str) -> list[str] | None:
+def _hugging_face_files(tree: Tree, folder: str) -> list[str] | None:
     """The tables of a folder that `save_to_disk` wrote. It may hold cached ones too."""
-    if splits := _listed(folder, "dataset_dict.json", "splits"):
+    if splits := _listed(tree, folder, "dataset_dict.json", "splits"):
         if len(splits) > 1:
             example = os.path.join(folder, str(splits[0]))
             raise InputError(f"{folder} holds the splits {listing(splits)}: name one, as in {example}")
         folder = os.path.join(folder, str(splits[0]))
-    saved = _listed(folder, "state.json", "_data_files")
+    saved = _listed(tree, folder, "state.json", "_data_files")
     if saved is None or not all(isinstance(entry, dict) for entry in saved):
         return None
     return [os.path.join(folder, str(entry.get("filename"))) for entry in saved if isinstance(entry, dict)]
 
 
-def _listed(folder: str, name: str, key: str) -> list[object] | None:
+def _listed(tree: Tree, folder: str, name: str, key: str) -> list[object] | None:
     path = os.path.join(folder, name)
     try:
-        found = json.loads(File.at(path).read(size=1 << 24))[key] if files.exists(path) else None
+        found = json.loads(tree.file(path).read(size=1 << 24))[key] if tree.exists(path) else None
     except (ValueError, LookupError, TypeError, RecursionError):  # an example that happens to have this name
         return None
     return found if isinstance(found, list) else None

@@ -66,8 +66,9 @@ class Source:
     def _of_paths(
         cls, names: Sequence[str], options: SourceOptions, out: str, notice: paths.Notice, note: paths.Notice
     ) -> "Source":
-        size = paths.total_size(names)
-        labels, found = paths.first_labels(paths.find(names, options, files.identity(out), notice), options)
+        located = [(files.Tree(), name) for name in names]
+        size = paths.total_size(located)
+        labels, found = paths.first_labels(paths.find(located, options, files.Tree().identity(out), notice), options)
         return cls(chosen(_parts(found, options, labels, note), options), chosen_labels(labels, options), size)
 
 
