@@ -41,11 +41,15 @@ class Text:
         self._blocks = np.append(blocks, blocks[:1])  # the first token follows the last
         self._starts = np.append(0, counts[self._blocks].cumsum())
 
+    def warn_of_other_ids(self) -> None:
+        if self.column.type == CODES:
+            ids.warn_of_other_ids(self.store, self.vocab, [self.column.name], self.given)
+
     def fingerprint(self) -> dict[str, Any]:
         """All that the ids depend on, in plain JSON."""
         name, words = self.column.name, None
         if self.given and not (self.column.dictionary and self.given[name] == self.store.vocab(name)):
-            words = sha256(ascii(self.given[name].words).encode()).hexdigest()[:16]
+            words = sha256(ascii(self.given[name].identity).encode()).hexdigest()[:16]
         return {"dataset": self.store.manifest.digest, "subset": self.subset.key, "column": name, "vocab": words}
 
     def windows(self, firsts: Array, start: int, stop: int, width: int) -> Iterator[Array]:
@@ -88,13 +92,16 @@ class Text:
             held.update(self._decode(np.array(new[at : at + _DECODE])))
         pieces = [held[block][start:stop] for block, start, stop in zip(blocks, starts, stops, strict=True)]
         tokens = np.concatenate(pieces).reshape(len(firsts), length)
-        return tokens if self._ids is None else self._ids.take(tokens)
+        if self._ids is None:
+            return tokens
+        named = (tokens >= 0) & (tokens < len(self._ids))  # int labels such as -100 have no name
+        return np.where(named, self._ids.take(tokens, mode="clip"), tokens)
 
     def _decode(self, blocks: Array) -> Iterator[tuple[int, Array]]:
         store, name = self.store, self.column.name
         for block, chunk in zip(blocks.tolist(), store.chunks(blocks, name, store.pages(blocks, [name])), strict=True):
             values = (chunk.take(self._rows(block)) if self.subset.steps else chunk).values
-            yield block, self.given[name].lookup(values) if chunk.type == STRINGS else values
+            yield block, np.array(self.given[name].encode(values)) if chunk.type == STRINGS else values
 
     def _counts(self) -> Array:
         """The tokens of each block. Lengths are read only where a subset takes a part of one."""

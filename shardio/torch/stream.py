@@ -10,9 +10,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardio.errors import ShardWarning, UsageError, whole_number
-from shardio.format.schema import CODES
 from shardio.format.vocab import Vocab
-from shardio.read import ids
 from shardio.read.lanes import Text
 from shardio.read.store import Store
 from shardio.read.subset import Subset
@@ -64,10 +62,9 @@ class TokenStream(IterableDataset[tuple[Tensor, Tensor]]):
         self._loaded_epoch, self._loaded_step = EpochClock(), EpochClock()
         self._latest: Position | None = None
         self._running: Position | None = None
-        self._loads = 0
+        self._loads = 0  # tells a running pass that it is out of date
         self._fingerprint = text.fingerprint()
-        if text.column.type == CODES:
-            ids.warn_of_other_ids(text.store, text.vocab, [text.column.name], text.given)
+        text.warn_of_other_ids()
 
     @property
     def vocab(self) -> Mapping[str, Vocab]:
