@@ -57,7 +57,7 @@ def tokenize(
     cache, subset = Cache.of(cache_dir, workers, executor, storage_options), Subset.of(source)
     store = Store(open_folder(subset.path, storage_options))
     words, column = _words_column(store, words), _tags_column(store, tags)
-    tags = column and column.name
+    tags = column.name if column else None
     names, tag_ids = _labels(store, column, vocab)
     pieces = Pieces.of(tokenizer)
     limit = pieces.max_length if max_length is None else whole_number("max_length", max_length, pieces.specials + 1)

@@ -1,0 +1,210 @@
+"""Against the tokenizers of the hub, and what transformers itself makes of them."""
+
+import copy
+import re
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+from shardio import (
+    InputError,
+    ShardDataset,
+    ShardReader,
+    ShardWarning,
+    StorageError,
+    UsageError,
+    Vocab,
+    derive,
+    head,
+    tokenize,
+)
+from shardio.derived.subwords import to_words
+from tests.loading.forms import load
+from tests.support import ROOT, TAGS, cli, files, sentences, write
+
+pytestmark = pytest.mark.integration
+BERT, ROBERTA, GPT2 = "google-bert/bert-base-cased", "FacebookAI/roberta-base", "openai-community/gpt2"
+ODD = {"token": ["Unbelievably", "naïve", "東京", "🙂", "don't", "[SEP]", "<s>", "."], "tag": [*TAGS, *TAGS[:3]]}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def transformers():
+    return pytest.importorskip("transformers")
+
+
+@cache
+def hub(name, **options):
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name, **options)
+    except OSError as error:
+        pytest.skip(f"the hub cannot be reached for {name}: {error}")
+
+
+def tiny_model(name, **options):
+    from transformers import AutoConfig, AutoModelForTokenClassification
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    return AutoModelForTokenClassification.from_config(AutoConfig.from_pretrained(name, **sizes, **options))
+
+
+def expected(name, record, vocab, **options):
+    encoding = hub(name, add_prefix_space=True)(record["token"], is_split_into_words=True, **options)
+    labels = [-100] * len(encoding["input_ids"])
+    for word, tag in enumerate(record["tag"]):
+        if span := encoding.word_to_tokens(word):
+            labels[span.start] = vocab[tag]
+    return {**encoding, "labels": labels}
+
+
+def round_trip(result):
+    """The tags of the words, by way of the stored labels."""
+    reader = ShardReader(result)
+    return to_words(result, {row: reader.vocab["labels"].decode(each["labels"]) for row, each in enumerate(reader)})
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("words") / "data", [ODD, *sentences(40)], shard_size=2000)
+
+
+@pytest.mark.parametrize("name", [BERT, ROBERTA])
+def test_batches_equal_those_of_the_data_collator_in_every_form(source, name, transformers):
+    collator, words = transformers.DataCollatorForTokenClassification(hub(name)), ShardReader(source)
+    result, model = tokenize(source, name), tiny_model(name, num_labels=len(TAGS))
+    assert ShardReader(result).vocab["labels"] == words.vocab["tag"]
+    for form in (1, 2, 3, 4):
+        seen = []
+        for batch in load(form, result, 8):
+            wanted = collator([expected(name, record, words.vocab["tag"]) for record in words[batch.ids]])
+            assert set(batch.keys()) == set(wanted)
+            assert all(torch.equal(batch[column], wanted[column]) for column in wanted)
+            assert model(**batch).loss.isfinite()
+            seen += batch.ids.tolist()
+        assert sorted(seen) == list(range(len(words)))
+
+
+def test_the_key_follows_what_the_tokenizer_holds(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")  # threads in the parent must not hang the forked workers
+    tokenizer = copy.deepcopy(hub(ROBERTA))
+    first = tokenize(source, tokenizer, workers=1)
+    tokenizer(["a b c d e f", "a"], truncation=True, max_length=4, padding="max_length")
+    state = tokenizer.backend_tokenizer.to_str()
+    tokenizer.save_pretrained(tmp_path / "saved")
+    assert tokenize(source, tokenizer) == tokenize(source, tmp_path / "saved") == tokenize(source, ROBERTA) == first
+    assert files(Path(tokenize(source, tokenizer, workers=2, cache_dir=tmp_path / "other"))) == files(Path(first))
+    assert tokenizer.backend_tokenizer.to_str() == state
+    tokenizer.add_tokens(["Unbelievably"])
+    assert ShardReader(tokenize(source, tokenizer))[0]["input_ids"][1] == len(tokenizer) - 1
+
+
+def test_overlong_examples_raise_or_are_truncated_or_split(source):
+    tokenizer, words = hub(ROBERTA), ShardReader(source)
+    with pytest.raises(InputError, match=r"example 0 has \d+ pieces, over max_length=9"):
+        tokenize(source, tokenizer, max_length=9)
+    cut = tokenize(source, tokenizer, max_length=9, overlong="truncate")
+    options = {"truncation": True, "max_length": 9}
+    assert list(ShardReader(cut)) == [expected(ROBERTA, record, words.vocab["tag"], **options) for record in words]
+    assert round_trip(cut)[0] == [*ODD["tag"][:3], *[None] * 5]
+    whole = [piece for row in ShardReader(tokenize(source, tokenizer)) for piece in row["input_ids"][1:-1]]
+    for most in (3, 9):  # at 3, words are longer than a row
+        result = tokenize(source, tokenizer, max_length=most, overlong="split")
+        rows = list(ShardReader(result))
+        assert [piece for row in rows for piece in row["input_ids"][1:-1]] == whole
+        assert all(len(ids) <= most and (ids[0], ids[-1]) == (0, 2) for ids in (row["input_ids"] for row in rows))
+        assert most == 3 or all(row["labels"][1] != -100 for row in rows)
+        assert round_trip(result) == {position: record["tag"] for position, record in enumerate(words)}
+
+
+def test_words_without_pieces_and_examples_without_tags(tmp_path):
+    rows = [{"token": ["a", "\u200b", "", "b"], "tag": list("WXYZ")}, {"token": ["c"]}, {"token": [], "tag": []}]
+    source = write(tmp_path / "data", rows)
+    with pytest.warns(ShardWarning, match="no piece for 2 of the words"):
+        result = tokenize(source, hub(BERT))
+    assert round_trip(result) == {0: ["W", None, None, "Z"], 1: ["<pad>"], 2: []}
+    bare = tokenize(write(tmp_path / "bare", [{"text": ["a", "b"]}]), hub(ROBERTA))
+    assert ShardReader(bare).columns == ["input_ids", "attention_mask"]
+    assert to_words(bare, {0: torch.arange(9)}) == {0: [1, 2]}
+    with pytest.raises(UsageError, match="4 pieces, but 2 predictions"):
+        to_words(bare, {0: [1, 2]})
+    with pytest.raises(UsageError, match="takes a path from tokenize"):
+        to_words(source, {})
+
+
+def test_dev_data_gets_the_training_ids_or_is_noticed(tmp_path):
+    def dataset(name, tags, **options):
+        return write(tmp_path / name, [{"token": ["a"] * len(tags), "split_tags": list(tags)}], **options)
+
+    def labels(source, **options):
+        return ShardReader(tokenize(source, hub(BERT), **options))[0]["labels"][1:-1]
+
+    source, dev = dataset("train", "OOB"), dataset("dev", "BBO")
+    train = ShardDataset(tokenize(source, hub(BERT)))
+    for vocab in (train.vocab, ShardReader(source).vocab, Vocab(["O", "B"], kind="labels")):
+        assert labels(dev, vocab=vocab) == [1, 1, 0]
+    assert labels(dataset("named", [0, -1, 1], labels={"split_tags": ["B", "O"]}), vocab=train.vocab) == [1, -100, 0]
+    assert labels(dataset("ints", [7, -1])) == [7, -100]
+    with pytest.raises(InputError, match=r"example 0.*labels that vocab does not: 'I'"):
+        labels(dataset("unseen", "OI"), vocab=train.vocab)
+    with pytest.warns(ShardWarning, match="give different ids to 'split_tags'"):
+        own = tokenize(dev, hub(BERT))
+    assert [each["labels"] for each in ShardDataset(own, vocab=train.vocab)] == [[-100, 1, 1, 0, -100]]
+
+
+def test_pads_survive_derive_append_and_merge(source, tmp_path):
+    result, merged = tokenize(head(source, 2), hub(ROBERTA)), tmp_path / "merged"
+    assert cli("merge", result, derive(result, dict, version=1), merged).exit_code == 0
+    write(merged, [{"input_ids": [0, 2], "attention_mask": [1, 1], "labels": [-100, -100]}], append=True)
+    (batch,) = load(4, merged, 5)
+    assert set(batch["input_ids"][~batch.mask].tolist()) == {1}
+    refused = cli("merge", result, tokenize(source, hub(BERT)), tmp_path / "mixed")
+    assert refused.exit_code == 1 and "'input_ids' is padded with 1 in" in refused.stderr
+
+
+def test_unfit_tokenizers_and_columns_are_refused(source, tmp_path, monkeypatch):
+    two = write(tmp_path / "two", [{"token": ["a"], "pos_tags": ["N"], "ner_tags": ["O"], "short": []}])
+    for data, tokenizer, options, message in [
+        (source, hub(GPT2), {}, "no pad token"),
+        (source, hub(BERT, padding_side="left"), {}, "padded on the right"),
+        (source, str.split, {}, "must be a fast one"),
+        (source, hub(BERT), {"max_length": 2}, "at least 3"),
+        (source, hub(BERT), {"overlong": "drop"}, "overlong must be"),
+        (source, hub(BERT), {"words": "tag_idx"}, "words must name"),
+        (source, hub(BERT), {"vocab": {"token": Vocab([])}}, "must have 'tag' or 'labels'"),
+        (two, hub(BERT), {}, "tags must name one column"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            tokenize(data, tokenizer, **options)
+    assert round_trip(tokenize(two, hub(BERT), tags="ner_tags")) == {0: ["O"]}
+    with pytest.raises(StorageError, match="cannot load the tokenizer"):
+        tokenize(source, tmp_path / "none")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(UsageError, match=re.escape('pip install ".[subwords]"')):
+        tokenize(source, BERT)
+
+
+def test_a_byte_level_step_late_in_a_sequence_gets_one_space_a_word(tmp_path, transformers):
+    from tokenizers import Tokenizer, pre_tokenizers
+
+    backend = Tokenizer.from_str(hub(GPT2).backend_tokenizer.to_str())
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Punctuation(), pre_tokenizers.ByteLevel(False)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<|endoftext|>")
+    result = tokenize(write(tmp_path / "data", [{"token": ["well-known", "words"]}]), tokenizer)
+    assert tokenizer.decode(ShardReader(result)[0]["input_ids"]) == " well-known words"
+
+
+def test_the_examples_of_the_manual_run(tmp_path, monkeypatch, transformers):
+    hub(ROBERTA)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(transformers.AutoModelForTokenClassification, "from_pretrained", tiny_model)  # no weights
+    write(tmp_path / "train", sentences(30))
+    write(tmp_path / "dev", dev := sentences(20, seed=1))
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "derived.md").read_text(), re.DOTALL):
+        exec(compile(block, "docs/derived.md", "exec"), names)
+    assert [len(names["tags"][n]) for n in range(20)] == [len(record["tag"]) for record in dev]
+    assert {tag for tags in names["tags"].values() for tag in tags} <= set(TAGS)
