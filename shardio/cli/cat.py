@@ -7,17 +7,20 @@ from typing import Any
 import click
 import orjson
 
-from shardio.cli.options import dataset_argument
+from shardio.cli.options import dataset_argument, storage_option
 
 
 @click.command()
 @dataset_argument
 @click.option("--columns", metavar="A,B,...", help="Print only these columns.")
-def cat(dataset: str, columns: str | None) -> None:
+@storage_option
+def cat(dataset: str, columns: str | None, storage_options: dict[str, Any]) -> None:
     """Print a dataset's records as JSONL, in stored order."""
     from shardio.read.reader import ShardReader
 
-    records = ShardReader(dataset, columns=None if columns is None else columns.split(","))
+    records = ShardReader(
+        dataset, columns=None if columns is None else columns.split(","), storage_options=storage_options
+    )
     sys.stdout.buffer.writelines(map(_line, records))
 
 

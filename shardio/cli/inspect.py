@@ -1,8 +1,10 @@
 """shardio inspect"""
 
+from typing import Any
+
 import click
 
-from shardio.cli.options import dataset_argument
+from shardio.cli.options import dataset_argument, storage_option
 
 
 @click.command()
@@ -16,6 +18,7 @@ from shardio.cli.options import dataset_argument
 )
 @click.option("--length-column", metavar="COLUMN", help="The list column to count.  [default: the tokens]")
 @click.option("--vocab", metavar="DATASET", help="Show how much is unknown to this dataset's vocabularies.")
+@storage_option
 def inspect(
     dataset: str,
     as_json: bool,
@@ -23,6 +26,7 @@ def inspect(
     max_tokens: int | None,
     length_column: str | None,
     vocab: str | None,
+    storage_options: dict[str, Any],
 ) -> None:
     """Show a dataset's counts, sizes and lengths, without reading its shards."""
     import json
@@ -31,12 +35,14 @@ def inspect(
     from shardio.plan.options import Options
     from shardio.read.store import Store
     from shardio.read.summary import summarise
-    from shardio.storage.local import Folder
+    from shardio.storage.folders import open_folder
 
     if batch_size and max_tokens:
         raise click.UsageError("choose either --batch-size or --max-tokens, not both")
     options = Options(batch_size, max_tokens, "alone" if max_tokens else "error") if batch_size or max_tokens else None
-    summary = summarise(Store(Folder(dataset)), options, length_column, None if vocab is None else Store(Folder(vocab)))
+    store = Store(open_folder(dataset, storage_options), cache=False)
+    other = None if vocab is None else Store(open_folder(vocab, storage_options), cache=False)
+    summary = summarise(store, options, length_column, other)
     if as_json:
         click.echo(json.dumps(summary, indent=2))
     else:

@@ -9,6 +9,7 @@ import click
 from shardio import __version__
 from shardio.cli import cat, inspect, merge, verify, write
 from shardio.errors import ShardError
+from shardio.storage.urls import redact
 
 
 class _Commands(click.Group):
@@ -17,6 +18,10 @@ class _Commands(click.Group):
         try:
             result = super().invoke(ctx)
             sys.stdout.flush()
+        except click.UsageError as error:  # click quotes the arguments that it did not expect
+            if (safe := redact(error.format_message())) != error.format_message():
+                raise click.UsageError(safe, error.ctx) from None
+            raise
         except ShardError as error:
             from shardio.cli.report import printable
 

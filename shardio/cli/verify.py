@@ -1,13 +1,18 @@
 """shardio verify"""
 
+from typing import Any
+
 import click
 
-from shardio.cli.options import dataset_argument
+from shardio.cli.options import dataset_argument, storage_option
+
+_REMOTE_WORKERS = 8  # they mostly wait
 
 
 @click.command()
 @dataset_argument
-def verify(dataset: str) -> None:
+@storage_option
+def verify(dataset: str, storage_options: dict[str, Any]) -> None:
     """Check every byte of a dataset. Names each damaged file, and then exits with 1."""
     from rich.filesize import decimal
 
@@ -15,12 +20,13 @@ def verify(dataset: str) -> None:
     from shardio.pool import cores
     from shardio.read.store import Store
     from shardio.read.verify import faults
-    from shardio.storage.local import Folder
+    from shardio.storage.folders import open_folder
 
-    store = Store(Folder(dataset))
+    store = Store(open_folder(dataset, storage_options), cache=False)
+    dataset = store.folder.label  # without credentials
     files = list(store.manifest.files())
     bad = 0
-    for fault in faults(store, workers=cores()):
+    for fault in faults(store, workers=_REMOTE_WORKERS if store.folder.remote else cores()):
         bad += 1
         click.echo(printable(str(fault)), err=True)
     if bad:

@@ -8,10 +8,13 @@ import numpy as np
 
 from shardio.errors import UsageError
 from shardio.format.chunk import Array, Chunk, fill
+from shardio.read.ahead import in_order
 from shardio.read.store import Store, Vocabs
-from shardio.storage.local import Folder, PathLike
+from shardio.storage.folders import StorageOptions, open_folder
+from shardio.storage.local import PathLike
 
 Record = dict[str, Any]
+_AT_ONCE = 32  # blocks
 
 
 class PositionError(UsageError, IndexError):
@@ -24,8 +27,10 @@ class ShardReader:
     Reading a record decodes its block, so ask for many positions at once: `reader[[7, 2, 9]]` or `reader[10:20]`.
     """
 
-    def __init__(self, path: PathLike, *, columns: str | Iterable[str] | None = None) -> None:
-        self._store = Store(Folder(path))
+    def __init__(
+        self, path: PathLike, *, columns: str | Iterable[str] | None = None, storage_options: StorageOptions = None
+    ) -> None:
+        self._store = Store(open_folder(path, storage_options))
         self.columns = [column.name for column in self._store.select(columns)]
         self.vocab = Vocabs(self._store)
         self._last: tuple[int, dict[str, Chunk]] = (-1, {})
@@ -37,8 +42,9 @@ class ShardReader:
         return f"<ShardReader {self._store.folder.label!r}: {len(self):,} examples>"
 
     def __iter__(self) -> Iterator[Record]:
-        for block, size in enumerate(self._store.table.examples.tolist()):
-            yield from self._records(block, np.arange(size))
+        for blocks in in_order(self._store, self.columns, self._store.batches_of_blocks()):
+            for block, size in zip(blocks.tolist(), self._store.table.examples[blocks].tolist(), strict=True):
+                yield from self._records(block, np.arange(size))
 
     @overload
     def __getitem__(self, key: SupportsIndex) -> Record: ...
@@ -67,7 +73,11 @@ class ShardReader:
         order = np.argsort(positions, kind="stable")
         blocks, firsts = np.unique(np.searchsorted(starts, positions[order], "right") - 1, return_index=True)
         found: list[Record] = []
-        for block, inside in zip(blocks.tolist(), np.split(positions[order], firsts)[1:], strict=True):
+        visits: Iterable[int] = blocks.tolist()
+        if len(blocks) > 1:  # one block may well be the one that is decoded already
+            batches = np.split(blocks, range(_AT_ONCE, len(blocks), _AT_ONCE))
+            visits = (block for batch in in_order(self._store, self.columns, batches) for block in batch.tolist())
+        for block, inside in zip(visits, np.split(positions[order], firsts)[1:], strict=True):
             found += self._records(block, inside - starts[block])
         return [found[index] for index in np.argsort(order).tolist()]
 

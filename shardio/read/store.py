@@ -20,8 +20,11 @@ from shardio.format.schema import pick_length_column
 from shardio.format.vocab import Vocab, decode_dictionary
 from shardio.read.commits import read_manifest
 from shardio.read.memory import Memory
+from shardio.read.remote import RemoteFrames
 from shardio.storage.address import MissingError
+from shardio.storage.fetch import Request
 from shardio.storage.local import Folder
+from shardio.storage.remote import RemoteFolder
 
 _BATCH_BLOCKS, _BATCH_BYTES = 32, 2 << 20
 
@@ -29,9 +32,11 @@ _BATCH_BLOCKS, _BATCH_BYTES = 32, 2 << 20
 class Store:
     """One version of a dataset. Opening reads the manifest alone; the rest is loaded when it is needed."""
 
-    def __init__(self, folder: Folder, memory: Memory | None = None) -> None:
+    def __init__(self, folder: Folder, memory: Memory | None = None, *, cache: bool = True) -> None:
+        """Without `cache`, a remote dataset is read from its server alone."""
         self.folder, self._memory = folder, memory
         self.manifest = read_manifest(folder)
+        self._remote = RemoteFrames(folder, self.manifest, cache) if isinstance(folder, RemoteFolder) else None
         self.columns = {column.name: column for column in self.manifest.columns}
         self._numbers = {name: number for number, name in enumerate(self.columns)}
         self._vocabs: dict[str, Vocab] = {}
@@ -112,7 +117,19 @@ class Store:
         """One column's lengths in these blocks, end to end. Reads the index alone."""
         if name is None:
             return np.zeros(self.table.examples[blocks].sum(), np.int64)
+        if self._remote:
+            self._remote.planning(len(blocks))
         return np.concatenate([page[name] for page in self.pages(blocks, [name])])
+
+    def fetch(self, blocks: Array, names: Iterable[str]) -> set[Request]:
+        """Begin to download these blocks' pages and columns. Hold the result until they have been read."""
+        if self._remote is None:
+            return set()
+        wanted = dict.fromkeys([PAGE, *map(self.frame_number, names)], blocks)
+        if memory := self._memory:
+            for number in wanted:
+                wanted[number] = blocks[[memory.get(key) is None for key in self._keys(blocks, number)]]
+        return self._remote.start(self.table, wanted)
 
     def pages(self, blocks: Array, names: Iterable[str]) -> list[dict[str, Array]]:
         """For each block, the lengths of those of these columns that are lists."""
@@ -129,6 +146,7 @@ class Store:
 
     def read(self, blocks: Array, names: Sequence[str]) -> dict[str, Chunk]:
         """Decode these columns of these blocks, end to end."""
+        _held = self.fetch(blocks, names)
         pages = self.pages(blocks, names)
         return {name: concat(self.chunks(blocks, name, pages)) for name in names}
 
@@ -169,7 +187,7 @@ class Store:
         """The msgpack value of one frame of each block. Call it under `decoding`."""
         if self._memory is None:
             return frames.unpack(self._frames(file, blocks, number))
-        keys = [(self.manifest.digest, block, number) for block in blocks.tolist()]
+        keys = self._keys(blocks, number)
         found = list(map(self._memory.get, keys))
         if missing := [index for index, raw in enumerate(found) if raw is None]:
             for index, raw in zip(missing, frames.decompress(self._frames(file, blocks[missing], number)), strict=True):
@@ -177,18 +195,27 @@ class Store:
                 self._memory.offer(keys[index], raw)
         return list(map(frames.parse, found))
 
+    def _keys(self, blocks: Array, number: int) -> list[tuple[str, int, int]]:
+        return [(self.manifest.digest, block, number) for block in blocks.tolist()]
+
     def _frames(self, file: str, blocks: Array, number: int) -> list[Frame]:
         table = self.table
-        ranges = zip(table.offsets(blocks, number).tolist(), table.size[blocks, number].tolist(), strict=True)
         with self.expecting(file):
-            found = self.folder.read_ranges(file, ranges)
+            if self._remote:
+                found = self._remote.read(table, blocks, number)
+            else:
+                ranges = zip(table.offsets(blocks, number).tolist(), table.size[blocks, number].tolist(), strict=True)
+                found = self.folder.read_ranges(file, ranges)
         return list(map(Frame, found, table.raw[blocks, number].tolist(), table.crc[blocks, number].tolist()))
 
     def _last_frame(self, file: FrameFile) -> Frame:
         if not 0 < file.bytes - file.offset <= 2 * frames.MAX_FRAME or file.raw > frames.MAX_FRAME:
             raise ValueError(f"{manifest.NAME} declares a frame that is empty or over {frames.MAX_FRAME:,} bytes")
         with self.expecting(file.name):
-            (data,) = self.folder.read_ranges(file.name, [(file.offset, file.bytes - file.offset)])
+            if self._remote:
+                data = self._remote.last_frame(file)
+            else:
+                (data,) = self.folder.read_ranges(file.name, [(file.offset, file.bytes - file.offset)])
         return Frame(data, file.raw, file.crc)
 
     @contextmanager

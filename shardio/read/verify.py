@@ -10,9 +10,13 @@ import numpy as np
 from shardio.errors import CorruptError, ShardError
 from shardio.format.frames import decoding
 from shardio.format.manifest import Column, File
+from shardio.read.ahead import in_order
 from shardio.read.store import ReplacedError, Store
+from shardio.storage.local import Folder
+from shardio.storage.remote import RemoteFolder
 
 _STEP = 4 << 20
+_REMOTE_STEPS = 4  # fetched at once
 
 
 def faults(store: Store, workers: int) -> Iterator[ShardError]:
@@ -34,17 +38,28 @@ def faults(store: Store, workers: int) -> Iterator[ShardError]:
 
 
 def check_file(store: Store, file: File) -> None:
-    place, digest = store.folder.place(file.name), hashlib.sha256()
+    folder, place = store.folder, store.folder.place(file.name)
     with store.expecting(file.name):
-        size = store.folder.size(file.name)
+        size = folder.size(file.name)
         if size != file.bytes and all(size != other.bytes for other in store.manifest.files()):
             raise CorruptError(f"{place} is damaged: it has {size:,} bytes, not {file.bytes:,}")
-        for offset in range(0, size, _STEP):
-            digest.update(store.folder.read_ranges(file.name, [(offset, _STEP)])[0])
-    if (found := digest.hexdigest()) != file.sha256 or size != file.bytes:
+        found = _digest(folder, file.name, size)
+        if found != file.sha256 and isinstance(folder, RemoteFolder):  # the damage may have happened on the way
+            folder.address.child(file.name).forget()
+            found = _digest(folder, file.name, size)
+    if found != file.sha256 or size != file.bytes:
         twin = next((other.name for other in store.manifest.files() if other.sha256 == found and other != file), None)
         why = f"it holds what belongs in {twin}" if twin else "the checksum does not match"
         raise CorruptError(f"{place} is damaged: {why}")
+
+
+def _digest(folder: Folder, name: str, size: int) -> str:
+    digest, ranges = hashlib.sha256(), [(offset, _STEP) for offset in range(0, size, _STEP)]
+    at_once = _REMOTE_STEPS if folder.remote else 1
+    for first in range(0, len(ranges), at_once):
+        for data in folder.read_ranges(name, ranges[first : first + at_once]):
+            digest.update(data)
+    return digest.hexdigest()
 
 
 def _failures(threads: Executor, checks: Sequence[Callable[[], None]]) -> list[ShardError]:
@@ -64,7 +79,7 @@ def _check_index(store: Store) -> None:
     left = {name: histogram.counts.copy() for name, histogram in store.table.histograms.items()}
     items = {name: store.items(name) for name in left}
     with decoding(store.folder.place(store.manifest.index.name)):
-        for blocks in store.batches_of_blocks():
+        for blocks in in_order(store, [], store.batches_of_blocks()):
             pages = store.pages(blocks, left)
             for name, counts in left.items():
                 lengths, known = np.concatenate([page[name] for page in pages]), store.histogram(name).lengths
@@ -81,7 +96,8 @@ def _check_dictionary(store: Store, column: Column) -> None:
 
 
 def _check_shard(store: Store, number: int) -> None:
-    for blocks in store.batches_of_blocks(*store.table.shard.searchsorted([number, number + 1])):
+    batches = store.batches_of_blocks(*store.table.shard.searchsorted([number, number + 1]))
+    for blocks in in_order(store, list(store.columns), batches):
         pages = store.pages(blocks, store.columns)
         for name in store.columns:
             store.chunks(blocks, name, pages)

@@ -100,7 +100,8 @@ class Address:
     def stat(self) -> tuple[int, str]:
         """A file's size, and what changes when the file does: empty if the server tells nothing of the kind."""
         if self.is_http:
-            return self.call("read", lambda fs, path: _run(fs, self._client().http.stat, path, self._visit))
+            size, version = self.call("read", lambda fs, path: _run(fs, self._client().http.stat, path, self._visit))
+            return size, version
         info = self.call("read", lambda fs, path: fs.info(path))
         if info["type"] == "directory":
             raise MissingError(f"{self.label}: cannot read: it is a folder")

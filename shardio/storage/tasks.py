@@ -13,7 +13,8 @@ from typing import Any, Generic, TypeVar
 
 from shardio.errors import StorageError
 
-T, U = TypeVar("T"), TypeVar("U")
+T = TypeVar("T")
+U = TypeVar("U")
 THREADS = 64
 _GLANCE = 0.1  # seconds between looks at whether to go on waiting
 _dismissed: weakref.WeakSet[threading.Thread] = weakref.WeakSet()

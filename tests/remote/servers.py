@@ -1,4 +1,5 @@
 """S3 servers that the tests start and stop. They listen on 127.0.0.1 alone, and report to nobody."""
+# mypy: ignore-errors
 
 import json
 import os

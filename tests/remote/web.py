@@ -2,6 +2,7 @@
 
 It also answers the reading calls of S3, with the folder's subfolders as buckets.
 """
+# mypy: ignore-errors
 
 import re
 import sys

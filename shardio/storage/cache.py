@@ -1,0 +1,203 @@
+"""The disk cache: one small file for each downloaded range, in a folder named after its data file's content.
+
+Readers check what they get, so nothing here is synced, and any file may vanish at any time. No fault of the disk
+leaves this module: without a cache, reading only gets slower.
+"""
+
+import errno
+import fcntl
+import functools
+import hashlib
+import logging
+import os
+import re
+import secrets
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+from shardio.storage.tasks import pause
+
+_FOLDER, _ENTRY = re.compile(r"[0-9a-f]{32}"), re.compile(r"\d+-\d+(\.[0-9a-f]{8})?")
+_BLOCK = 4096  # what the smallest file takes on a disk
+_KEPT = 0.8  # of the limit, after an eviction; each one looks at every file, so they must be rare
+_REST = 60  # seconds without writing, after the disk refused
+_POLL = 0.02
+
+Range = tuple[int, int]  # offset and size
+
+
+@functools.cache
+def cache_at(folder: str, limit: int, pid: int) -> "Cache":
+    """One for each process: its locks are the process's own."""
+    return Cache(folder, limit)
+
+
+class Cache:
+    def __init__(self, folder: str, limit: int) -> None:
+        self._folder, self._limit = folder, limit
+        self._uncounted: list[int] = []
+        self._counting = threading.Lock()
+        self._rest_until = 0.0
+        self._claims: int | None = None
+        with self._forgiving():
+            self._claims = self._open("claims")  # never closed: that would drop every thread's locks
+
+    def has(self, content: str, ranges: Sequence[Range]) -> list[bool]:
+        folder = self._locate(content)
+        return [os.access(f"{folder}/{offset}-{size}", os.F_OK) for offset, size in ranges]
+
+    def get(self, content: str, ranges: Sequence[Range]) -> list[bytes | None]:
+        folder = self._locate(content)
+        with suppress(OSError):
+            os.utime(folder)  # the folders that were used longest ago are evicted first
+        return [_read(f"{folder}/{offset}-{size}", size) for offset, size in ranges]
+
+    def put(self, content: str, pieces: Mapping[int, bytes]) -> None:
+        if time.monotonic() < self._rest_until or sum(self._uncounted) > self._limit * (1 - _KEPT):
+            pieces = {}
+        with self._forgiving():
+            for offset, data in pieces.items():
+                _write(f"{self._locate(content)}/{offset}-{len(data)}", data)
+                self._uncounted.append(_on_disk(len(data)))
+        # One thread counts for all, so that the others do not queue for the lock.
+        if self._uncounted and self._counting.acquire(blocking=False):
+            counted = False
+            with self._forgiving():
+                counted = self._count()
+            self._counting.release()
+            if counted:
+                self.put(content, {})  # what came in meanwhile
+
+    @contextmanager
+    def claim(self, content: str, offsets: Sequence[int], patience: float) -> Iterator[None]:
+        """Wait while another process downloads one of these ranges. A claim dies with its process."""
+        if self._claims is None or time.monotonic() < self._rest_until:
+            yield
+            return
+        places = [int(_name(content)[:15], 16) + offset for offset in offsets]
+        with _locked(self._claims, places, patience):
+            yield
+
+    def _locate(self, content: str) -> str:
+        return f"{self._folder}/{_name(content)}"
+
+    def _open(self, name: str) -> int:
+        os.makedirs(self._folder, exist_ok=True)
+        return os.open(f"{self._folder}/{name}", os.O_RDWR | os.O_CREAT, 0o666)
+
+    def _count(self) -> bool:
+        """Add to the total that all processes share, and evict if that is over the limit."""
+        descriptor = self._open("total")
+        try:
+            with _locked(descriptor, [0], patience=0.5) as had:
+                if had:
+                    added = sum(self._uncounted.pop() for _ in range(len(self._uncounted)))
+                    text = os.pread(descriptor, 20, 0)
+                    if not text.isdigit() or (total := int(text) + added) > self._limit:
+                        total = self._evict()
+                    os.pwrite(descriptor, b"%020d" % total, 0)
+                return had
+        finally:
+            os.close(descriptor)
+
+    def _evict(self) -> int:
+        """Returns the true total, which also mends one that a killed process or a user's rm has left wrong."""
+        folders = [path for _, _, path in _listing(self._folder, _FOLDER)]
+        total = sum(size for folder in folders for _, size, _ in _listing(folder, _ENTRY))
+        for folder in folders if total > self._limit * _KEPT else []:
+            for _, size, path in _listing(folder, _ENTRY):
+                if total <= self._limit * _KEPT:
+                    return total
+                with suppress(FileNotFoundError):
+                    os.unlink(path)
+                total -= size
+            with suppress(OSError):
+                os.rmdir(folder)
+        return total
+
+    @contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            first, self._rest_until = not self._rest_until, time.monotonic() + _REST
+            if first:  # not a warning, which a filter could turn into an error
+                logging.getLogger("shardio").warning("%s: cannot cache downloads: %s", self._folder, error.strerror)
+
+
+@functools.lru_cache(1024)
+def _name(content: str) -> str:
+    """Hashed again, because it comes from a manifest and must not lead out of the cache."""
+    return hashlib.sha256(content.encode()).hexdigest()[:32]
+
+
+def _on_disk(size: int) -> int:
+    return -(-size // _BLOCK) * _BLOCK
+
+
+def _read(path: str, size: int) -> bytes | None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, size)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return None
+
+
+def _write(path: str, data: bytes) -> None:
+    temporary = f"{path}.{secrets.token_hex(4)}"
+    try:
+        with suppress(FileNotFoundError):  # another process evicted the file or its folder
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(temporary, "xb") as file:
+                file.write(data)
+            os.replace(temporary, path)
+    except OSError:
+        with suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+def _listing(folder: str, ours: re.Pattern[str]) -> list[tuple[float, int, str]]:
+    """(time, size, path) of what the cache made in a folder, oldest first."""
+    found = []
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+        for entry in entries:
+            if ours.fullmatch(entry.name) and not entry.is_symlink():
+                with suppress(FileNotFoundError):
+                    stat = entry.stat()
+                    found.append((stat.st_mtime, _on_disk(stat.st_size), entry.path))
+    return sorted(found)
+
+
+@contextmanager
+def _locked(descriptor: int, places: Sequence[int], patience: float) -> Iterator[bool]:
+    """Lock all of these bytes or none. Unlike flock's locks, these are not passed on by a fork."""
+
+    def change(operation: int, place: int) -> bool:
+        try:
+            fcntl.lockf(descriptor, operation, 1, place)
+        except OSError as error:
+            return error.errno not in (errno.EAGAIN, errno.EACCES)  # on a file system without locks, go ahead
+        return True
+
+    deadline, held = time.monotonic() + patience, []
+    try:
+        while True:
+            for place in places:
+                if not change(fcntl.LOCK_EX | fcntl.LOCK_NB, place):
+                    break
+                held.append(place)
+            if len(held) == len(places) or time.monotonic() > deadline:
+                break
+            while held:
+                change(fcntl.LOCK_UN, held.pop())
+            pause(_POLL)
+        yield len(held) == len(places)
+    finally:
+        for place in held:
+            change(fcntl.LOCK_UN, place)
