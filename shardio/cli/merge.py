@@ -1,8 +1,11 @@
 """shardio merge"""
 
+from typing import Any
+
 import click
 
-from shardio.cli.options import labels_option, out_argument, shard_size_option
+from shardio.cli.options import labels_option, out_argument, shard_size_option, storage_option
+from shardio.cli.write import cluster_option
 
 
 @click.command()
@@ -12,6 +15,8 @@ from shardio.cli.options import labels_option, out_argument, shard_size_option
 @click.option("--overwrite", is_flag=True, help="Replace the dataset in OUT.")
 @shard_size_option
 @labels_option
+@cluster_option
+@storage_option
 def merge(
     datasets: tuple[str, ...],
     out: str,
@@ -19,22 +24,35 @@ def merge(
     overwrite: bool,
     shard_size: int,
     labels: dict[str, list[str] | None],
+    cluster: str | None,
+    storage_options: dict[str, Any],
 ) -> None:
-    """Join datasets, in the order given, into one in the folder OUT."""
+    """Join datasets, in the order given, into one in the folder or URL OUT."""
     from rich.filesize import decimal
 
     from shardio.cli.progress import WriteProgress
     from shardio.cli.report import count, printable
     from shardio.pool import cores
+    from shardio.write.cluster import dask_executor
     from shardio.write.merge import merge
     from shardio.write.options import Options
+    from shardio.write.output import writable
 
     if append and overwrite:
         raise click.UsageError("choose either --append or --overwrite, not both")
     options = Options.of(shard_size, labels)
-    with WriteProgress(0) as progress:
-        new = merge(datasets, out, options, append=append, overwrite=overwrite, workers=cores(), observer=progress)
+    label = printable(writable(out, storage_options).label)
+    with WriteProgress(0) as progress, dask_executor(cluster, progress.note) as executor:
+        new = merge(
+            datasets,
+            out,
+            options,
+            append=append,
+            overwrite=overwrite,
+            workers=1 if executor else cores(),
+            observer=progress,
+            executor=executor,
+            storage_options=storage_options,
+        )
     size = f"{count(len(new.shards), 'shard')}, {decimal(sum(file.bytes for file in new.files()))}"
-    click.echo(
-        f"Merged {count(len(datasets), 'dataset')} into {printable(out)} ({count(new.examples, 'example')}, {size})"
-    )
+    click.echo(f"Merged {count(len(datasets), 'dataset')} into {label} ({count(new.examples, 'example')}, {size})")

@@ -52,6 +52,9 @@ class WriteProgress(Observer):
     def note(self, text: str) -> None:
         self._say(f"Note: {text}")
 
+    def risk(self, text: str) -> None:
+        self._say(f"Warning: {text}")
+
     def parsed(self, size: int, examples: int) -> None:
         self.examples += examples
         self._bar.update(self._parsing, advance=size, examples=self.examples, refresh=True)

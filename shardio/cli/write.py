@@ -1,8 +1,10 @@
 """shardio write"""
 
+from typing import Any
+
 import click
 
-from shardio.cli.options import labels_option, out_argument, shard_size_option, split
+from shardio.cli.options import labels_option, out_argument, shard_size_option, split, storage_option
 from shardio.errors import InputError, UsageError
 from shardio.sources.options import FORMATS, SourceOptions
 
@@ -12,6 +14,9 @@ def _renames(ctx: click.Context, parameter: click.Parameter, values: tuple[str, 
     if any(len(pair) != 2 for pair in pairs) or len(dict(pairs)) < len(pairs):
         raise click.BadParameter("expected OLD=NEW, once for each field")
     return dict(pairs)
+
+
+cluster_option = click.option("--cluster", metavar="ADDRESS", help="Run on the Dask cluster whose scheduler is there.")
 
 
 @click.command()
@@ -30,6 +35,8 @@ def _renames(ctx: click.Context, parameter: click.Parameter, values: tuple[str, 
 @shard_size_option
 @click.option("--skip-bad", is_flag=True, help="Leave out bad records, and say where they are.")
 @labels_option
+@cluster_option
+@storage_option
 def write(
     sources: tuple[str, ...],
     out: str,
@@ -46,21 +53,23 @@ def write(
     shard_size: int,
     skip_bad: bool,
     labels: dict[str, list[str] | None],
+    cluster: str | None,
+    storage_options: dict[str, Any],
 ) -> None:
-    """Convert files to a dataset in the folder OUT.
+    """Convert files to a dataset in the folder or URL OUT.
 
-    SRC is a file, a folder, a glob or - for stdin. It may hold JSONL, JSON, CoNLL, CoNLL-U, plain text, Parquet or
-    Arrow, and be compressed with gzip, zstd, bzip2 or xz.
+    SRC is a file, a folder, a glob, a URL or - for stdin. It may hold JSONL, JSON, CoNLL, CoNLL-U, plain text, Parquet
+    or Arrow, and be compressed with gzip, zstd, bzip2 or xz.
     """
     from rich.filesize import decimal
 
     from shardio.cli.progress import MOST_NOTICES, WriteProgress
     from shardio.cli.report import count, printable
-    from shardio.pool import cores
-    from shardio.sources.source import Source
-    from shardio.write.convert import BadRecordError, convert
+    from shardio.write.cluster import dask_executor
+    from shardio.write.convert import BadRecordError
     from shardio.write.options import Options
-    from shardio.write.write_shards import with_label_names
+    from shardio.write.output import writable
+    from shardio.write.write_shards import write_source
 
     if append and overwrite:
         raise click.UsageError("choose either --append or --overwrite, not both")
@@ -68,22 +77,23 @@ def write(
         raise click.UsageError("--seed is the seed of --shuffle, which is not given")
     try:
         options = Options.of(shard_size, labels, skip_bad)
-        reading = SourceOptions.of(format, encoding, eos, None if fields is None else split(fields), rename)
+        kept = None if fields is None else split(fields)
+        reading = SourceOptions.of(format, encoding, eos, kept, rename, storage_options)
     except UsageError as error:
         raise click.UsageError(printable(str(error))) from error
-    workers = cores() if workers is None else max(workers, 1)
-    with WriteProgress(None) as progress:
-        source = Source.of(sources, reading, out, progress.left_out, progress.note)
-        progress.expect(source.size)
+    label = printable(writable(out, storage_options).label)
+    with WriteProgress(None) as progress, dask_executor(cluster, progress.note) as executor:
         try:
-            new = convert(
-                source.parts,
+            new = write_source(
+                sources,
                 out,
-                with_label_names(options, source),
+                reading,
+                options,
                 append=append,
                 overwrite=overwrite,
                 workers=workers,
                 shuffle_seed=(seed or 0) if shuffle else None,
+                executor=executor,
                 observer=progress,
             )
         except BadRecordError as error:
@@ -95,4 +105,4 @@ def write(
         click.echo("Note: the input is one object, so one example. If it wraps many, unwrap it first", err=True)
     total = f"now {count(new.examples, 'example')}, " * (new.examples != progress.examples)
     size = f"{count(len(new.shards), 'shard')}, {decimal(sum(file.bytes for file in new.files()))}"
-    click.echo(f"Wrote {count(progress.examples, 'example')} to {printable(out)} ({total}{size})")
+    click.echo(f"Wrote {count(progress.examples, 'example')} to {label} ({total}{size})")

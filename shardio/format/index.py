@@ -72,6 +72,14 @@ class Table:
         offsets: Array = self._block_offsets[blocks] + self.size[blocks, 1:frame].sum(axis=1, dtype=np.int64)
         return offsets
 
+    def section(self, start: int, stop: int) -> "Table":
+        """The table of a run of blocks, which it numbers from 0. It has no histograms."""
+        arrays = (self.examples, self.shard, self.size, self.raw, self.crc, self.items)
+        examples, shard, size, raw, crc, items = (array[start:stop] for array in arrays)
+        part = Table(examples, shard, size, raw, crc, items, {})
+        part.page_offsets, part._block_offsets = self.page_offsets[start : stop + 1], self._block_offsets[start:stop]
+        return part
+
     def encode(self) -> Frame:
         value = {name: frames.pack_array(getattr(self, name)) for name in ("examples", "size", "raw", "crc", "items")}
         histograms = {name: list(map(frames.pack_array, pair)) for name, pair in self.histograms.items()}

@@ -15,6 +15,7 @@ from shardio.format.schema import LABEL_PAD, Type
 
 NAME = "manifest.json"
 STAGING, LOCK, RECEIPT = ".shardio-staging", ".shardio-lock", ".shardio-receipt"  # there only during a write
+COMMITS = ".shardio-commits"  # in an object store, for writers alone
 MAX_BLOCK_EXAMPLES = 4096
 MAX_BYTES = 256 << 20
 VERSION = 1

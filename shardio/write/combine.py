@@ -1,60 +1,79 @@
-"""The second phase of a write: join datasets, or staged parts, under shared columns and dictionaries."""
+"""The second phase of a write: join datasets, or staged parts, under shared columns and dictionaries.
+
+The driver sees dictionaries, counts and the index. Only tasks touch the examples.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from itertools import chain
 
-from shardio.format.blocks import Block
-from shardio.format.manifest import STAGING, Manifest
-from shardio.pool import in_order
+from shardio.format.manifest import Column, Manifest, ShardFile
 from shardio.read.store import Store
 from shardio.storage.local import Folder
-from shardio.write.builder import Builder
-from shardio.write.cut import cut_blocks
+from shardio.write.builder import Builder, Entries
 from shardio.write.observer import Observer
 from shardio.write.options import Options
-from shardio.write.recode import Recoder
-from shardio.write.shuffle import Run, shuffle
+from shardio.write.output import Output
+from shardio.write.recode import Recoding, recodings
+from shardio.write.sections import Section, sections
+from shardio.write.segments import Segment, join_segments, write_segment
+from shardio.write.shuffle import shuffle
 from shardio.write.survey import survey
+from shardio.write.tasks import Runner
 
 
 def combine(
-    inputs: Sequence[Folder],
-    folder: Folder,
+    stores: Sequence[Store],
+    output: Output,
     options: Options,
-    *,
-    base: Store | None = None,
-    workers: int = 1,
-    shuffle_seed: int | None = None,
-    observer: Observer | None = None,
+    runner: Runner,
+    shuffle_seed: int | None,
+    observer: Observer,
 ) -> Manifest:
-    """Write the inputs' examples into `folder`, after those of `base`, the dataset already there."""
-    observer = observer or Observer()
-    stores = list(map(Store, inputs))  # opened once, so that both passes see one version of each
+    """Write the stores' examples into the output, after those of the dataset that is appended to."""
+    base, work, size = output.base, output.work, options.shard_size
     columns, vocabs = survey(stores, base, options, observer.demoted)
-    builder = Builder(folder, columns, options.shard_size)
-    recoders = (Recoder(store.unloaded(), columns, vocabs) for store in stores)
-    with ThreadPoolExecutor(workers) as threads:  # the work is zstd and numpy, which release the GIL
-        if base and all(old.type == new.type for old, new in zip(base.manifest.columns, columns, strict=False)):
-            builder.adopt(base)
-        elif base:  # a column's type has widened, so the old blocks are written again
-            for blocks in _in_order([Recoder(base, columns, vocabs)], options, threads, workers):
-                builder.extend(blocks)
-        if shuffle_seed is None:
-            batches = _in_order(recoders, options, threads, workers)
-        else:
-            decoded = (recoder.decoded(blocks) for recoder in recoders for blocks in recoder.store.batches_of_blocks())
-            runs = shuffle(decoded, [column.type for column in columns], shuffle_seed, folder.scratch(STAGING))
-            batches = in_order(threads, _blocks, ((run, options) for run in runs), 1)
-        for blocks in batches:
-            builder.extend(blocks)
-            observer.combined(sum(block.examples for block in blocks))
-    return builder.finish(vocabs)
+    builder = Builder(output.folder, columns, output.first_number)
+
+    def in_order(shares: Iterable[Recoding]) -> Iterator[Segment]:
+        return runner.map(_recode, ((share, size, work) for share in shares))
+
+    def indexed(segments: Iterable[Segment], observer: Observer) -> Iterator[Segment]:
+        for segment in segments:
+            builder.extend(segment.entries)
+            observer.combined(sum(segment.entries.examples))
+            yield segment
+
+    shards: list[ShardFile] = []
+    old: Iterable[Segment] = ()
+    if base and all(before.type == now.type for before, now in zip(base.manifest.columns, columns, strict=False)):
+        shards += base.manifest.shards
+        for entries in runner.map(_index_again, ((section, columns) for section in sections(base))):
+            builder.extend(entries)
+    elif base:  # a column's type has widened, so the old blocks are written again
+        old = indexed(in_order(recodings([base], columns, vocabs, work)), Observer())
+    shares = recodings(stores, columns, vocabs, work)
+    if shuffle_seed is None:
+        new = in_order(shares)
+    else:
+        stored = sum(shard.bytes for store in stores for shard in store.manifest.shards)
+        new = shuffle(shares, stored, columns, shuffle_seed, size, work, runner)
+    first = output.first_number + len(shards)
+    shards += join_segments(chain(old, indexed(new, observer)), size, work, output.folder, first, runner)
+    return builder.finish(shards, vocabs)
 
 
-def _in_order(recoders: Iterable[Recoder], options: Options, threads: Executor, ahead: int) -> Iterator[list[Block]]:
-    tasks = ((each, blocks, options.shard_size) for each in recoders for blocks in each.store.batches_of_blocks())
-    return in_order(threads, Recoder.encoded, tasks, ahead)
+def _recode(share: Recoding, shard_size: int, work: Folder) -> Segment:
+    recoder = share.open()
+    batches = (recoder.encoded(blocks, shard_size) for blocks in recoder.store.batches_of_blocks())
+    return write_segment(chain.from_iterable(batches), share.columns, work)
 
 
-def _blocks(run: Run, options: Options) -> list[Block]:
-    return list(cut_blocks(run.chunks, run.sizes, options.shard_size))
+def _index_again(section: Section, columns: Sequence[Column]) -> Entries:
+    """The entries of blocks that stay in their shards. Their columns are the first of `columns`."""
+    old, entries = section.open(), Entries.of(columns)
+    table, added = old.table, [(0, 0, 0)] * (len(columns) - len(old.columns))
+    for blocks in old.batches_of_blocks():
+        for block, page in zip(blocks, old.pages(blocks, old.columns), strict=True):
+            stored = zip(*(array[block, 1:].tolist() for array in (table.size, table.raw, table.crc)), strict=True)
+            entries.add(int(table.examples[block]), [page.get(column.name) for column in columns], [*stored, *added])
+    return entries.counted()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
-from contextlib import nullcontext
+from contextlib import contextmanager
 from itertools import chain, islice
 
 from shardio.errors import InputError, whole_number
@@ -15,8 +15,9 @@ from shardio.write import checks
 from shardio.write.finish import finish
 from shardio.write.observer import Observer
 from shardio.write.options import Options
-from shardio.write.output import open_output
+from shardio.write.output import Output, open_output
 from shardio.write.stage import PART_NAME, Report, stage_part
+from shardio.write.tasks import running
 
 __all__ = ["BadRecordError", "Observer", "convert"]
 
@@ -38,38 +39,42 @@ def convert(
     executor: Executor | None = None,
     storage_options: StorageOptions = None,
 ) -> Manifest:
-    """Write the parts' records to `path`, in their own order or, given a seed, shuffled."""
+    """Write the parts' records to `path`, in their own order or, given a seed, shuffled.
+
+    With an executor, both phases run there, and `workers` is the least number of tasks that it is taken to run at once.
+    """
     if shuffle_seed is not None:
         shuffle_seed = whole_number("the seed", shuffle_seed, None)
     with open_output(
         path, append=append, overwrite=overwrite, resumable=True, storage_options=storage_options
     ) as output:
-        staged = _stage(iter(parts), output.staging, options, workers, observer, executor)
+        staged = _stage(iter(parts), output, options, workers, observer, executor)
         if not staged:  # a producer that failed upstream of a pipe must not replace a dataset with nothing
             raise InputError("the input holds no examples, so nothing was written")
-        return finish(staged, output, options, workers=workers, shuffle_seed=shuffle_seed, observer=observer)
+        return finish(
+            staged, output, options, workers=workers, shuffle_seed=shuffle_seed, observer=observer, executor=executor
+        )
 
 
 def _stage(
-    parts: Iterator[Part],
-    staging: Folder,
-    options: Options,
-    workers: int,
-    observer: Observer,
-    executor: Executor | None,
+    parts: Iterator[Part], output: Output, options: Options, workers: int, observer: Observer, executor: Executor | None
 ) -> list[Folder]:
     """The first phase. What an earlier run staged from another input is deleted as its successor arrives."""
+    staging = output.staging
     earlier: dict[str, set[str]] = {}
-    for name in filter(PART_NAME.fullmatch, staging.names()):
+    for name in () if staging.remote else filter(PART_NAME.fullmatch, staging.names()):  # there, it may be a rival's
         earlier.setdefault(name.partition("-")[0], set()).add(name)
-    first = list(islice(parts, workers))  # a small input should not pay for processes that it cannot use
     staged, resumed = [], []
-    with nullcontext(executor) if executor else processes(len(first)) as pool:
-        tasks = ((part, number, staging, options) for number, part in enumerate(chain(_drain(first), parts)))
-        for report in _reviewed(in_order(pool, stage_part, tasks, workers + 1), options, observer):
-            observer.parsed(report.size, report.examples)
-            for name in earlier.pop(report.name.partition("-")[0], set()) - {report.name}:
+
+    def replacing(results: Iterable[list[Report]]) -> Iterator[Report]:
+        for number, reports in enumerate(results):
+            yield from reports
+            for name in earlier.pop(f"{number:05}", set()) - {report.name for report in reports}:
                 staging.scratch(name).remove_all()
+
+    with _staging(parts, output, options, workers, executor) as results:
+        for report in _reviewed(replacing(results), options, observer):
+            observer.parsed(report.size, report.examples)
             if report.examples:
                 staged.append(staging.scratch(report.name))
             if report.resumed:
@@ -79,6 +84,21 @@ def _stage(
     if resumed:
         observer.resumed(len(resumed), sum(resumed))
     return staged
+
+
+@contextmanager
+def _staging(
+    parts: Iterator[Part], output: Output, options: Options, workers: int, executor: Executor | None
+) -> Iterator[Iterator[list[Report]]]:
+    # A small input should not pay for processes that it cannot use, and only this process sees its own memory.
+    first = [] if executor or output.folder.path.startswith("memory:") else list(islice(parts, workers))
+    tasks = ((part, number, output.staging, options) for number, part in enumerate(chain(_drain(first), parts)))
+    if executor:
+        with running(executor, workers, output.work) as runner:
+            yield runner.map(stage_part, tasks)
+    else:
+        with processes(len(first)) as pool:
+            yield in_order(pool, stage_part, tasks, workers + 1)
 
 
 def _drain(parts: list[Part]) -> Iterator[Part]:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from concurrent.futures import Executor
 
 from shardio.format.manifest import Manifest
 from shardio.read.store import Store
@@ -10,6 +11,9 @@ from shardio.write.combine import combine
 from shardio.write.observer import Observer
 from shardio.write.options import Options
 from shardio.write.output import Output
+from shardio.write.tasks import overlapped, running
+
+_SMALL = 1 << 20  # bytes of shards that are not worth threads
 
 
 def finish(
@@ -20,17 +24,22 @@ def finish(
     workers: int,
     shuffle_seed: int | None = None,
     observer: Observer,
+    executor: Executor | None = None,
 ) -> Manifest:
     """Combine and commit, unless an earlier run committed the same and was stopped before it could say so."""
+    if not output.exclusive:
+        observer.risk(f"{output.folder.label} does not enforce create-if-absent, so never write to it twice at once")
+    remote = any(each.remote for each in (output.folder, *inputs))
+    stores = list(overlapped(remote, Store, inputs))  # opened once, so that every pass sees one version of each
     # An input that is also the output changes with the commit, so it cannot be known again by its content.
-    contents = ["itself" if each.path == output.folder.path else Store(each).manifest.digest for each in inputs]
+    contents = ["itself" if each.folder.path == output.folder.path else each.manifest.digest for each in stores]
     recipe = hashlib.sha256(ascii((contents, options, shuffle_seed, output.append)).encode()).hexdigest()
     if done := output.committed(recipe):
         output.clean_up(done)
         observer.already_committed()
         return done
-    new = combine(
-        inputs, output.folder, options, base=output.base, workers=workers, shuffle_seed=shuffle_seed, observer=observer
-    )
+    stored = sum(shard.bytes for each in (*stores, output.base) if each for shard in each.manifest.shards)
+    with running(executor, workers if remote or stored > _SMALL else 1, output.work) as runner:
+        new = combine(stores, output, options, runner, shuffle_seed, observer)
     output.commit(new, recipe)
     return new

@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Sequence
+from concurrent.futures import Executor
 
 from shardio.errors import InputError
 from shardio.format.manifest import STAGING, Manifest
 from shardio.read.store import Store
-from shardio.storage.local import Folder, PathLike
+from shardio.storage.folders import StorageOptions, open_folder
+from shardio.storage.local import PathLike
 from shardio.write.finish import finish
 from shardio.write.observer import Observer
 from shardio.write.options import Options
-from shardio.write.output import open_output
+from shardio.write.output import open_output, writable
 
 
 def merge(
@@ -22,9 +24,11 @@ def merge(
     overwrite: bool = False,
     workers: int = 1,
     observer: Observer,
+    executor: Executor | None = None,
+    storage_options: StorageOptions = None,
 ) -> Manifest:
     """`overwrite` may replace one of the inputs: its files are deleted only after the commit."""
-    inputs, out = list(map(Folder, datasets)), Folder(path)
+    inputs, out = [open_folder(each, storage_options) for each in datasets], writable(path, storage_options)
     for folder in inputs:
         if folder.path == out.path and not overwrite:
             raise InputError(
@@ -34,5 +38,7 @@ def merge(
         if (folder.path + os.sep).startswith(out.locate(STAGING) + os.sep):
             raise InputError(f"{folder.label} is in the staging folder of {out.label}, which a write deletes")
         observer.parsed(0, Store(folder).manifest.examples)
-    with open_output(path, append=append, overwrite=overwrite, resumable=True) as output:
-        return finish(inputs, output, options, workers=workers, observer=observer)
+    with open_output(
+        path, append=append, overwrite=overwrite, resumable=True, storage_options=storage_options
+    ) as output:
+        return finish(inputs, output, options, workers=workers, observer=observer, executor=executor)

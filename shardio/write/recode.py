@@ -1,7 +1,7 @@
 """The blocks of one input, under the columns and dictionaries of the dataset that they go into."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,21 +12,53 @@ from shardio.format.manifest import Column
 from shardio.format.schema import CODES
 from shardio.format.vocab import Vocab
 from shardio.read.store import Store
+from shardio.storage.local import Folder
 from shardio.write.cut import is_oversize, split_block
+from shardio.write.sections import Section, loaded, sections
+from shardio.write.tasks import put
+
+
+@dataclass(frozen=True)
+class Recoding:
+    """What one task needs to recode a section. Of the dictionaries, that is only the new code of each old one."""
+
+    section: Section
+    columns: Sequence[Column]
+    codes: frames.Frame
+    kept: tuple[Folder, str] | None = None  # where the data of `codes` is, if several tasks share it
+
+    def open(self) -> "Recoder":
+        codes, place = self.codes, "a task"
+        if self.kept:
+            work, name = self.kept
+            codes, place = codes._replace(data=work.read(name)), work.place(name)
+        with frames.decoding(place):
+            arrays = {name: frames.unpack_array(array) for name, array in frames.unpack([codes])[0].items()}
+        return Recoder(self.section.open(), self.columns, arrays)
+
+
+def recodings(
+    stores: Sequence[Store], columns: Sequence[Column], vocabs: Mapping[str, Vocab], work: Folder
+) -> Iterator[Recoding]:
+    names = [column.name for column in columns if column.type == CODES]
+    for store in loaded(stores, tables=True, dictionaries=True):
+        coded = [name for name in names if name in store.columns and store.columns[name].type == CODES]
+        codes = frames.pack({name: frames.pack_array(vocabs[name].lookup(store.vocab(name).words)) for name in coded})
+        shares, kept = sections(store), None
+        if len(shares) > 1:
+            codes, kept = codes._replace(data=b""), (work, str(put(work, [codes.data])))
+        yield from (Recoding(section, columns, codes, kept) for section in shares)
 
 
 class Recoder:
-    def __init__(self, store: Store, columns: Sequence[Column], vocabs: Mapping[str, Vocab]) -> None:
+    def __init__(self, store: Store, columns: Sequence[Column], codes: Mapping[str, Array]) -> None:
         self.store, self._columns = store, columns
-        self._codes: dict[str, Array] = {}  # the new code of each old one
+        self._codes = {name: array.astype(np.int32) for name, array in codes.items()}  # the new code of each old one
         self._spelt: dict[str, Array] = {}  # the size of each code's word, where the column gives up its dictionary
-        for column in columns:
-            if column.name in store.columns and store.columns[column.name].type == CODES:
-                words = store.vocab(column.name).words
-                if column.type == CODES:
-                    self._codes[column.name] = vocabs[column.name].lookup(words).astype(np.int32)
-                else:
-                    self._spelt[column.name] = 1 + np.fromiter(map(len, words), np.int64, len(words))
+        for name, column in store.columns.items():
+            if column.type == CODES and name not in codes:
+                words = store.vocab(name).words
+                self._spelt[name] = 1 + np.fromiter(map(len, words), np.int64, len(words))
 
     def encoded(self, blocks: Array, shard_size: int) -> list[Block]:
         """The blocks, ready for shards. Frames that need no change are copied without being decoded."""

@@ -1,27 +1,33 @@
 """A global shuffle in bounded memory.
 
-Every example gets a random key, and no two are equal, so sorting by key gives each order the same chance. What is
-too large to sort at once is dealt by key range into piles on disk, and each pile is then sorted in the same way.
+Every example gets a random key, and no two are equal, so sorting by key gives each order the same chance. Tasks deal
+the examples by key range into piles in scratch files, and deal again each pile that is too large to sort at once.
 """
 
-import struct
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby, pairwise
+from operator import attrgetter
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from shardio.format import frames
 from shardio.format.blocks import column_value, decode_column
 from shardio.format.chunk import Array, Chunk, concat
-from shardio.format.schema import Type
+from shardio.format.manifest import Column
 from shardio.plan.noise import noise
 from shardio.storage.local import Folder
+from shardio.write.cut import cut_blocks
+from shardio.write.recode import Recoding
+from shardio.write.segments import Segment, write_segment
+from shardio.write.tasks import Runner, discard, overlapped, put
 
 SORT_BYTES = 4 << 20  # of examples as they are stored, uncompressed; sorting takes some ten times as much
 MOST_PILES = 64  # more would make each piece of a pile too small to be worth its write
-SCRATCH = "shuffle"  # the folder of the piles, in the staging folder
-_HEAD = struct.Struct("<3I")  # a piece's size, raw size and checksum
+_PACKED = 3  # about how many times smaller examples are in shards
 
 
 @dataclass
@@ -40,44 +46,167 @@ class Run:
         for start, stop, *pieces in zip(bounds, bounds[1:], *(c.cut(bounds) for c in self.chunks), strict=False):
             yield Run(pieces, self.sizes[start:stop], self.keys[start:stop])
 
+    def pack(self) -> frames.Frame:
+        columns = [(column_value(c), None if c.lengths is None else frames.pack_array(c.lengths)) for c in self.chunks]
+        return frames.pack([columns, frames.pack_array(self.sizes), frames.pack_array(self.keys)], arrays=True)
+
+    @classmethod
+    def unpack(cls, frame: frames.Frame, columns: Sequence[Column]) -> "Run":
+        ((values, sizes, keys),) = frames.unpack([frame])
+        run = cls([], frames.unpack_counts(sizes), frames.unpack_array(keys).astype(np.int64))
+        for column, (value, lengths) in zip(columns, values, strict=True):
+            lengths = lengths and frames.unpack_counts(lengths)
+            run.chunks.append(decode_column(value, column.type, len(run.keys), lengths))
+        return run
+
+
+class _Piece(NamedTuple):
+    """A run in a scratch file, as one frame."""
+
+    file: int
+    offset: int
+    size: int
+    raw: int
+    crc: int
+    weight: int  # the sum of the run's sizes
+    examples: int
+
+
+@dataclass
+class _Pile:
+    """The examples whose keys lie in a range."""
+
+    keys: range
+    numbers: "array[int]" = field(default_factory=lambda: array("q"))  # of its pieces, which may be millions in all
+    weight: int = 0
+    examples: int = 0
+
+    def pieces(self) -> Iterator[_Piece]:
+        return map(_Piece._make, zip(*[iter(self.numbers)] * len(_Piece._fields), strict=True))
+
+    def add(self, piece: _Piece) -> None:
+        self.numbers.extend(piece)
+        self.weight += piece.weight
+        self.examples += piece.examples
+
+    def is_large(self) -> bool:
+        return self.weight > SORT_BYTES and self.examples > 1
+
+
+_Weighed = TypeVar("_Weighed", _Piece, _Pile)
+_Dealt = list[tuple[int, _Piece]]  # each with the number of its pile
+
 
 def shuffle(
-    examples: Iterable[tuple[list[Chunk], Array]], types: Sequence[Type], seed: int, staging: Folder
-) -> Iterator[Run]:
-    """Shuffle runs of (columns, sizes)."""
-    runs = _batched(_keyed(examples, seed))
-    if (first := next(runs, None)) is None:
-        return
-    if first.sizes.sum() < SORT_BYTES:  # so there is no more
-        yield first.in_key_order()
-        return
-    scratch = staging.scratch(SCRATCH)
-    scratch.remove_all()
-    scratch.make()
-    yield from _batched(_sort(chain([first], runs), MOST_PILES, range(-(2**63), 2**63), types, scratch))
+    shares: Iterable[Recoding],
+    stored: int,
+    columns: Sequence[Column],
+    seed: int,
+    shard_size: int,
+    work: Folder,
+    runner: Runner,
+) -> Iterator[Segment]:
+    """Shuffle examples that take `stored` bytes in shards."""
+    piles = _piles(range(-(2**63), 2**63), stored * _PACKED)
+    tasks = ((share, first, seed, _edges(piles), work) for share, first in _numbered(shares))
+    for dealt in runner.map(_deal_input, tasks):
+        for number, piece in dealt:
+            piles[number].add(piece)
+    while any(pile.is_large() for pile in piles):
+        before = _files(piles)
+        piles = _deal_again(piles, columns, work, runner)
+        discard(work, before - _files(piles))
+    groups = ([piece for pile in group for piece in pile.pieces()] for group in _groups(piles))
+    yield from runner.map(_sort, ((pieces, columns, shard_size, work) for pieces in groups if pieces))
 
 
-def _keyed(examples: Iterable[tuple[list[Chunk], Array]], seed: int) -> Iterator[Run]:
-    done = 0
-    for chunks, sizes in examples:
-        yield Run(chunks, sizes, noise(np.arange(done, done + len(sizes)), ("write", seed)).view(np.int64))
-        done += len(sizes)
+def _numbered(shares: Iterable[Recoding]) -> Iterator[tuple[Recoding, int]]:
+    first = 0
+    for share in shares:
+        yield share, first
+        first += int(share.section.table.examples.sum())
 
 
-def _sort(runs: Iterable[Run], count: int, keys: range, types: Sequence[Type], scratch: Folder) -> Iterator[Run]:
-    """Sort runs whose keys all lie in `keys`, through so many piles."""
-    edges = [keys.start + (keys.stop - keys.start) * number // count for number in range(count + 1)]
-    piles = [_Pile(scratch, types) for _ in range(count)]
-    for run in map(Run.in_key_order, runs):
-        bounds = [0, *run.keys.searchsorted(edges[1:-1]).tolist(), len(run.keys)]
-        for pile, piece in zip(piles, run.cut(bounds), strict=True):
-            pile.add(piece)
-    for pile, start, stop in zip(piles, edges, edges[1:], strict=False):
-        if pile.size > SORT_BYTES and pile.examples > 1:
-            more = min(MOST_PILES, 2 * pile.size // SORT_BYTES)
-            yield from _sort(_batched(pile.drain()), more, range(start, stop), types, scratch)
-        elif whole := list(pile.drain()):
-            yield _join(whole).in_key_order()
+def _piles(keys: range, weight: int) -> list[_Pile]:
+    count = min(MOST_PILES, 1 + 2 * weight // SORT_BYTES)
+    edges = (keys.start + (keys.stop - keys.start) * number // count for number in range(count + 1))
+    return [_Pile(range(*bounds)) for bounds in pairwise(edges)]
+
+
+def _edges(piles: Sequence[_Pile]) -> list[int]:
+    return [pile.keys.start for pile in piles[1:]]
+
+
+def _files(piles: Iterable[_Pile]) -> set[int]:
+    return {piece.file for pile in piles for piece in pile.pieces()}
+
+
+def _groups(items: Iterable[_Weighed]) -> Iterator[list[_Weighed]]:
+    """Neighbours, as many as can be sorted at once."""
+    group: list[_Weighed] = []
+    weight = 0
+    for item in items:
+        if group and weight + item.weight > SORT_BYTES:
+            yield group
+            group, weight = [], 0
+        group.append(item)
+        weight += item.weight
+    yield group
+
+
+def _deal_again(piles: list[_Pile], columns: Sequence[Column], work: Folder, runner: Runner) -> list[_Pile]:
+    """The piles, with each large one split."""
+    splits = [_piles(pile.keys, pile.weight) if pile.is_large() else [pile] for pile in piles]
+    large = [(pile, split) for pile, split in zip(piles, splits, strict=True) if pile.is_large()]
+    tasks = ((group, _edges(split), columns, work) for pile, split in large for group in _groups(pile.pieces()))
+    targets = (split for pile, split in large for _ in _groups(pile.pieces()))
+    for dealt, split in zip(runner.map(_deal_pieces, tasks), targets, strict=True):
+        for number, piece in dealt:
+            split[number].add(piece)
+    return [pile for split in splits for pile in split]
+
+
+def _deal_input(share: Recoding, first: int, seed: int, edges: list[int], work: Folder) -> _Dealt:
+    recoder = share.open()
+
+    def keyed(blocks: Array) -> Run:
+        chunks, sizes = recoder.decoded(blocks)
+        positions = first + recoder.store.table.starts[blocks[0]] + np.arange(len(sizes))
+        return Run(chunks, sizes, noise(positions, ("write", seed)).view(np.int64))
+
+    return [each for run in _batched(map(keyed, recoder.store.batches_of_blocks())) for each in _deal(run, edges, work)]
+
+
+def _deal_pieces(pieces: list[_Piece], edges: list[int], columns: Sequence[Column], work: Folder) -> _Dealt:
+    return _deal(_read(pieces, columns, work), edges, work)
+
+
+def _sort(pieces: list[_Piece], columns: Sequence[Column], shard_size: int, work: Folder) -> Segment:
+    run = _read(pieces, columns, work).in_key_order()
+    return write_segment(cut_blocks(run.chunks, run.sizes, shard_size), columns, work)
+
+
+def _deal(run: Run, edges: list[int], work: Folder) -> _Dealt:
+    run = run.in_key_order()
+    bounds = [0, *run.keys.searchsorted(np.array(edges, np.int64)).tolist(), len(run.keys)]
+    packed = [(number, piece, piece.pack()) for number, piece in enumerate(run.cut(bounds)) if len(piece.keys)]
+    file, offset, dealt = put(work, [b"".join(frame.data for *_, frame in packed)]), 0, []
+    for number, piece, (data, raw, crc) in packed:
+        dealt.append((number, _Piece(file, offset, len(data), raw, crc, int(piece.sizes.sum()), len(piece.keys))))
+        offset += len(data)
+    return dealt
+
+
+def _read(pieces: list[_Piece], columns: Sequence[Column], work: Folder) -> Run:
+    files = (list(group) for _, group in groupby(sorted(pieces), attrgetter("file")))
+    return _join([run for runs in overlapped(work.remote, partial(_read_file, columns, work), files) for run in runs])
+
+
+def _read_file(columns: Sequence[Column], work: Folder, pieces: list[_Piece]) -> list[Run]:
+    name = str(pieces[0].file)
+    found = zip(work.read_ranges(name, [(piece.offset, piece.size) for piece in pieces]), pieces, strict=True)
+    with frames.decoding(work.place(name)):
+        return [Run.unpack(frames.Frame(data, piece.raw, piece.crc), columns) for data, piece in found]
 
 
 def _batched(runs: Iterable[Run]) -> Iterator[Run]:
@@ -98,36 +227,3 @@ def _join(runs: list[Run]) -> Run:
     joined = Run(chunks, np.concatenate([run.sizes for run in runs]), np.concatenate([run.keys for run in runs]))
     runs.clear()
     return joined
-
-
-class _Pile:
-    """Runs in a scratch file, each one frame behind a head."""
-
-    def __init__(self, scratch: Folder, types: Sequence[Type]) -> None:
-        self._scratch, self._types, self._file = scratch, types, scratch.create()
-        self._end = self.size = self.examples = 0
-
-    def add(self, run: Run) -> None:
-        if not len(run.keys):
-            return
-        columns = [(column_value(c), None if c.lengths is None else frames.pack_array(c.lengths)) for c in run.chunks]
-        frame = frames.pack([columns, frames.pack_array(run.sizes), frames.pack_array(run.keys)], arrays=True)
-        self._file.write(_HEAD.pack(len(frame.data), frame.raw, frame.crc) + frame.data)
-        self._end += _HEAD.size + len(frame.data)
-        self.size += int(run.sizes.sum())
-        self.examples += len(run.keys)
-
-    def drain(self) -> Iterator[Run]:
-        """Read the runs back, and delete the file."""
-        name, offset = self._file.name, 0
-        while offset < self._end:
-            with frames.decoding(self._scratch.place(name)):
-                size, raw, crc = _HEAD.unpack(*self._scratch.read_ranges(name, [(offset, _HEAD.size)]))
-                (data,) = self._scratch.read_ranges(name, [(offset + _HEAD.size, size)])
-                ((columns, sizes, keys),) = frames.unpack([frames.Frame(data, raw, crc)])
-            run = Run([], frames.unpack_counts(sizes), frames.unpack_array(keys).astype(np.int64))
-            for type, (value, lengths) in zip(self._types, columns, strict=True):
-                run.chunks.append(decode_column(value, type, len(run.keys), lengths and frames.unpack_counts(lengths)))
-            yield run
-            offset += _HEAD.size + size
-        self._scratch.remove(name)

@@ -17,15 +17,15 @@ from shardio.errors import ShardError
 from shardio.format import manifest
 from shardio.format.chunk import ABSENT, Array, Chunk, concat
 from shardio.format.infer import Coder, infer
-from shardio.format.manifest import Column
+from shardio.format.manifest import Column, ShardFile
 from shardio.format.schema import CODES, JSON, join
 from shardio.format.vocab import Vocab
 from shardio.read.store import Store
 from shardio.read.verify import check_file
-from shardio.sources.base import Part, Place, Records
+from shardio.sources.base import Part, Place, Records, pieces
 from shardio.storage.local import Folder
 from shardio.write import checks
-from shardio.write.builder import Builder
+from shardio.write.builder import Builder, DataFile, Entries
 from shardio.write.cut import cut_blocks
 from shardio.write.options import Options
 from shardio.write.survey import disagreement
@@ -89,11 +89,13 @@ class Stage:
             elif chunk.type == JSON and (kinds := _clashing_kinds(chunk)):
                 self.report.demoted[name] = disagreement(kinds)
             chunks.append(chunk)
-        folder.remove_all()
-        folder.make()
-        builder = Builder(folder, columns, shard_size=1 << 62)
-        builder.extend(cut_blocks(chunks, np.array(self._sizes), self._options.shard_size))
-        folder.write(manifest.NAME, builder.finish(vocabs).encode())
+        folder.make()  # nothing is deleted first: another run of the same task may have ended here just now
+        builder, entries, shard = Builder(folder, columns), Entries.of(columns), DataFile(folder)
+        for block in cut_blocks(chunks, np.array(self._sizes), self._options.shard_size):
+            shard.write(entries.lay(block))
+        builder.extend(entries)
+        shards = [ShardFile(*shard.publish(0, "shard"), len(self._sizes), len(entries.examples))]
+        folder.write(manifest.NAME, builder.finish(shards, vocabs).encode())
 
     def _columns(self, records: list[dict[str, Any]], run: Records) -> dict[str, Chunk]:
         chunks = {}
@@ -133,9 +135,19 @@ def _clashing_kinds(chunk: Chunk) -> list[str]:
     return sorted(kinds) if typed and len(kinds) > 1 else []
 
 
-def stage_part(part: Part, number: int, staging: Folder, options: Options) -> Report:
-    """Stage a part, unless an earlier run left it whole."""
-    key = hashlib.sha256(ascii((__version__, part.key(), options)).encode()).hexdigest()
+def stage_part(part: Part, number: int, staging: Folder, options: Options) -> list[Report]:
+    """Stage each piece of a part, up to the first whose fault ends the write."""
+    reports: list[Report] = []
+    for piece in pieces(part):
+        reports.append(_stage_piece(piece, number, len(reports), staging, options))
+        if reports[-1].faults and not options.skip_bad:
+            break
+    return reports
+
+
+def _stage_piece(part: Part, number: int, piece: int, staging: Folder, options: Options) -> Report:
+    """Unless an earlier run left it whole."""
+    key = hashlib.sha256(ascii((__version__, piece, part.key(), options)).encode()).hexdigest()
     name = f"{number:05}-{key[:32]}"
     folder = staging.scratch(name)
     if report := _staged_earlier(folder):
@@ -145,7 +157,9 @@ def stage_part(part: Part, number: int, staging: Folder, options: Options) -> Re
         stage.add(run)
         if stage.report.faults and not options.skip_bad:
             return replace(stage.report, continues=part.continues)
-    stage.write(folder)
+    folder.make()
+    if stage.report.examples:
+        stage.write(folder)
     report = replace(stage.report, name=name, size=part.size, continues=part.continues)
     data = json.dumps(vars(report)).encode()
     folder.write(_REPORT, hashlib.sha256(data).digest() + data)

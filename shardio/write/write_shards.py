@@ -1,20 +1,24 @@
 """write_shards: a dataset from any source, in one call."""
 
-import os
 import warnings
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
 
-from shardio.errors import InputError, ShardWarning, listing, whole_number
+from shardio.errors import InputError, ShardWarning, UsageError, listing, whole_number
+from shardio.format.manifest import Manifest
 from shardio.pool import cores
 from shardio.sources.base import Place
 from shardio.sources.options import SourceOptions
 from shardio.sources.source import Source
-from shardio.storage.local import Folder, PathLike
+from shardio.storage.folders import StorageOptions
+from shardio.storage.local import PathLike
 from shardio.write.convert import convert
 from shardio.write.observer import Observer
 from shardio.write.options import SHARD_SIZE, Labels, Options
+from shardio.write.output import writable
+from shardio.write.tasks import Guarded
 
 _MOST_SHOWN = 10
 
@@ -36,37 +40,76 @@ def write_shards(
     seed: int = 0,
     skip_bad: bool = False,
     workers: int | None = None,
+    executor: Executor | None = None,
+    storage_options: StorageOptions = None,
 ) -> int:
     """Write files, folders, globs, a Hugging Face dataset or any iterable of dicts to a dataset at `path`.
 
     The options are those of `shardio write`. Returns the number of examples written; what is left out is told in
-    a warning.
+    a warning. With an `executor`, both phases run on it, and its workers must see the input and the output.
     """
     options = Options.of(shard_size, labels, skip_bad)
-    workers = cores() if workers is None else max(whole_number("workers", workers, 0), 1)
+    if not isinstance(executor, Executor | None):
+        raise UsageError(
+            f"executor must be a concurrent.futures.Executor, such as Dask's client.get_executor(), "
+            f"not a {type(executor).__name__}"
+        )
     tally = _Tally()
-    reading = SourceOptions.of(format, encoding, eos, fields, rename)
-    notes: list[str] = []
-    found = Source.of(source, reading, Folder(path).path, tally.left_out, notes.append)
-    convert(
-        found.parts,
+    write_source(
+        source,
         path,
-        with_label_names(options, found),
+        SourceOptions.of(format, encoding, eos, fields, rename, storage_options),
+        options,
         append=append,
         overwrite=overwrite,
-        workers=workers,
         shuffle_seed=seed if shuffle else None,
+        workers=workers,
+        executor=executor,
         observer=tally,
     )
-    for note in notes:
+    for note in tally.notes:
         warnings.warn(note, ShardWarning, stacklevel=2)
     if tally.omissions:
-        message = "\n".join([f"{os.fspath(path)} was written without {tally.omissions:,} of its inputs:", *tally.shown])
-        warnings.warn(message, ShardWarning, stacklevel=2)
+        head = f"{writable(path, storage_options).label} was written without {tally.omissions:,} of its inputs:"
+        warnings.warn("\n".join([head, *tally.shown]), ShardWarning, stacklevel=2)
     return tally.examples
 
 
-def with_label_names(options: Options, source: Source) -> Options:
+def write_source(
+    source: Any,
+    path: PathLike,
+    reading: SourceOptions,
+    options: Options,
+    *,
+    append: bool,
+    overwrite: bool,
+    shuffle_seed: int | None,
+    workers: int | None,
+    executor: Executor | None,
+    observer: Observer,
+) -> Manifest:
+    """What `write_shards` and the command have in common."""
+    usual = 1 if executor else cores()
+    workers = usual if workers is None else max(whole_number("workers", workers, 0), 1)
+    out = writable(path, reading.storage_options)
+    reading = replace(reading, executor=executor and Guarded(executor))
+    found = Source.of(source, reading, out.path, observer.left_out, observer.note)
+    observer.expect(found.size)
+    return convert(
+        found.parts,
+        path,
+        _with_label_names(options, found),
+        append=append,
+        overwrite=overwrite,
+        workers=workers,
+        shuffle_seed=shuffle_seed,
+        observer=observer,
+        executor=executor,
+        storage_options=reading.storage_options,
+    )
+
+
+def _with_label_names(options: Options, source: Source) -> Options:
     """Int labels get the names that the source has for them. The user may give others, but not move them."""
     for name, own in source.labels.items():
         ids = {label: number for number, label in enumerate(own)}
@@ -83,6 +126,10 @@ class _Tally(Observer):
     def __init__(self) -> None:
         self.examples = self.omissions = 0
         self.shown: list[str] = []
+        self.notes: list[str] = []
+
+    def note(self, text: str) -> None:
+        self.notes.append(text)
 
     def parsed(self, size: int, examples: int) -> None:
         self.examples += examples
@@ -90,7 +137,7 @@ class _Tally(Observer):
     def skipped(self, place: Place, reason: str) -> None:
         self.left_out(f"{place}: {reason}")
 
-    def left_out(self, what: str) -> None:
+    def left_out(self, why: str) -> None:
         self.omissions += 1
         if self.omissions <= _MOST_SHOWN:
-            self.shown.append(what)
+            self.shown.append(why)

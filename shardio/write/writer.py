@@ -9,6 +9,7 @@ from shardio.errors import InputError, UsageError
 from shardio.pool import cores
 from shardio.sources.base import PART_BYTES, RUN_RECORDS, Place, Records
 from shardio.sources.objects import snapshot
+from shardio.storage.folders import StorageOptions
 from shardio.storage.local import Folder, PathLike
 from shardio.write import checks
 from shardio.write.finish import finish
@@ -32,10 +33,13 @@ class ShardWriter:
         labels: Labels = (),
         append: bool = False,
         overwrite: bool = False,
+        storage_options: StorageOptions = None,
     ) -> None:
         self._options = Options.of(shard_size, labels)
         self._claim = ExitStack()
-        self._output = self._claim.enter_context(open_output(path, append=append, overwrite=overwrite, resumable=False))
+        self._output = self._claim.enter_context(
+            open_output(path, append=append, overwrite=overwrite, resumable=False, storage_options=storage_options)
+        )
         self._state = "open"
         self._offered = 0
         self._shapes: checks.Shapes = {}
@@ -90,7 +94,7 @@ class ShardWriter:
         self._stage.add(Records(self._records, self._sizes, lambda _: place))
         self._records, self._sizes = [], []
         if self._stage.report.examples and (last or self._size >= PART_BYTES):
-            self._staged.append(self._output.staging.scratch(f"{len(self._staged):05}"))
+            self._staged.append(self._output.work.scratch(f"{len(self._staged):05}"))
             self._stage.write(self._staged[-1])
             self._stage, self._size = Stage(self._options), 0
 
