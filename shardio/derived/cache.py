@@ -5,17 +5,22 @@ import os
 import re
 import sys
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass
 
+from shardio.derived.lease import lease
 from shardio.derived.parts import Work
 from shardio.errors import InputError, UsageError, whole_number
 from shardio.format import manifest
 from shardio.pool import cores
 from shardio.storage.folders import StorageOptions, open_folder
 from shardio.storage.local import Folder, PathLike
+from shardio.storage.remote import RemoteFolder
+from shardio.storage.urls import is_url
 from shardio.write.convert import convert
 from shardio.write.observer import Observer
 from shardio.write.options import Options
+from shardio.write.output import BusyError, OccupiedError
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Cache:
     """A folder of results, and the means to make those that it lacks."""
 
     folder: Folder
+    root: str  # as it is opened, so a URL still has its login
     workers: int
     executor: Executor | None
     storage_options: StorageOptions
@@ -34,7 +40,8 @@ class Cache:
         if path is None:
             path = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardio", "derived")
         workers = cores() if workers is None else max(whole_number("workers", workers, 0), 1)
-        return cls(open_folder(path, storage_options), workers, executor, storage_options)
+        folder = open_folder(path, storage_options)
+        return cls(folder, os.fspath(path) if folder.remote else folder.path, workers, executor, storage_options)
 
     def name(self, title: str, work: Work, options: Options, recipe: object) -> str:
         """A result's name holds all that shapes it, so there is nothing to check or to replace."""
@@ -45,17 +52,18 @@ class Cache:
         return f"{re.sub(r'[^A-Za-z0-9_]', '', title)[:40]}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
 
     def path(self, name: str) -> str:
-        return self.folder.locate(name)
+        return extended(self.root, "/" + name)
 
     def make(self, name: str, work: Work, options: Options) -> bool:
         """Return when the result is there. True if this call wrote it."""
-        result = open_folder(self.path(name), self.storage_options)
+        folder, result, lock = self.folder, open_folder(self.path(name), self.storage_options), f".{name}.lock"
         while not result.exists(manifest.NAME):
-            self.folder.make()
-            with self.folder.lock(f".{name}.lock") as locked:  # each try waits a while; a dead writer's lock is free
-                if locked and not result.exists(manifest.NAME):
-                    self._write(name, work, options)
-                    return True
+            folder.make()
+            with lease(folder, lock) if isinstance(folder, RemoteFolder) else folder.lock(lock) as held:
+                if held and not result.exists(manifest.NAME):
+                    with suppress(BusyError, OccupiedError):  # a rival's commit is as good as ours
+                        self._write(name, work, options)
+                        return True
         return False
 
     def _write(self, name: str, work: Work, options: Options) -> None:
@@ -71,6 +79,12 @@ class Cache:
             storage_options=self.storage_options,
             observer=_NotEmpty(len(parts), work.store.folder.label),
         )
+
+
+def extended(path: str, text: str) -> str:
+    """A web address may end with a query, which stays last."""
+    base, *query = path.partition("?") if is_url(path) and path.startswith("http") else (path,)
+    return base.rstrip("/") + text + "".join(query)
 
 
 class _NotEmpty(Observer):

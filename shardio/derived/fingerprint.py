@@ -3,6 +3,7 @@
 import dis
 import hashlib
 import re
+import sys
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import is_dataclass
@@ -16,7 +17,7 @@ from shardio.format.vocab import Vocab
 from shardio.read.store import Vocabs
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
-_LIBRARY = re.compile(rf"<frozen |{re.escape(sysconfig.get_path('stdlib'))}|.*/(site|dist)-packages/")
+_LIBRARY = re.compile(rf"{re.escape(sysconfig.get_path('stdlib'))}|.*/(site|dist)-packages/")
 _DEEPEST = 24
 
 
@@ -55,6 +56,8 @@ def _contents(value: Any) -> Iterator[object]:
         yield from (value.func, value.args, value.keywords)
     elif isinstance(value, MethodType | BuiltinMethodType):
         yield from (value.__name__, getattr(value, "__func__", None), value.__self__)
+    elif isinstance(value, property | staticmethod | classmethod):
+        yield value.fget if isinstance(value, property) else value.__func__
     elif isinstance(value, ModuleType):
         yield value.__name__
     elif isinstance(value, type):
@@ -74,14 +77,14 @@ def _globals(code: CodeType) -> Iterator[str]:
             yield from _globals(step.argval)
 
 
-def _is_own(value: object) -> bool:
-    """A library's globals and attributes hold its caches, which differ from one run to the next."""
-    if not isinstance(value, FunctionType) or str(value.__module__).startswith("shardio."):
-        return False
-    return not _LIBRARY.match(value.__code__.co_filename)
+def _is_own(value: FunctionType | type) -> bool:
+    """Whether the user wrote it. A library's globals and attributes hold its caches, which differ from run to run."""
+    name = str(value.__module__)
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return name.partition(".")[0] not in ("shardio", *sys.builtin_module_names) and not _LIBRARY.match(file)
 
 
 def _own_members(kind: type) -> list[object]:
     """The methods and constants of the user's classes."""
-    owners = [vars(each) for each in kind.__mro__ if any(map(_is_own, vars(each).values()))]
-    return [each for members in owners for name, each in members.items() if _is_own(each) or name[:1] != "_"]
+    members = (item for each in kind.__mro__ if _is_own(each) for item in vars(each).items())
+    return [each for name, each in members if name[:1] != "_" or isinstance(each, FunctionType)]

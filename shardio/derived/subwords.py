@@ -9,11 +9,12 @@ from functools import partial
 from typing import Any
 
 from shardio.derived.align import NO_WORD, Aligner, Pieces
-from shardio.derived.cache import Cache
+from shardio.derived.cache import Cache, extended
 from shardio.derived.derive import each_record, like_source
 from shardio.derived.fingerprint import fingerprint
 from shardio.derived.parts import Work
 from shardio.errors import ShardWarning, UsageError, listing, whole_number
+from shardio.format import manifest
 from shardio.format.manifest import Column
 from shardio.format.schema import CODES, INTS, pick_length_column
 from shardio.format.vocab import Vocab
@@ -89,12 +90,12 @@ def to_words(
 
     Rows and examples go by stored position. A word takes the value of its first piece, or None if it has none.
     """
-    folder = open_folder(os.fspath(path).rstrip("/") + _WORDS, storage_options)
-    if not folder.exists():
+    path = extended(os.fspath(path), _WORDS)
+    if not (folder := open_folder(path, storage_options)).exists(manifest.NAME):
         raise UsageError(f"to_words takes a path from tokenize, and needs {folder.label} beside it")
     rows = {int(row): values for row, values in predictions.items()}
     order = sorted(rows)
-    reader = ShardReader(folder.path, columns=_WAY_BACK)
+    reader = ShardReader(path, columns=_WAY_BACK, storage_options=storage_options)
     found: dict[int, dict[int, Any]] = {}
     sizes = {}
     for row, record in zip(order, reader[order], strict=True):

@@ -100,6 +100,7 @@ MAKERS = {
     "global": with_global,
     "partial": lambda limit: partial(below, limit),
     "object": Below,
+    "class": lambda limit: partial(lambda config, r: below(config.limit, r), type("Config", (), {"limit": limit})),
     "method": lambda limit: Below(limit).__call__,
     "array": lambda limit: partial(lambda mask, r: r if mask[r["n"] + 1000] else None, np.arange(-1000, 1000) < limit),
     "set": lambda limit: partial(lambda kept, r: r if r["n"] in kept else None, set(range(limit))),

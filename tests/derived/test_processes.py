@@ -16,7 +16,9 @@ RANK = """
 import os, sys, time
 from pathlib import Path
 from shardio import derive
+from shardio.derived import lease
 
+lease.BEAT, lease.SILENCE = 0.3, 5
 WORDS = {"a", "b", "c", "d"}  # in another order in each process
 
 def function(record):
@@ -27,7 +29,7 @@ def function(record):
     return {**record, "known": record["token"][0] in WORDS}
 
 Path(f"started-{os.getpid()}").touch()
-print(derive(sys.argv[1], function, version=1, workers=1))
+print(derive(sys.argv[1], function, version=1, workers=1, cache_dir=sys.argv[2]))
 assert "torch" not in sys.modules
 """
 
@@ -37,9 +39,9 @@ def calls(folder):
     return [tuple(map(int, line.split())) for line in lines]
 
 
-@pytest.mark.parametrize("killed", [False, pytest.param(True, marks=pytest.mark.integration)])
-def test_ranks_wait_for_one_writer_and_take_over_from_a_dead_one(numbered, tmp_path, killed):
-    command, env = [sys.executable, "-c", RANK, numbered], {**os.environ, "PYTHONPATH": str(ROOT)}
+def run_ranks(tmp_path, killed, source, cache_dir):
+    """Three ranks ask for one result. The writer stops at example 50 until all have started."""
+    command, env = [sys.executable, "-c", RANK, source, cache_dir], {**os.environ, "PYTHONPATH": str(ROOT)}
     ranks = [subprocess.Popen(command, cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True) for _ in range(3)]
     try:
         while len(calls(tmp_path)) < 51 or len(list(tmp_path.glob("started-*"))) < 3:
@@ -62,7 +64,13 @@ def test_ranks_wait_for_one_writer_and_take_over_from_a_dead_one(numbered, tmp_p
     assert len({pid for pid, _ in calls(tmp_path)}) == 1 + killed
     again = [n for n, count in Counter(n for _, n in calls(tmp_path)).items() if count > 1]
     assert min(again) > 30 if killed else not again
-    assert os.listdir(Path(result).parent) == [Path(result).name]
+    return result
+
+
+@pytest.mark.parametrize("killed", [False, pytest.param(True, marks=pytest.mark.integration)])
+def test_ranks_wait_for_one_writer_and_take_over_from_a_dead_one(numbered, tmp_path, cache, killed):
+    result = run_ranks(tmp_path, killed, numbered, cache)
+    assert os.listdir(cache) == [Path(result).name]
 
 
 @pytest.mark.integration
