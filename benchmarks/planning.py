@@ -22,9 +22,8 @@ from shardio.format.schema import INTS
 from shardio.plan.epoch import Epoch
 from shardio.plan.layout import Layout
 from shardio.plan.options import Options
-from shardio.read.store import Store
+from shardio.read.supply import Supply
 from shardio.read.view import View
-from shardio.storage.local import Folder
 
 COLUMNS = ["token_idx", "tag_idx"]
 EXAMPLES, BLOCK, RANKS, FEWER_RANKS = 10**9, 1000, 1024, 1000
@@ -83,7 +82,7 @@ def write_index(path: Path) -> None:
 def plan_first_batch(path: Path, resume: bool) -> tuple[float, float]:
     """Seconds and the process's peak megabytes, for one rank to open the index and know its first batch."""
     began = time.perf_counter()
-    corpus = replace(View(Store(Folder(path))).corpus(), lengths=simulated_lengths)
+    corpus = replace(View(Supply.open(path)).corpus(), lengths=simulated_lengths)
     layout = Layout(corpus, Options(batch_size=32), RANKS)
     done = [(RANKS, layout.batches // RANKS // 2)]
     epoch = Epoch(layout, 0, FEWER_RANKS, done) if resume else Epoch(layout, 0, RANKS)

@@ -6,13 +6,17 @@ from typing import TYPE_CHECKING
 from shardio.errors import CorruptError, InputError, ShardError, ShardWarning, StorageError, UsageError
 
 if TYPE_CHECKING:
+    from shardio.derived.derive import derive
+    from shardio.derived.subwords import tokenize
     from shardio.format.vocab import Vocab
+    from shardio.read.mixture import mix
     from shardio.read.reader import ShardReader
     from shardio.read.subset import head, split
     from shardio.torch.batch import Batch
     from shardio.torch.collate import Collate
     from shardio.torch.dataset import ShardDataset
     from shardio.torch.loader import Loader
+    from shardio.torch.stream import TokenStream
     from shardio.write.write_shards import write_shards
     from shardio.write.writer import ShardWriter
 
@@ -29,10 +33,14 @@ __all__ = [
     "ShardWarning",
     "ShardWriter",
     "StorageError",
+    "TokenStream",
     "UsageError",
     "Vocab",
+    "derive",
     "head",
+    "mix",
     "split",
+    "tokenize",
     "write_shards",
 ]
 
@@ -47,6 +55,10 @@ _HOMES = {
     "Vocab": "format.vocab",
     "head": "read.subset",
     "split": "read.subset",
+    "TokenStream": "torch.stream",
+    "derive": "derived.derive",
+    "tokenize": "derived.subwords",
+    "mix": "read.mixture",
     "write_shards": "write.write_shards",
 }
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from shardio.errors import ShardError
@@ -30,12 +31,21 @@ def in_order(
         yield from (function(*task) for task in tasks)
         return
     running: deque[Future[T]] = deque()
-    for task in tasks:
-        running.append(executor.submit(function, *task))
+    waiting, failure = iter(tasks), None
+    while True:
+        try:
+            running.append(executor.submit(function, *next(waiting)))
+        except StopIteration:
+            break
+        except Exception as error:  # it comes in its turn, after the results of earlier tasks
+            failure = error
+            break
         if len(running) > ahead:
             yield running.popleft().result()
     while running:
         yield running.popleft().result()
+    if failure:
+        raise failure
 
 
 @contextmanager
@@ -43,21 +53,34 @@ def processes(workers: int) -> Iterator[Executor | None]:
     if workers <= 1:
         yield None
         return
-    # A fork starts in milliseconds, and does not ask the user's script for a __main__ guard.
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
-    executor = ProcessPoolExecutor(workers, context, _start_worker)
+    # Parsed records hold no cycles, so the collector would scan them for nothing.
+    executor = start_processes(workers, partial(gc.set_threshold, 100_000))
     try:
-        yield executor
-    except BrokenProcessPool as error:
-        raise ShardError("a worker process died, perhaps for lack of memory: try fewer workers") from error
+        with surviving():
+            yield executor
     finally:
         executor.shutdown(cancel_futures=True)
 
 
-def _start_worker() -> None:
+def start_processes(workers: int, prepare: Callable[[], object]) -> Executor:
+    # A fork starts in milliseconds, and does not ask the user's script for a __main__ guard.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
+    return ProcessPoolExecutor(workers, context, _start_worker, (prepare,))
+
+
+@contextmanager
+def surviving() -> Iterator[None]:
+    """Explain the death of a worker process."""
+    try:
+        yield
+    except BrokenProcessPool as error:
+        raise ShardError("a worker process died, perhaps for lack of memory: try fewer workers") from error
+
+
+def _start_worker(prepare: Callable[[], object]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the driver answers it
     gc.freeze()
-    gc.set_threshold(100_000)  # parsed records hold no cycles, so the collector would scan them for nothing
+    prepare()
     threading.Thread(target=_follow_parent, daemon=True).start()
 
 

@@ -28,11 +28,16 @@ class Vocab:
     With `kind="words"`, id 0 is padding and id 1 is unknown, and the given words follow. A literal `<unk>` is id 1;
     a literal `<pad>` is an ordinary word, unless the list begins with the two. With `kind="labels"` the given labels
     are 0 to K-1 and padding is -100. A dict of ids is taken only if its ids are these.
+    With `fold_case`, a word that is not in the list is looked up again in lower case.
     """
 
-    def __init__(self, words: Iterable[str], *, kind: str = "words", counts: Iterable[int] | None = None) -> None:
+    def __init__(
+        self, words: Iterable[str], *, kind: str = "words", counts: Iterable[int] | None = None, fold_case: bool = False
+    ) -> None:
         if kind not in ("words", "labels"):
             raise UsageError(f"kind must be 'words' or 'labels', not {kind!r}")
+        if fold_case and kind == "labels":
+            raise UsageError("labels are matched exactly, so they cannot fold case")
         if isinstance(words, str | set | frozenset):
             raise UsageError(f"a Vocab needs its words in order, as a list, not a {type(words).__name__}")
         given = sorted(words, key=words.__getitem__) if isinstance(words, Mapping) else list(words)
@@ -59,6 +64,7 @@ class Vocab:
         self.kind = kind
         self.words = tuple(given)
         self.counts = tuple(numbers)
+        self.fold_case = bool(fold_case)
 
     @property
     def pad(self) -> int:
@@ -73,6 +79,11 @@ class Vocab:
     def first(self) -> int:
         """The first id that a string can have."""
         return UNKNOWN_ID if self.kind == "words" else 0
+
+    @property
+    def identity(self) -> tuple[str, bool, tuple[str, ...]]:
+        """All that decides which id a string gets."""
+        return self.kind, self.fold_case, self.words
 
     @cached_property
     def _ids(self) -> dict[str, int]:
@@ -90,26 +101,30 @@ class Vocab:
         return iter(self.words)
 
     def __contains__(self, word: object) -> bool:
-        return word in self._ids
+        return word in self._ids or (self.fold_case and isinstance(word, str) and word.lower() in self._ids)
 
     def __getitem__(self, word: str) -> int:
         return self.encode(word)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Vocab) and (self.kind, self.words) == (other.kind, other.words)
+        return isinstance(other, Vocab) and self.identity == other.identity
 
     def __hash__(self) -> int:
-        return hash((self.kind, self.words))
+        return hash(self.identity)
 
     def __repr__(self) -> str:
         return f"<Vocab of {len(self):,} {self.kind}: {listing(self.words[:5])}{', ...' * (len(self) > 5)}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"kind": self.kind, "words": self.words, "counts": self.counts}
+        return {"kind": self.kind, "words": self.words, "counts": self.counts, "fold_case": self.fold_case}
 
     def lookup(self, words: Iterable[str]) -> Array:
         """Ids as an array. An unseen word is 1; an unseen label is -100."""
-        return np.fromiter(map(self._ids.get, words, repeat(self.unknown)), np.int64)
+        otherwise: Iterable[int] = repeat(self.unknown)
+        if self.fold_case:
+            words = list(words)
+            otherwise = map(self._ids.get, map(str.lower, words), otherwise)
+        return np.fromiter(map(self._ids.get, words, otherwise), np.int64)
 
     @overload
     def encode(self, words: str) -> int: ...  # type: ignore[overload-overlap]
@@ -150,7 +165,25 @@ class Vocab:
             raise UsageError("min_count needs counts, and this vocabulary was made without them")
         kept = [index for index in range(2, len(self)) if self.counts[index] >= min_count][:room]
         counts = [self.counts[index] for index in kept]
-        return Vocab([UNKNOWN, *self.array[kept]], counts=[sum(self.counts) - sum(counts), *counts])
+        words, counts = [UNKNOWN, *self.array[kept]], [sum(self.counts) - sum(counts), *counts]
+        return Vocab(words, counts=counts, fold_case=self.fold_case)
+
+    def fold(self) -> "Vocab":
+        """The words in lower case, by their joint counts. It gives "The" the id of "the"."""
+        totals: Counter[str] = Counter()
+        for word, count in zip(self.words[self.first :], self.counts[self.first :], strict=True):
+            totals[word.lower()] += count
+        return by_count(totals, self.kind, fold_case=True)
+
+    def spell(self, words: Iterable[str], width: int) -> Array:
+        """For a vocabulary of characters: their ids in each word, as [words, width]. A long word keeps its two ends."""
+        width = whole_number("width", width)
+        cut = [
+            word if len(word) <= width else word[: -(-width // 2)] + word[len(word) - width // 2 :] for word in words
+        ]
+        ids = np.zeros((len(cut), width), np.min_scalar_type(len(self)))
+        ids[np.arange(width) < np.array(list(map(len, cut)), int)[:, None]] = self.lookup("".join(cut))
+        return ids
 
     def save(self, path: PathLike) -> None:
         """Write the vocabulary as JSON."""
@@ -167,14 +200,20 @@ class Vocab:
             value = orjson.loads(data)
             if (value["format"], value["version"]) != (_FILE_FORMAT, 1):
                 raise ValueError("another format or version")
-            return cls._restore(value["kind"], value["words"], value["counts"])
+            return cls._restore(value["kind"], value["words"], value["counts"], value["fold_case"])
         except (ValueError, TypeError, LookupError) as error:
             raise InputError(f"{path} is not a file that Vocab.save wrote; Vocab(words) takes a word list") from error
 
     @classmethod
-    def _restore(cls, kind: str, words: list[str], counts: list[int]) -> "Vocab":
+    def _restore(cls, kind: str, words: list[str], counts: list[int], fold_case: bool = False) -> "Vocab":
         first = UNKNOWN_ID if kind == "words" else 0
-        return cls(words[first:], kind=kind, counts=counts[first:])
+        return cls(words[first:], kind=kind, counts=counts[first:], fold_case=fold_case)
+
+
+def by_count(totals: Counter[str], kind: str = "words", fold_case: bool = False) -> Vocab:
+    """The commonest first, so that trimming keeps those."""
+    ranked = dict(totals.most_common())
+    return Vocab(list(ranked), kind=kind, counts=ranked.values(), fold_case=fold_case)
 
 
 def encode_dictionary(vocab: Vocab) -> Frame:

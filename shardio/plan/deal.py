@@ -61,7 +61,7 @@ def first_deal(layout: Layout, epoch: int) -> Deal:
     """Round after round; within a round the lanes take turns."""
     options, (rounds, lanes) = layout.options, layout.counts.shape
     window = np.arange(rounds * lanes).reshape(rounds, lanes)
-    if options.max_tokens and options.shuffle:  # the windows never change, so change who reads them, and when
+    if options.budget and options.shuffle:  # the windows never change, so change who reads them, and when
         mixed = np.argsort(noise(window, ("lanes", options.seed, epoch)), axis=1)
         window = np.take_along_axis(window, mixed, 1)[permutation(rounds, ("rounds", options.seed, epoch))]
         window = np.take_along_axis(window, np.argsort(-layout.counts.ravel()[window], axis=1, kind="stable"), 1)
@@ -75,7 +75,7 @@ def first_deal(layout: Layout, epoch: int) -> Deal:
         found = np.column_stack([bounds[:-1], bounds[1:]])
         if options.shuffle:
             # The short batch keeps the last slot, where a DataLoader that forms batches itself expects it.
-            free = len(found) - int(not options.max_tokens and bounds[-1] % options.run > 0)
+            free = len(found) - int(not options.budget and bounds[-1] % options.run > 0)
             found[:free] = _by_step(found[:free], deal.slots(strand)[:free] // together, ("steps", options.seed, epoch))
         return found
 

@@ -10,6 +10,7 @@ import numpy as np
 from shardio.format.chunk import Array, ranges
 from shardio.plan.deal import Deal, Piece, first_deal, in_runs, remainder
 from shardio.plan.layout import Layout, Windows
+from shardio.plan.packing import arrange_packed
 from shardio.plan.tail import Tail, pooled_share, split_tail
 from shardio.plan.window import EXACT_BELOW, arrange, longest_first
 
@@ -39,6 +40,7 @@ class Epoch:
     def __init__(self, layout: Layout, number: int, world: int, history: Sequence[tuple[int, int]] = ()) -> None:
         self.layout, self.number, self.world = layout, number, world
         self._windows = Windows(layout, number)
+        self.draw = self._windows.draw
         options = layout.options
         self._deal = first_deal(layout, number)
         worlds = [ranks for ranks, _ in history] + [world]
@@ -82,7 +84,8 @@ class Epoch:
         options = self.layout.options
         rows, lengths = self._windows.load(job.window, lengths)
         sizes = job.pieces[:, 1] - job.pieces[:, 0]
-        picked = arrange(lengths, options, job.window, self.number).take(ranges(job.pieces[:, 0], sizes))
+        order_of = arrange_packed if options.pack_to and options.shuffle else arrange
+        picked = order_of(lengths, options, job.window, self.number).take(ranges(job.pieces[:, 0], sizes))
         rows, lengths = rows.take(picked), lengths.take(picked)
         if options.sorts_rows:
             # From buckets, short examples are in order already, and behind any long ones of their batch.

@@ -9,6 +9,7 @@ import numpy as np
 from shardio.format.chunk import Array, ranges
 from shardio.plan.noise import Key, noise, permutation
 from shardio.plan.options import Options
+from shardio.plan.packing import cut_packed
 from shardio.plan.window import cut_budget, halve_until
 
 _WINDOW_EXAMPLES, _WINDOW_TOKENS, _WINDOW_BATCHES = 1 << 16, 2_000_000, 512
@@ -23,6 +24,7 @@ class Corpus:
     lengths: Callable[[Array], Array]  # of the examples in some blocks, end to end
     tokens: int
     bytes: Array  # of each block once it is decoded, in the columns that will be read
+    redrawn: Callable[[int], "Corpus"] | None = None  # the nth draw, where some of the examples are a sample
 
 
 class Window(NamedTuple):
@@ -39,7 +41,7 @@ class Layout:
         self.corpus, self.options, self.world = corpus, options, world
         self.examples = examples = int(corpus.sizes.sum())
         self.example_bytes = max(float(corpus.bytes.sum()), 1) / max(examples, 1)
-        unit = 1 if options.max_tokens else options.run
+        unit = 1 if options.budget else options.run
         whole, rest = divmod(examples, unit)
         units = whole + (rest > 0 and not options.drop_last)
         window = self._window_size()
@@ -54,7 +56,7 @@ class Layout:
         self.counts[-1, : units % lanes] += 1
         self.sizes = self.counts * unit
         self.sizes[-1, -1 if options.drop_last else (units - 1) % lanes] += examples - units * unit
-        self._bounds = self._count_budget() if options.max_tokens and examples else []
+        self._bounds = self._count_budget() if options.budget and examples else []
         if self._bounds:
             self.counts = np.array([len(bounds) - 1 for bounds in self._bounds]).reshape(-1, lanes)
         self.batches = int(self.counts.sum())
@@ -69,14 +71,14 @@ class Layout:
     def _window_size(self) -> int:
         options, examples = self.options, max(self.examples, 1)
         mean = max(self.corpus.tokens / examples, 1)
-        batch = max(1, int(options.max_tokens / mean)) if options.max_tokens else options.run
+        batch = max(1, int(options.budget / mean)) if options.budget else options.run
         if options.window:
             return max(batch, options.window)
         # Padding falls with the batches in a window, and memory grows with its bytes.
         wanted = min(_WINDOW_EXAMPLES, max(_WINDOW_TOKENS / mean, _WINDOW_BATCHES * batch))
         fitting = _WINDOW_BYTES / self.example_bytes
         # A budget can cut a batch from any window, however few of the largest examples fit in it.
-        return int(max(1 if options.max_tokens else batch, min(max(wanted, batch), fitting)))
+        return int(max(1 if options.budget else batch, min(max(wanted, batch), fitting)))
 
     def _byte_cuts(self) -> Array:
         """In stored order a window is no fair sample, so a round must also end wherever it has its fill of bytes."""
@@ -97,10 +99,11 @@ class Layout:
     def _count_budget(self) -> list[Array]:
         """One pass over the lengths. The windows of a round get equally many batches, to keep ranks in their lanes."""
         windows, bounds = Windows(self, epoch=0), []
+        cut = cut_packed if self.options.pack_to else cut_budget
         for first in range(0, self.sizes.size, self.lanes):
-            cuts = [cut_budget(windows.load(w).lengths, self.options, w) for w in range(first, first + self.lanes)]
+            cuts = [cut(windows.load(w).lengths, self.options, w) for w in range(first, first + self.lanes)]
             most = max(map(len, cuts)) - 1
-            bounds += [halve_until(cut, most).astype(np.uint32) for cut in cuts]
+            bounds += [halve_until(each, most).astype(np.uint32) for each in cuts]
         return bounds
 
 
@@ -109,14 +112,16 @@ class Windows:
 
     def __init__(self, layout: Layout, epoch: int) -> None:
         options, sizes = layout.options, layout.sizes.ravel()
-        self._corpus, self._sizes, self._limit = layout.corpus, sizes, options.truncate_at
-        self._blocks, order = np.arange(len(layout.corpus.sizes)), np.arange(len(sizes))
+        # A budget's batches are counted once, so its windows are the same in every epoch.
+        self.draw = epoch if options.shuffle and not options.budget else 0
+        corpus = layout.corpus.redrawn(self.draw) if layout.corpus.redrawn and self.draw else layout.corpus
+        self._corpus, self._sizes, self._limit = corpus, sizes, options.truncate_at
+        self._blocks, order = np.arange(len(corpus.sizes)), np.arange(len(sizes))
         if options.shuffle:
-            # A budget's batches are counted once, so its windows are the same in every epoch.
-            key = (options.seed, "any" if options.max_tokens else epoch)
+            key = (options.seed, "any" if options.budget else epoch)
             self._blocks = _stratified(len(self._blocks), len(sizes), ("blocks", *key))
             order = permutation(len(sizes), ("windows", *key))
-        self._ends = layout.corpus.sizes[self._blocks].cumsum()
+        self._ends = corpus.sizes[self._blocks].cumsum()
         self._stops = np.empty_like(sizes)
         self._stops[order] = sizes[order].cumsum()
 

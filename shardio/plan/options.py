@@ -23,11 +23,12 @@ class Options:
     lanes: int | None = None
     seed: int = 0
     drop_last: bool = False
+    pack_to: int | None = None
     pad_to: PadTo = None
 
     def __post_init__(self) -> None:
         # Plain ints, since the options go into random keys and into JSON.
-        for name in ("batch_size", "max_tokens", "window", "lanes"):
+        for name in ("batch_size", "max_tokens", "window", "lanes", "pack_to"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name)))
         object.__setattr__(self, "seed", whole_number("seed", self.seed, None))
@@ -35,14 +36,23 @@ class Options:
             raise UsageError("give batch_size or max_tokens, not both")
         if self.overlong not in ("error", "truncate", "alone"):
             raise UsageError(f"overlong must be 'error', 'truncate' or 'alone', not {self.overlong!r}")
-        if self.overlong != "error" and not self.max_tokens:
-            raise UsageError("overlong says what to do with an example over max_tokens, so it needs max_tokens")
+        if self.pack_to and not self.batch_size:
+            raise UsageError("pack_to needs batch_size, the number of rows in a batch")
+        if self.overlong != "error" and not self.budget:
+            raise UsageError("overlong says what to do with an example over max_tokens or pack_to, so it needs one")
+        if self.overlong == "alone" and self.pack_to:
+            raise UsageError("packed rows have one length, so overlong must be 'error' or 'truncate'")
         if self.drop_last and not self.knows_batches:
             raise UsageError("drop_last needs batch_size or max_tokens: the dataset must know what a batch is")
 
     @property
     def knows_batches(self) -> bool:
         return bool(self.batch_size or self.max_tokens)
+
+    @property
+    def budget(self) -> int | None:
+        """The cells of a batch, where its number of examples follows from their lengths."""
+        return self.run * self.pack_to if self.pack_to else self.max_tokens
 
     @property
     def run(self) -> int:
@@ -52,16 +62,16 @@ class Options:
     @property
     def sorts_rows(self) -> bool:
         """Whether a batch comes longest first. Sorting a run that a DataLoader cuts up again would bucket it."""
-        return self.shuffle and (self.bucket or self.knows_batches)
+        return self.shuffle and (self.bucket or self.knows_batches) and not self.pack_to
 
     def steps(self, batches: int, world: int) -> int:
         return batches // world if self.drop_last else -(-batches // world)
 
     @property
     def longest_allowed(self) -> int | None:
-        """The longest example that fits the token budget once it is padded."""
+        """The longest example that fits a packed row, or the token budget once it is padded."""
         if self.max_tokens is None or self.pad_to is None:
-            return self.max_tokens
+            return self.pack_to or self.max_tokens
         if isinstance(self.pad_to, int):
             return self.max_tokens - self.max_tokens % self.pad_to
         return max((width for width in self.pad_to if width <= self.max_tokens), default=0)

@@ -1,7 +1,9 @@
 """From a dataset's own codes to the ids of the vocabulary in use."""
 
 import warnings
+from collections import Counter
 from collections.abc import Container, Iterable, Mapping
+from itertools import compress
 
 import numpy as np
 
@@ -9,11 +11,11 @@ from shardio.errors import InputError, ShardError, ShardWarning, UsageError, lis
 from shardio.format.chunk import Array
 from shardio.format.manifest import Column
 from shardio.format.schema import CODES
-from shardio.format.vocab import Vocab
+from shardio.format.vocab import Vocab, by_count
 from shardio.read.store import Store, Vocabs
 
 # For each column name: the first dataset that this process opened with it, and that dataset's vocabularies.
-_first_opened: dict[str, tuple[Store, Vocabs, bool]] = {}
+_first_opened: dict[str, tuple[str, str, Mapping[str, Vocab], bool]] = {}
 _compared: set[tuple[str, str, str]] = set()
 
 
@@ -58,14 +60,13 @@ def translation(store: Store, column: Column, vocab: Vocab, ignore_unseen: bool)
     if not column.dictionary:
         return None
     own = store.vocab(column.name)
-    if column.type.item != "code":
-        if own.words != vocab.words[: len(own)]:
-            raise InputError(f"{store.folder.label} names the int labels of {column.name!r} differently from vocab")
+    is_named = column.type.item != "code"  # int labels, which are not counted
+    if is_named and own.words == vocab.words[: len(own)]:
         return None
     if own.kind == "labels" and vocab.kind != "labels":
         raise UsageError(f"{column.name!r} holds labels, so its vocabulary must be Vocab([...], kind='labels')")
     ids = vocab.lookup(own.words)
-    unseen = own.array[(ids < 0) & (np.array(own.counts) > 0)].tolist()
+    unseen = own.array[(ids < 0) & (is_named | (np.array(own.counts) > 0))].tolist()
     if unseen and not ignore_unseen:
         raise InputError(
             f"{store.folder.label}: column {column.name!r} has labels that vocab does not: {listing(unseen)}. "
@@ -74,12 +75,34 @@ def translation(store: Store, column: Column, vocab: Vocab, ignore_unseen: bool)
     return ids
 
 
-def warn_of_other_ids(store: Store, vocabs: Vocabs, names: Iterable[str], given: Mapping[str, Vocab]) -> None:
+def joint(vocabs: list[Vocab]) -> Vocab:
+    """One vocabulary for a mixture: words by their joint counts, and labels in the order in which they are met."""
+    if all(vocab == vocabs[0] for vocab in vocabs):
+        return vocabs[0]
+    totals: Counter[str] = Counter()
+    for vocab in vocabs:
+        totals.update(dict(zip(vocab.words[vocab.first :], vocab.counts[vocab.first :], strict=True)))
+    return by_count(totals) if vocabs[0].kind == "words" else Vocab(list(totals), kind="labels", counts=totals.values())
+
+
+def characters(words: Vocab) -> Vocab:
+    """The characters of a vocabulary's words, by how often they occur in the text."""
+    seen = list(compress(words.words, words.counts))
+    points = np.frombuffer("".join(seen).encode("utf-32-le"), "<u4")
+    counts = np.array(list(filter(None, words.counts)), float)
+    totals = np.bincount(points, counts.repeat(list(map(len, seen))))
+    return by_count(Counter({chr(point): int(totals[point]) for point in np.flatnonzero(totals).tolist()}))
+
+
+def warn_of_other_ids(
+    store: Store, vocabs: Mapping[str, Vocab], names: Iterable[str], given: Container[str], mixed_with: str = ""
+) -> None:
     """Catch dev data that is read with its own ids and not with those of the training data."""
     clashes: dict[str, str] = {}
+    digest, label = store.manifest.digest + mixed_with, mixed_with or store.folder.label
     for name in names:
-        other, theirs, was_given = _first_opened.setdefault(name, (store, vocabs, name in given))
-        pair = (name, other.manifest.digest, store.manifest.digest)
+        other_digest, other, theirs, was_given = _first_opened.setdefault(name, (digest, label, vocabs, name in given))
+        pair = (name, other_digest, digest)
         if name in given or pair in _compared or (pair[1] == pair[2] and not was_given):
             continue
         _compared.add(pair)
@@ -90,10 +113,10 @@ def warn_of_other_ids(store: Store, vocabs: Vocabs, names: Iterable[str], given:
         except ShardError:  # the other dataset is gone, and its dictionary with it
             agree = False
         if not agree:
-            clashes[name] = other.folder.label
+            clashes[name] = other
     if clashes:
         warnings.warn(
-            f"{store.folder.label} and {next(iter(clashes.values()))} give different ids to {listing(clashes)}. "
+            f"{label} and {next(iter(clashes.values()))} give different ids to {listing(clashes)}. "
             "To use both with one model, open this one with vocab=other.vocab",
             ShardWarning,
             stacklevel=4,

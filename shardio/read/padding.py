@@ -1,14 +1,16 @@
 """Pad columns with no Python step for each example: many batches straight from a window, or one from its values."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardio.errors import UsageError
 from shardio.format.chunk import Array, Chunk
 from shardio.format.schema import Type, is_aligned_name
 from shardio.plan.options import PadTo, widen
+from shardio.plan.packing import place
 from shardio.read.rows import Rows, Spans
 
 _SHORT = 32
@@ -67,19 +69,52 @@ def pad_many(
     rows: Rows, sizes: Array, fields: Mapping[str, Field], main: str | None, pad_to: PadTo, batch_first: bool
 ) -> dict[str, Padded]:
     """What `pad_one` would give for batches of these sizes, with a few copies for each column."""
-    ends = sizes.cumsum()
+    starts = sizes.cumsum() - sizes
+
+    def grid(spans: Spans, follows: bool) -> _Grid:
+        lengths = np.maximum(spans.lengths, rows.spans[main].lengths) if follows and main else spans.lengths
+        widths = widen(np.maximum.reduceat(lengths, starts), pad_to)
+        cells = widths.repeat(sizes)
+        return _Grid(spans, cells.cumsum() - cells, sizes, widths)
+
+    return _filled(rows, sizes, fields, grid, batch_first)
+
+
+def pack_many(
+    rows: Rows, sizes: Array, fields: Mapping[str, Field], main: str, most: tuple[int, int], batch_first: bool
+) -> tuple[dict[str, Padded], Array]:
+    """Like `pad_many`, with examples side by side in rows of one width. Also the cell at which each begins."""
+    lengths, (height, width) = rows.spans[main].lengths, most
+    for name, spans in rows.spans.items():
+        if fields[name].is_tensor and (odd := np.flatnonzero((spans.lengths != lengths) & (spans.lengths > 0))).size:
+            raise UsageError(
+                f"example {rows.origins.ids[odd[0]]} has {lengths[odd[0]]} items in {main!r} and "
+                f"{spans.lengths[odd[0]]} in {name!r}, so the two cannot be packed together: leave {name!r} out"
+            )
+    cells, heights = place(np.minimum(lengths, width), sizes, width)
+    if lengths.max() > width or heights.max() > height:
+        raise UsageError(
+            f"the batch with example {rows.origins.ids[lengths.argmax()]} does not fit in {height} rows of "
+            f"pack_to={width}. Rows are planned from the stored lengths, so a transform may not make examples longer"
+        )
+    target = cells + ((heights.cumsum() - heights) * width).repeat(sizes)
+    widths = np.full_like(heights, width)
+    return _filled(rows, sizes, fields, lambda spans, _: _Grid(spans, target, heights, widths), batch_first), cells
+
+
+def _filled(
+    rows: Rows, sizes: Array, fields: Mapping[str, Field], grid: Callable[[Spans, bool], "_Grid"], batch_first: bool
+) -> dict[str, Padded]:
     grids: dict[tuple[int, bool], _Grid] = {}
     padded = {}
     for name, field in fields.items():
         if not field.is_tensor or name not in rows.spans:
-            padded[name] = Padded(
-                pad_one(rows.column(name), field, 0, batch_first), field.dtype, np.append(0, ends), [sizes.tolist()]
-            )
+            data = pad_one(rows.column(name), field, 0, batch_first)
+            padded[name] = Padded(data, field.dtype, np.append(0, sizes.cumsum()), [sizes.tolist()])
             continue
         spans, follows = rows.spans[name], field.follows_tokens(name)
         if (id(spans), follows) not in grids:
-            lengths = np.maximum(spans.lengths, rows.spans[main].lengths) if follows and main else spans.lengths
-            grids[id(spans), follows] = _Grid(spans, sizes, widen(np.maximum.reduceat(lengths, ends - sizes), pad_to))
+            grids[id(spans), follows] = grid(spans, follows)
         padded[name] = grids[id(spans), follows].fill(_with_room_for_pad(rows.chunks[name], field), field, batch_first)
     return padded
 
@@ -90,9 +125,8 @@ class _Grid:
     So that there are few steps, a row of `_SHORT` or more goes as two overlapping halves whose length is a power of 2.
     """
 
-    def __init__(self, spans: Spans, sizes: Array, widths: Array) -> None:
-        cells = widths.repeat(sizes)
-        source, target, lengths = spans.starts, cells.cumsum() - cells, spans.lengths
+    def __init__(self, spans: Spans, target: Array, heights: Array, widths: Array) -> None:
+        source, lengths = spans
         long = np.flatnonzero(lengths >= _SHORT)
         power = np.frexp(lengths[long])[1].astype(np.int64) - 1
         rest = lengths[long] - (1 << power)
@@ -105,8 +139,8 @@ class _Grid:
             for step, (first, last) in enumerate(pairwise(np.bincount(steps).cumsum().tolist()), 1)
             if first < last
         ]
-        self._bounds = np.append(0, (sizes * widths).cumsum())
-        self._shape = [sizes.tolist(), widths.tolist()]
+        self._bounds = np.append(0, (heights * widths).cumsum())
+        self._shape = [heights.tolist(), widths.tolist()]
 
     def fill(self, values: Array, field: Field, batch_first: bool) -> Padded:
         item = values.shape[1:]

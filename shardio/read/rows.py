@@ -17,6 +17,17 @@ class Spans(NamedTuple):
     lengths: Array
 
 
+class Origins(NamedTuple):
+    """Each row's stored position, its member of a mixture, and which of the epoch's copies of that example it is."""
+
+    ids: Array
+    sources: Array
+    copies: Array
+
+    def select(self, which: Array | slice) -> "Origins":
+        return Origins(*(each[which] for each in self))
+
+
 @dataclass
 class Rows:
     """Some `rows` of `chunks`. Columns of equal lengths share their spans, and so the work of padding."""
@@ -24,28 +35,29 @@ class Rows:
     chunks: Mapping[str, Chunk]
     spans: dict[str, Spans]
     rows: Array
-    ids: Array
+    origins: Origins
     filler: bool
 
     @classmethod
-    def of(cls, chunks: Mapping[str, Chunk], rows: Array, ids: Array, filler: bool) -> "Rows":
+    def of(cls, chunks: Mapping[str, Chunk], rows: Array, origins: Origins, filler: bool) -> "Rows":
         lists = {name: chunk.lengths for name, chunk in chunks.items() if chunk.lengths is not None}
         spans: dict[str, Spans] = {}
         for name, lengths in lists.items():
             twin = next((other for other in spans if np.array_equal(lists[other], lengths)), None)
             spans[name] = Spans(chunks[name].starts().take(rows), lengths.take(rows)) if twin is None else spans[twin]
-        return cls(chunks, spans, rows, ids, filler)
+        return cls(chunks, spans, rows, origins, filler)
 
     def truncate(self, full: Array, limit: int) -> None:
         """Cut the rows whose `full` length is over the limit, in every column that is as long, so tags stay aligned."""
         for spans in self.spans.values():
             spans.lengths[(spans.lengths == full) & (full > limit)] = limit
 
-    def cells(self, sizes: Array) -> Array:
-        """About how many values each batch holds once it is padded."""
+    def cells(self, sizes: Array, packed: Array | None = None) -> Array:
+        """About how many values each batch holds once it is padded, or packed into so many cells."""
         starts, cells = sizes.cumsum() - sizes, sizes * len(self.chunks)
         for name, spans in self.spans.items():
-            cells += sizes * np.maximum.reduceat(spans.lengths, starts) * max(self.chunks[name].type.width, 1)
+            area = sizes * np.maximum.reduceat(spans.lengths, starts) if packed is None else packed
+            cells += area * max(self.chunks[name].type.width, 1)
         return cells
 
     def groups(self, sizes: Array, cells: Array, most: int) -> Iterator[tuple["Rows", Array]]:
@@ -58,7 +70,7 @@ class Rows:
     def select(self, which: Array | slice) -> "Rows":
         cut = {id(spans): Spans(spans.starts[which], spans.lengths[which]) for spans in self.spans.values()}
         shared = {name: cut[id(spans)] for name, spans in self.spans.items()}
-        return Rows(self.chunks, shared, self.rows[which], self.ids[which], self.filler)
+        return Rows(self.chunks, shared, self.rows[which], self.origins.select(which), self.filler)
 
     def column(self, name: str) -> Chunk:
         """One column of just these rows."""

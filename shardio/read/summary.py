@@ -13,6 +13,7 @@ from shardio.plan.epoch import Epoch
 from shardio.plan.layout import Layout
 from shardio.plan.options import Options
 from shardio.read.store import Store, Vocabs
+from shardio.read.supply import Supply
 from shardio.read.view import View
 
 _SAMPLE = 300_000  # examples to plan for an estimate of the padding
@@ -26,7 +27,7 @@ def summarise(
 
     With `other`, also how much its vocabularies leave unknown; that reads the dictionaries of both.
     """
-    view = View(store, length_column=length_column)
+    view = View(Supply.whole(store), length_column=length_column)
     histogram = store.histogram(view.length_column)
     summary = {
         "path": store.folder.label,
@@ -115,7 +116,7 @@ def _lengths(histogram: Histogram) -> dict[str, Any]:
 
 def _batches(view: View, options: Options) -> dict[str, Any]:
     asked = {"batch_size": options.batch_size} if options.batch_size else {"max_tokens": options.max_tokens}
-    lengths, counts = view.store.histogram(view.length_column)
+    lengths, counts = view.supply.members[0].histogram(view.length_column)
     overlong = {"overlong": int(counts[lengths > options.max_tokens].sum())} if options.max_tokens else {}
     costs = {
         name: _cost(Layout(view.corpus(), replace(options, bucket=bucket), 1))

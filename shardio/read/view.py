@@ -1,113 +1,166 @@
 """A dataset as training sees it: chosen columns, ids for strings, and a pad value for each."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
 from itertools import compress
 
 import numpy as np
 
-from shardio.errors import UsageError, listing, name_list
+from shardio.errors import UsageError, listing, name_list, whole_number
 from shardio.format.chunk import Array, Chunk, concat, ranges
-from shardio.format.manifest import Column
-from shardio.format.schema import CODES, INTS, STRINGS
+from shardio.format.schema import CODES, INTS
 from shardio.format.vocab import Vocab
 from shardio.plan.epoch import Epoch, Job, Selection
 from shardio.plan.layout import Corpus
 from shardio.read import ids
-from shardio.read.padding import Field
-from shardio.read.rows import Rows
-from shardio.read.store import Store, Vocabs
+from shardio.read.ahead import Want
+from shardio.read.fields import Conversion, joint_field, joint_vocab
+from shardio.read.rows import Origins, Rows
+from shardio.read.store import Vocabs
+from shardio.read.supply import Stored, Supply
 
+CHARS = "chars"
 _OBJECT_COST = 8  # about how much larger Python objects are than their msgpack
-
-
-@dataclass(frozen=True)
-class _Source:
-    """How a stored column becomes a field."""
-
-    column: Column
-    field: Field
-    vocab: Vocab | None = None
-    translation: Array | None = None
 
 
 class View:
     def __init__(
         self,
-        store: Store,
+        supply: Supply,
         columns: str | Iterable[str] | None = None,
         *,
         length_column: str | None = None,
         raw: str | Iterable[str] = (),
         vocab: Mapping[str, Vocab] | None = None,
         unseen_labels: str = "error",
+        chars: int | None = None,
     ) -> None:
         if unseen_labels not in ("error", "ignore"):
             raise UsageError(f"unseen_labels must be 'error' or 'ignore', not {unseen_labels!r}")
-        self.store = store
-        chosen, raw = store.select(columns), name_list(raw)
-        if columns is not None and not chosen:
-            raise UsageError("columns is empty: name at least one, or leave it out for all")
-        if strangers := [column.name for column in store.select(raw) if column not in chosen]:
-            raise UsageError(f"raw names {listing(strangers)}, which columns leaves out")
-        self.length_column = store.length_column(chosen, length_column)
-        self.given = ids.given_vocabs(store, chosen, vocab, raw)
-        self.vocab = Vocabs(store, self.given)
-        self._ignore_unseen = unseen_labels == "ignore"
-        self._sources = [self._source(column, column.name in raw) for column in chosen]
-        self.fields = {source.column.name: source.field for source in self._sources}
+        self.supply, stores, raw = supply, supply.stores, name_list(raw)
+        names = self._choose(columns, raw)
+        self.length_column = stores[0].length_column(stores[0].select(names), length_column)
+        for store in stores[1:] if self.length_column else ():
+            store.length_column(named=self.length_column)
+
+        vocab = ids.check_vocabs(vocab)
+        for_chars = {CHARS: vocab[CHARS]} if CHARS in vocab and CHARS not in stores[0].columns else {}
+        vocab = {name: vocab[name] for name in vocab if name != CHARS} if for_chars else vocab
+        self.given = {n: v for s in stores for n, v in ids.given_vocabs(s, s.select(names), vocab, raw).items()}
+        self.vocab: Mapping[str, Vocab] = Vocabs(stores[0], self.given)
+        used = self.given
+        if self._is_mixed:
+            joint = {name: joint_vocab(name, stores) for name in names if name not in (*self.given, *raw)}
+            self.vocab = used = {name: found for name, found in joint.items() if found is not None} | self.given
+        self._conversions = {
+            name: [
+                Conversion.of(s, s.columns[name], used.get(name), name in raw, unseen_labels == "ignore")
+                for s in stores
+            ]
+            for name in names
+        }
+        if chars is not None:
+            self.given = self.given | for_chars
+            self._add_chars(whole_number("chars", chars))
+        self.fields = {name: joint_field(name, stores, each) for name, each in self._conversions.items()}
+        needed = [each[0].column.name for each in self._conversions.values()]
+        self._stored_names = list(dict.fromkeys(needed))
 
     def warn_of_other_ids(self) -> None:
-        coded = [s.column.name for s in self._sources if s.column.type == CODES and s.field.type == INTS]
-        ids.warn_of_other_ids(self.store, self.vocab, coded, self.given)
+        coded = [
+            name
+            for name, each in self._conversions.items()
+            if name in self.vocab and self.fields[name].type.item == INTS.item
+            if self._is_mixed or each[0].column.type == CODES
+        ]
+        ids.warn_of_other_ids(self.supply.stores[0], self.vocab, coded, self.given, self.supply.label * self._is_mixed)
+
+    def changed_vocabs(self) -> dict[str, Vocab]:
+        """Those that the user gave, unless they are what the data has anyway."""
+        store = self.supply.stores[0]
+        own = [] if self._is_mixed else [name for name, column in store.columns.items() if column.dictionary]
+        return {name: vocab for name, vocab in self.given.items() if name not in own or vocab != store.vocab(name)}
 
     def corpus(self) -> Corpus:
-        store, size = self.store, np.zeros_like(self.store.table.examples)
-        for name, field in self.fields.items():
-            raw = store.table.raw[:, store.frame_number(name)].astype(np.int64)
-            size += raw * (_OBJECT_COST if field.type.is_object or store.columns[name].type.is_object else 1)
-        lengths = partial(store.lengths, name=self.length_column)
-        return Corpus(store.table.examples, lengths, store.histogram(self.length_column).tokens, size)
+        sizes = [np.zeros_like(store.table.examples) for store in self.supply.stores]
+        for conversions in self._conversions.values():
+            for store, size, each in zip(self.supply.stores, sizes, conversions, strict=True):
+                raw = store.table.raw[:, store.frame_number(each.column.name)].astype(np.int64)
+                spelt = each.field.type.width if each.column.type == CODES else 0
+                size += raw * (_OBJECT_COST if each.field.type.is_object or each.column.type.is_object else spelt or 1)
+        return self.supply.corpus(self.length_column, sizes)
+
+    def wants(self, epoch: Epoch, job: Job) -> list[Want]:
+        stored = self.supply.stored(epoch.draw, epoch.blocks(job))
+        return [
+            Want(self.supply.stores[member], stored.block[run], self._stored_names) for member, run in stored.runs()
+        ]
 
     def decode(self, epoch: Epoch, job: Job) -> tuple[Rows, Selection]:
         """Find a job's examples, and decode the blocks that they are in."""
-        store, main, blocks = self.store, self.length_column, epoch.blocks(job)
-        pages = store.pages(blocks, [*self.fields, *([] if main is None else [main])])
-        lengths = None if main is None else np.concatenate([page[main] for page in pages])
-        selection = epoch.select(job, lengths)
-        rows, sizes = selection.rows, store.table.examples[blocks]
-        positions = ranges(store.table.starts[blocks], sizes).take(rows)
+        supply, main, planned = self.supply, self.length_column, epoch.blocks(job)
+        stored, paged = supply.stored(epoch.draw, planned), [*self._stored_names, *([] if main is None else [main])]
+        pages = [
+            page for member, run in stored.runs() for page in supply.stores[member].pages(stored.block[run], paged)
+        ]
+        starts, sizes = supply.extents(stored)
+        lengths = np.zeros(sizes.sum(), np.int64) if main is None else np.concatenate([page[main] for page in pages])
+        if supply.is_plain:
+            selection = epoch.select(job, lengths)
+            rows = selection.rows
+            sources = copies = np.zeros(len(rows), np.uint8)
+        else:
+            rows, copies = supply.rows(epoch.draw, planned)
+            selection = epoch.select(job, lengths.take(rows))
+            rows, copies = rows.take(selection.rows), copies.take(selection.rows)
+            sources = stored.member.repeat(sizes).take(rows)
+        origins, needed = Origins(ranges(starts, sizes).take(rows), sources, copies), rows
         if len(rows) < sizes.sum() // 16:  # so few that they may leave whole blocks alone
             block_of = sizes.cumsum().searchsorted(rows, "right")
-            touched = np.bincount(block_of, minlength=len(blocks)) > 0
-            blocks, pages = blocks[touched], list(compress(pages, touched))
-            rows = rows - np.where(touched, 0, sizes).cumsum()[block_of]
-        chunks = {
-            source.column.name: self._convert(source, concat(store.chunks(blocks, source.column.name, pages)))
-            for source in self._sources
-        }
-        found = Rows.of(chunks, rows, positions, job.filler)
-        if lengths is not None and (limit := epoch.layout.options.truncate_at) is not None:
-            found.truncate(lengths[selection.rows], limit)
+            touched = np.bincount(block_of, minlength=len(sizes)) > 0
+            stored, pages = Stored(stored.member[touched], stored.block[touched]), list(compress(pages, touched))
+            needed = rows - np.where(touched, 0, sizes).cumsum()[block_of]
+        found = Rows.of(self._chunks(stored, pages), needed, origins, job.filler)
+        if (limit := epoch.layout.options.truncate_at) is not None:
+            found.truncate(lengths[rows], limit)
         return found, selection
 
-    def _source(self, column: Column, raw: bool) -> _Source:
-        vocab = None if raw else self.given.get(column.name)
-        if column.type.is_text and (raw or (column.type == STRINGS and vocab is None)):
-            return _Source(column, Field(STRINGS, 0, column.optional))
-        field = Field(INTS if column.type.is_text else column.type, column.pad, column.optional)
-        if vocab is None:
-            return _Source(column, field)
-        translation = ids.translation(self.store, column, vocab, self._ignore_unseen)
-        return _Source(column, field._replace(pad=vocab.pad), vocab, translation)
+    @property
+    def _is_mixed(self) -> bool:
+        return len({store.manifest.digest for store in self.supply.stores}) > 1
 
-    def _convert(self, source: _Source, chunk: Chunk) -> Chunk:
-        values = chunk.values
-        if chunk.type == CODES and source.field.type == STRINGS:
-            values = self.store.vocab(source.column.name).array[values]
-        elif source.translation is not None:
-            values = source.translation.astype(np.int32).take(values)
-        elif chunk.type == STRINGS and source.vocab is not None:  # too many distinct strings for a dictionary
-            values = source.vocab.lookup(values) if self._ignore_unseen else np.array(source.vocab.encode(values), int)
-        return replace(chunk, type=source.field.type, values=values, was_int=None)
+    def _choose(self, columns: str | Iterable[str] | None, raw: list[str]) -> list[str]:
+        stores = self.supply.stores
+        shared = [name for name in stores[0].columns if all(name in store.columns for store in stores)]
+        names = shared if columns is None else name_list(columns)
+        if not names and columns is not None:
+            raise UsageError("columns is empty: name at least one, or leave it out for all")
+        if not names and any(store.columns for store in stores):
+            raise UsageError(f"{self.supply.label} has no column in all members: rename them with write --rename")
+        for store in stores:
+            store.select(names)
+            if strangers := [column.name for column in store.select(raw) if column.name not in names]:
+                raise UsageError(f"raw names {listing(strangers)}, which columns leaves out")
+        return names
+
+    def _add_chars(self, width: int) -> None:
+        stores, words = self.supply.stores, self.length_column
+        if CHARS in self._conversions:
+            raise UsageError(f"chars adds a column named {CHARS!r}, so leave the stored one out of columns")
+        if words is None or any(store.columns[words].type != CODES for store in stores):
+            raise UsageError(
+                f"chars spells the column that lengths follow, and {words!r} of {self.supply.label} has no "
+                "dictionary of words: name one with length_column"
+            )
+        characters = self.given.get(CHARS) or ids.characters(ids.joint([store.vocab(words) for store in stores]))
+        self.vocab = {**self.vocab, CHARS: characters}
+        self._conversions[CHARS] = [Conversion.spelling(s, s.columns[words], characters, width) for s in stores]
+
+    def _chunks(self, stored: Stored, pages: list[dict[str, Array]]) -> dict[str, Chunk]:
+        parts: dict[str, list[Chunk]] = {name: [] for name in self.fields}
+        for member, run in stored.runs():
+            store = self.supply.stores[member]
+            read = {name: concat(store.chunks(stored.block[run], name, pages[run])) for name in self._stored_names}
+            for name, conversions in self._conversions.items():
+                converted = conversions[member].apply(store, read[conversions[member].column.name])
+                parts[name].append(converted.cast(self.fields[name].type))
+        return {name: concat(chunks) for name, chunks in parts.items()}

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from shardio.errors import UsageError, listing
-from shardio.format.chunk import Array
+from shardio.format.chunk import Array, ranges
 from shardio.plan.options import PadTo, widen
 
-_IDS, _FILLER, _LENGTHS = range(3)  # the rows of a batch's facts; each list column has one of lengths
+# The rows of a batch's facts. Each list column has one of lengths, and in a packed batch the examples' cells follow.
+_IDS, _FILLER, _SOURCE, _LENGTHS = range(4)
 
 
 class Form(NamedTuple):
@@ -25,6 +26,7 @@ class Form(NamedTuple):
     pad_to: PadTo
     has_ids: bool
     masks_fillers: bool
+    pack_to: int | None
 
 
 class NoColumnError(UsageError, KeyError):
@@ -85,7 +87,7 @@ class Batch:
 
     @property
     def size(self) -> int:
-        """The number of rows."""
+        """The number of examples: one for each row, unless the rows are packed."""
         return int(self._rows.stop - self._rows.start)
 
     @property
@@ -97,6 +99,11 @@ class Batch:
     def filler(self) -> Tensor:
         """Which rows are repeats that keep the ranks in step, on the CPU."""
         return self._fact(_FILLER).bool()
+
+    @property
+    def source(self) -> Tensor:
+        """Which dataset of a mixture each row is from, counted from 0, on the CPU."""
+        return self._fact(_SOURCE)
 
     @property
     def lengths(self) -> Tensor:
@@ -116,23 +123,43 @@ class Batch:
         """True at real tokens, in the layout and on the device of the columns. In evaluation a filler has none."""
         if self._mask is None:
             form, lengths = self._form, self.lengths
+            if form.masks_fillers:
+                lengths = lengths * ~self.filler
+            if form.pack_to:
+                self._mask = self._by_token((lengths > 0).numpy().repeat(self.lengths))
+                return self._mask
             main = self[form.main or ""]
             if isinstance(main, Tensor):
                 width = main.shape[form.batch_first]
             else:
-                width = int(widen(lengths.numpy(), form.pad_to).max())
-            if form.masks_fillers:
-                lengths = lengths * ~self.filler
-            device = next((value.device for value in self if isinstance(value, Tensor)), lengths.device)
-            time, lengths = torch.arange(width, device=device), lengths.to(device, non_blocking=True)
+                width = int(widen(self.lengths.numpy(), form.pad_to).max())
+            time, lengths = torch.arange(width, device=self._device), lengths.to(self._device, non_blocking=True)
             self._mask = time < lengths[:, None] if form.batch_first else time[:, None] < lengths
         return self._mask
+
+    @property
+    def position_ids(self) -> Tensor:
+        """Each token's place in its example, and 0 at padding; laid out and placed like `mask`."""
+        lengths = self.lengths.numpy()
+        return self._by_token(ranges(np.zeros_like(lengths), lengths))
+
+    @property
+    def segment_ids(self) -> Tensor:
+        """Each token's example, counted from 1 through the batch, and 0 at padding; laid out and placed like `mask`."""
+        return self._by_token(np.arange(1, self.size + 1).repeat(self.lengths))
+
+    @property
+    def cu_seqlens(self) -> Tensor:
+        """0 and the running sum of `lengths`: int32 and on the columns' device, as attention kernels want it."""
+        return torch.from_numpy(np.append(0, self.lengths.numpy().cumsum())).int().to(self._device, non_blocking=True)
 
     def pack(self, column: str | Tensor | None = None) -> PackedSequence:
         """Pack a column, the token column by default, or a tensor laid out like it, such as its embeddings.
 
         The rows may be in any order: an RNN's outputs, unpacked, come back in the batch's.
         """
+        if self._form.pack_to:
+            raise UsageError("a PackedSequence needs a row for each example, so it cannot go with pack_to")
         name = column if isinstance(column, str) else self._form.main
         lengths, order = self.lengths_of(name).sort(descending=True, stable=True)
         data = column if isinstance(column, Tensor) else self[name or ""]
@@ -166,6 +193,22 @@ class Batch:
         values = [value.numpy() if is_plain else value for value, is_plain in zip(self, plain, strict=True)]
         return _rebuild, (values, plain, self._form, np.asarray(self._facts)[:, self._rows])
 
+    @property
+    def _device(self) -> torch.device:
+        return next((value.device for value in self if isinstance(value, Tensor)), torch.device("cpu"))
+
+    def _by_token(self, values: Array) -> Tensor:
+        """One value for each token, example after example, put where the tokens are."""
+        if width := self._form.pack_to:
+            cells = self._fact(-1).numpy()
+            height = self[self._form.main or ""].shape[not self._form.batch_first]
+        else:
+            height, width = self.mask.shape[:: 1 if self._form.batch_first else -1]
+            cells = np.arange(height) * width
+        grid = np.zeros((height, width), values.dtype)
+        grid.ravel()[ranges(cells, self.lengths.numpy())] = values
+        return torch.from_numpy(grid if self._form.batch_first else grid.T.copy()).to(self._device, non_blocking=True)
+
     def _changed(self, column: Callable[[Tensor], Tensor], facts: Callable[[Tensor], Tensor] | None) -> "Batch":
         values = tuple(column(value) if isinstance(value, Tensor) else value for value in self)
         if facts is None:
@@ -181,9 +224,9 @@ class Batch:
 _PLAIN = (torch.int64, torch.float32, torch.bool)
 
 
-def stack_facts(size: int, ids: Any, filler: Any, lengths: Iterable[Array]) -> Array:
-    """The ids, the filler flags and each list column's lengths, as a Batch holds them."""
-    given = [ids, filler, *lengths]
+def stack_facts(size: int, ids: Any, filler: Any, sources: Any, lengths: Iterable[Array]) -> Array:
+    """What a Batch knows of each example besides its columns."""
+    given = [ids, filler, sources, *lengths]
     facts = np.empty((len(given), size), np.int64)
     for row, values in enumerate(given):
         facts[row] = values

@@ -3,6 +3,7 @@
 import pickle
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -18,8 +19,8 @@ from shardio.format.vocab import Vocab
 from shardio.plan.options import check_pad_to, widen
 from shardio.plan.window import longest_first
 from shardio.read.ids import check_vocabs
-from shardio.read.padding import Field, pad_many, pad_one
-from shardio.read.rows import Rows
+from shardio.read.padding import Field, pack_many, pad_many, pad_one
+from shardio.read.rows import Origins, Rows
 from shardio.torch.batch import Batch, Form, stack_facts
 from shardio.torch.example import Example, Schema
 from shardio.torch.gather import gather
@@ -54,7 +55,7 @@ class Collate:
         self._checked: object = None
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> Batch:
-        chunks, fields, ids, filler, schema = gather(examples, self.vocab)
+        chunks, fields, ids, filler, sources, schema = gather(examples, self.vocab)
         size = len(examples)
         if schema.batch_size not in (None, size):
             warnings.warn(
@@ -65,9 +66,13 @@ class Collate:
             )
         if get_worker_info():
             _require_picklable(chunks)
+        if schema.packing:
+            origins = Origins(np.array(ids), np.broadcast_to(sources, size), np.zeros(size, int))
+            rows = Rows.of(chunks, np.arange(size), origins, bool(filler))
+            return next(iter(self._group(rows, np.array([size]), replace(schema, fields=fields))))
         lengths = {name: chunk.lengths for name, chunk in chunks.items() if chunk.lengths is not None}
         form = self._form(fields, lengths, schema, has_ids=ids is not None)
-        facts = stack_facts(size, ids or -1, filler, lengths.values())
+        facts = stack_facts(size, ids or -1, filler, sources, lengths.values())
         longest = {name: max(values.tolist()) for name, values in lengths.items()}
         if form.main is not None:
             self._check_widths(lengths[form.main], [size], ids, schema)
@@ -88,18 +93,31 @@ class Collate:
     def _group(self, rows: Rows, sizes: Array, schema: Schema) -> Group:
         """The batches that calling would give for these rows, made together and without making examples."""
         form = self._form(schema.fields, rows.spans, schema, has_ids=True)
-        if form.main is not None:
-            self._check_widths(rows.spans[form.main].lengths, sizes, rows.ids, schema)
-            if self.sort:
-                rows = rows.select(longest_first(rows.spans[form.main].lengths, sizes))
-        columns = pad_many(rows, sizes, self._with_pads(schema.fields), form.main, self.pad_to, self.batch_first)
-        facts = stack_facts(len(rows.ids), rows.ids, rows.filler, (spans.lengths for spans in rows.spans.values()))
+        fields, cells = self._with_pads(schema.fields), []
+        if schema.packing:
+            if self.sort or self.pad_to is not None:
+                raise UsageError("packed rows have one length and a planned order: leave out Collate's sort and pad_to")
+            if form.main is None or not fields[form.main].is_tensor:
+                raise UsageError(f"pack_to needs the tokens as ids or numbers, and the batch has {listing(fields, 40)}")
+            columns, placed = pack_many(rows, sizes, fields, form.main, schema.packing, self.batch_first)
+            cells.append(placed)
+        else:
+            if form.main is not None:
+                self._check_widths(rows.spans[form.main].lengths, sizes, rows.origins.ids, schema)
+                if self.sort:
+                    rows = rows.select(longest_first(rows.spans[form.main].lengths, sizes))
+            columns = pad_many(rows, sizes, fields, form.main, self.pad_to, self.batch_first)
+        (ids, sources, _), lengths = rows.origins, [spans.lengths for spans in rows.spans.values()]
+        facts = stack_facts(len(ids), ids, rows.filler, sources, lengths + cells)
         return Group(list(columns.values()), facts, sizes, form)
 
     def _form(self, names: Iterable[str], lists: Collection[str], schema: Schema, has_ids: bool) -> Form:
         self._check_ids(schema)
         main = schema.main if schema.main in lists else pick_length_column(lists)
-        return Form(tuple(names), tuple(lists), main, self.batch_first, self.pad_to, has_ids, schema.masks_fillers)
+        pack_to = schema.packing and schema.packing[1]
+        return Form(
+            tuple(names), tuple(lists), main, self.batch_first, self.pad_to, has_ids, schema.masks_fillers, pack_to
+        )
 
     def _with_pads(self, fields: Mapping[str, Field]) -> Mapping[str, Field]:
         if self.pad is None:

@@ -17,6 +17,7 @@ class Schema:
     main: str | None = None  # the column that lengths follow
     batch_size: int | None = None  # what a batch of these must hold; None where it may be short
     max_tokens: int | None = None
+    packing: tuple[int, int] | None = None  # the most rows of a packed batch, and their length
     sends_alone: bool = False  # whether a batch of one may be over `max_tokens`
     masks_fillers: bool = False
     vocabs: Mapping[str, Vocab] = field(default_factory=dict)  # that gave the ids
@@ -39,7 +40,7 @@ class Example(dict[str, Any]):
     """Plain lists and scalars by column."""
 
     __slots__ = ("origin",)
-    origin: tuple[int, bool, Schema]
+    origin: tuple[int, bool, int, Schema]
 
     @property
     def id(self) -> int:
@@ -50,6 +51,11 @@ class Example(dict[str, Any]):
     def filler(self) -> bool:
         """Whether it is a repeat that keeps the ranks in step. A metric should leave it out."""
         return self.origin[1]
+
+    @property
+    def source(self) -> int:
+        """Which dataset of a mixture it is from, counted from 0."""
+        return self.origin[2]
 
     def copy(self) -> "Example":
         copy = Example(self)

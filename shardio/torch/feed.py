@@ -1,30 +1,33 @@
 """Carry out a plan: turn its jobs into examples or padded batches."""
 
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, replace
 from functools import partial
 from hashlib import sha256
-from itertools import chain, pairwise, repeat, starmap
+from itertools import chain, pairwise, repeat
 from typing import Any
 
 import numpy as np
 
 from shardio.errors import InputError, ShardWarning, UsageError
-from shardio.format.chunk import Array, fill
+from shardio.format.chunk import Array
 from shardio.format.schema import STRINGS
 from shardio.plan.epoch import Epoch, Job, in_turn
 from shardio.plan.layout import Layout
 from shardio.plan.options import Options, widen
+from shardio.plan.packing import place
+from shardio.read.ahead import ahead
 from shardio.read.rows import Rows
 from shardio.read.view import View
 from shardio.torch.collate import Collate
 from shardio.torch.example import Example, Schema
 from shardio.torch.group import Group, Single
-from shardio.torch.transform import Transform, transformed
+from shardio.torch.transform import BatchTransform, CollateFunction, Maker, Task, Transform
 
 Stage = Callable[[Group | Single], Iterator[Any]]
-CollateFunction = Callable[[list[Example]], Any]
+Runner = Callable[[Iterable[Task]], Iterator[Any]]
 # A batch in waiting: the iterator that gives it next, then its examples, tokens, tokens with padding, and bytes.
 Item = tuple[Iterator[Any], int, int, int, int]
 
@@ -33,30 +36,37 @@ _LARGE_GROUP, _SMALL_GROUP = 1 << 22, 1 << 19
 
 
 class Feed:
-    """One dataset's data, options and transform. It holds no position, so any number of passes can share it."""
+    """One dataset's data, options and transforms. It holds no position, so any number of passes can share it."""
 
-    def __init__(self, view: View, options: Options, transform: Transform | None) -> None:
-        self.view, self.options, self.transform = view, options, transform
-        self.schema = Schema(
+    def __init__(
+        self, view: View, options: Options, transform: Transform | None, batch_transform: BatchTransform | None
+    ) -> None:
+        self.view, self.options = view, options
+        schema = Schema(
             view.fields,
             view.length_column,
-            options.batch_size,
+            None if options.pack_to else options.batch_size,
             options.max_tokens,
+            (options.run, options.pack_to) if options.pack_to else None,
             sends_alone=options.overlong == "alone",
             masks_fillers=not options.shuffle,
             vocabs=view.vocab,
             listed=tuple(name for name, field in view.fields.items() if not (field.is_tensor or field.type.is_list)),
         )
+        self.maker = Maker(
+            schema, tuple(store.folder.label for store in view.supply.stores), transform, batch_transform
+        )
         self._layouts: dict[int, Layout] = {}
-        if options.max_tokens:
+        if options.budget:
             self._check_budget()
 
     def __getstate__(self) -> dict[str, Any]:
         """Only a budget's layout is costly to make again."""
-        return {**vars(self), "_layouts": self._layouts if self.options.max_tokens else {}}
+        return {**vars(self), "_layouts": self._layouts if self.options.budget else {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, schema=replace(state["schema"], vocabs=state["view"].vocab))
+        schema = replace(state["maker"].schema, vocabs=state["view"].vocab)
+        vars(self).update(state, maker=replace(state["maker"], schema=schema))
 
     def for_collate(self, collate: CollateFunction) -> "Feed":
         """A token budget counts padding, so its plan depends on `pad_to`."""
@@ -64,10 +74,12 @@ class Feed:
             raise UsageError("to make batches, the dataset needs batch_size or max_tokens")
         pad_to = collate.pad_to if isinstance(collate, Collate) else None
         if pad_to is not None and self.options.max_tokens:
-            return Feed(self.view, replace(self.options, pad_to=pad_to), self.transform)
-        longest = self.view.store.histogram(self.view.length_column).longest
-        if isinstance(pad_to, tuple) and longest > pad_to[-1] and self.transform is None:
-            raise UsageError(f"the longest example has {longest} tokens, but the widest of pad_to is {pad_to[-1]}")
+            options = replace(self.options, pad_to=pad_to)
+            return Feed(self.view, options, self.maker.transform, self.maker.batch_transform)
+        if isinstance(pad_to, tuple) and self.maker.transform is None:
+            count, longest = self.view.supply.longer_than(pad_to[-1], self.view.length_column)
+            if count:
+                raise UsageError(f"the longest example has {longest} tokens, but the widest of pad_to is {pad_to[-1]}")
         return self
 
     def layout(self, world: int) -> Layout:
@@ -88,15 +100,14 @@ class Feed:
         """Where there is no token budget, and the last step is pooled."""
         if self.options.drop_last:
             return self.steps(world) * self.options.run
-        return -(-self.view.store.manifest.examples // world)
+        return -(-self.view.supply.examples // world)
 
     def tokens_per_batch(self, world: int) -> float:
         options, layout = self.options, self.layout(world)
         if not options.knows_batches:
             raise UsageError("tokens_per_batch needs batch_size or max_tokens")
-        lengths, counts = self.view.store.histogram(self.view.length_column)
-        tokens = int(np.minimum(lengths, options.truncate_at or lengths) @ counts)
-        if options.drop_last and not options.max_tokens:
+        tokens = self.view.supply.tokens(self.view.length_column, options.truncate_at)
+        if options.drop_last and not options.budget:
             return tokens / max(layout.examples, 1) * options.run
         return tokens / max(layout.batches, 1)
 
@@ -105,91 +116,122 @@ class Feed:
         view, options = self.view, asdict(self.options)
         if isinstance(self.options.pad_to, tuple):
             options["pad_to"] = list(self.options.pad_to)
-        changed = {
-            name: sha256(ascii(vocab.words).encode()).hexdigest()[:16]
-            for name, vocab in view.given.items()
-            if not view.store.columns[name].dictionary or vocab != view.store.vocab(name)
-        }
-        data = {
-            "dataset": view.store.manifest.digest,
-            "columns": sorted(view.fields),
-            "length_column": view.length_column,
-        }
+        changed = {n: sha256(ascii(v.identity).encode()).hexdigest()[:16] for n, v in view.changed_vocabs().items()}
+        data = {"dataset": view.supply.key, "columns": sorted(view.fields), "length_column": view.length_column}
         return {**data, "vocab": changed, **options}
 
     def examples(self, epoch: Epoch, jobs: Iterable[Job]) -> Iterator[list[Example]]:
         """The jobs' batches as lists of examples."""
-        return in_turn(jobs, partial(self._job_examples, epoch))
+        return (self.maker.examples(next(tasks)) for tasks, *_ in self._items(epoch, jobs, None, None))
 
     def batches(
-        self, epoch: Epoch, jobs: Iterable[Job], collate: CollateFunction, stage: Stage = iter
+        self,
+        epoch: Epoch,
+        jobs: Iterable[Job],
+        collate: CollateFunction,
+        stage: Stage = iter,
+        run: Runner | None = None,
     ) -> Iterator[Item]:
-        """The jobs' batches, collated. `stage` gets each group once, before any of its batches is delivered."""
-        return in_turn(jobs, partial(self._job_batches, epoch, collate, stage))
+        """The jobs' batches. `stage` gets each group once, before any of its batches is delivered.
+
+        Off the tuned path, `run` turns tasks into batches, as `maker.batch` does.
+        """
+        if self.is_tuned(collate):
+            return self._items(epoch, jobs, collate, stage)
+        return self._made(self._items(epoch, jobs, collate, None), collate, stage, run)
 
     def is_tuned(self, collate: CollateFunction) -> bool:
+        """Whether none of the user's code runs for a batch."""
+        return self._pads_from_window(collate) and self.maker.batch_transform is None
+
+    def _pads_from_window(self, collate: CollateFunction | None) -> bool:
         """Whether batches can be padded straight from the decoded window, with no example ever made."""
-        if type(collate) is not Collate or self.transform:
+        if type(collate) is not Collate or self.maker.transform:
             return False
-        return not any(name in collate.vocab and field.type == STRINGS for name, field in self.schema.fields.items())
+        return not any(name in collate.vocab and field.type == STRINGS for name, field in self.view.fields.items())
 
-    def _job_examples(self, epoch: Epoch, job: Job) -> Iterator[list[Example]]:
-        rows, selection = self.view.decode(epoch, job)
-        for group, sizes in rows.groups(selection.sizes, rows.cells(selection.sizes), _SMALL_GROUP):
-            yield from self._examples(group, sizes, epoch.number)
+    def _made(
+        self, items: Iterator[Item], collate: CollateFunction, stage: Stage, run: Runner | None
+    ) -> Iterator[Item]:
+        begun: deque[Item] = deque()
 
-    def _job_batches(self, epoch: Epoch, collate: CollateFunction, stage: Stage, job: Job) -> Iterator[Item]:
+        def tasks() -> Iterator[Task]:
+            for item in items:
+                begun.append(item)
+                yield next(item[0])
+
+        for batch in run(tasks()) if run else (self.maker.batch(collate, task) for task in tasks()):
+            yield stage(Single(batch)), *begun.popleft()[1:]
+
+    def _items(
+        self, epoch: Epoch, jobs: Iterable[Job], collate: CollateFunction | None, stage: Stage | None
+    ) -> Iterator[Item]:
+        """With a `stage`, items that give batches; else items that give tasks."""
+        return in_turn(ahead(jobs, partial(self.view.wants, epoch)), partial(self._job_items, epoch, collate, stage))
+
+    def _job_items(
+        self, epoch: Epoch, collate: CollateFunction | None, stage: Stage | None, job: Job
+    ) -> Iterator[Item]:
         rows, selection = self.view.decode(epoch, job)
-        lengths, sizes = selection.lengths, selection.sizes
-        starts, values = sizes.cumsum() - sizes, rows.cells(sizes)
-        widths = widen(np.maximum.reduceat(lengths, starts), collate.pad_to if isinstance(collate, Collate) else None)
+        lengths, sizes, pack_to = selection.lengths, selection.sizes, self.options.pack_to
+        starts = sizes.cumsum() - sizes
+        if pack_to:
+            cells = place(lengths, sizes, pack_to)[1] * pack_to
+        else:
+            pad_to = collate.pad_to if isinstance(collate, Collate) else None
+            cells = sizes * widen(np.maximum.reduceat(lengths, starts), pad_to)
+        values = rows.cells(sizes, cells if pack_to else None)
         stored = int(epoch.layout.example_bytes)  # stands in for what cannot be counted in values: text, objects
-        tallies = (sizes, np.add.reduceat(lengths, starts), sizes * widths, 8 * values + sizes * stored)
+        tallies = (sizes, np.add.reduceat(lengths, starts), cells, 8 * values + sizes * stored)
         del selection, lengths
-        most = _LARGE_GROUP if stage is iter and self.is_tuned(collate) else _SMALL_GROUP
         groups = (
-            self._collated(group, counts, epoch.number, collate, stage)
-            for group, counts in rows.groups(sizes, values, most)
+            repeat(self._group(group, counts, epoch.number, collate, stage), len(counts))
+            for group, counts in rows.groups(sizes, values, _LARGE_GROUP if stage is iter else _SMALL_GROUP)
         )
         yield from zip(chain.from_iterable(groups), *(tally.tolist() for tally in tallies), strict=True)
 
-    def _collated(
-        self, rows: Rows, sizes: Array, epoch: int, collate: CollateFunction, stage: Stage
-    ) -> Iterator[Iterator[Any]]:
-        """For each batch, the iterator that gives it."""
-        if isinstance(collate, Collate) and self.is_tuned(collate):
-            return repeat(stage(collate._group(rows, sizes, self.schema)), len(sizes))
-        return (stage(Single(collate(examples))) for examples in self._examples(rows, sizes, epoch))
-
-    def _examples(self, rows: Rows, sizes: Array, epoch: int) -> Iterator[list[Example]]:
-        """A batch at a time: thousands of lists alive at once would set off full garbage collections."""
+    def _group(
+        self, rows: Rows, sizes: Array, epoch: int, collate: CollateFunction | None, stage: Stage | None
+    ) -> Iterator[Any]:
         bounds = [0, *sizes.cumsum().tolist()]
-        columns = {name: rows.column(name).cut(bounds) for name in self.schema.fields}
-        ids, short = rows.ids.tolist(), replace(self.schema, batch_size=None)
-        for index, (start, stop) in enumerate(pairwise(bounds)):
-            schema = self.schema if stop - start == self.schema.batch_size else short
-            examples = list(starmap(Example, repeat((), stop - start)))
-            for example, position in zip(examples, ids[start:stop], strict=True):
-                example.origin = position, rows.filler, schema
-            for name, chunks in columns.items():
-                fill(examples, name, chunks[index])
-            if self.transform:
-                examples = transformed(
-                    self.transform, examples, (self.options.seed, epoch), self.view.store.folder.label
-                )
-            yield examples
+        values: Iterable[Any]
+        if isinstance(collate, Collate) and self._pads_from_window(collate):
+            values = group = collate._group(rows, sizes, self.maker.schema)
+            if stage:
+                return stage(group)
+        else:  # examples are made a batch at a time: thousands of lists alive at once set off full garbage collections
+            columns = {name: rows.column(name).cut(bounds) for name in self.view.fields}
+            values = ({name: chunks[index] for name, chunks in columns.items()} for index in range(len(sizes)))
+        origins = (rows.origins.select(slice(*ends)) for ends in pairwise(bounds))
+        return map(Task, values, origins, repeat(rows.filler), repeat((self.options.seed, epoch)))
 
     def _check_budget(self) -> None:
-        options, store, name = self.options, self.view.store, self.view.length_column
+        options, supply, name = self.options, self.view.supply, self.view.length_column
+        option, size = ("pack_to", options.pack_to) if options.pack_to else ("max_tokens", options.max_tokens)
         if name is None:
-            raise UsageError(f"max_tokens needs a list column, and {store.folder.label} has none")
-        limit, histogram = options.longest_allowed or 0, store.histogram(name)
-        if not limit:
+            raise UsageError(f"{option} needs a list column, and {supply.label} has none")
+        if not (limit := options.longest_allowed):
             raise UsageError(f"no width of pad_to={options.pad_to} fits in max_tokens={options.max_tokens}")
-        if options.overlong == "error" and histogram.longest > limit:
+        if any(quota < member.examples for member, quota in zip(supply.members, supply.quotas, strict=True)):
+            raise UsageError(
+                f"batches under {option} are planned once, so a mixture with a set number of examples would give the "
+                "same ones in every epoch and never the rest: leave out examples, and stop after a number of steps"
+            )
+        if options.pack_to:
+            self._check_packing(name)
+        if options.overlong == "error" and (found := supply.longer_than(limit, name))[0]:
             padded = f" with pad_to={options.pad_to}" * (options.pad_to is not None)
+            alone = " or overlong='alone'" * (not options.pack_to)
             raise InputError(
-                f"{store.folder.label}: {histogram.counts[histogram.lengths > limit].sum():,} example(s) do not fit in "
-                f"max_tokens={options.max_tokens}{padded}; the longest has {histogram.longest} tokens in {name!r}. "
-                "Raise max_tokens, or choose overlong='truncate' or overlong='alone'"
+                f"{supply.label}: {found[0]:,} example(s) do not fit in {option}={size}{padded}; the longest has "
+                f"{found[1]} tokens in {name!r}. Raise {option}, or choose overlong='truncate'{alone}"
+            )
+
+    def _check_packing(self, name: str) -> None:
+        if name not in self.view.fields:
+            raise UsageError(f"pack_to packs by the lengths of {name!r}, which columns leaves out")
+        if "attention_mask" in self.view.fields:
+            raise UsageError(
+                "packed, the stored attention_mask would let the examples of a row attend to each other: leave it out "
+                "of columns, and make the model's mask from batch.segment_ids"
             )

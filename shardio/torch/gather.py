@@ -26,6 +26,7 @@ class Gathered(NamedTuple):
     fields: dict[str, Field]  # as the examples really have them, whatever the schema says
     ids: Sequence[int] | None
     filler: Sequence[bool] | bool
+    sources: Sequence[int] | int
     schema: Schema
 
 
@@ -34,14 +35,15 @@ def gather(examples: Sequence[Mapping[str, Any]], vocab: Mapping[str, Vocab]) ->
         raise UsageError("Collate takes a list of examples; with ds.batches(), give the DataLoader batch_size=None")
     ids: Any
     filler: Any
+    sources: Any
     try:
-        ids, filler, schemas = zip(*map(attrgetter("origin"), examples), strict=True)
-        schema, filler = schemas[-1], any(filler) and filler
+        ids, filler, sources, schemas = zip(*map(attrgetter("origin"), examples), strict=True)
+        schema, filler, sources = schemas[-1], any(filler) and filler, sources if any(sources) else 0
     except AttributeError:
         if odd := {type(example).__name__ for example in examples if not isinstance(example, Mapping)}:
             hint = "; with ds.batches(), give the DataLoader batch_size=None" * ("Batch" in odd)
             raise UsageError(f"Collate takes examples that are dicts, not {odd.pop()}{hint}") from None
-        examples, ids, filler, schema = list(map(dict, examples)), None, False, _PLAIN
+        examples, ids, filler, sources, schema = list(map(dict, examples)), None, False, 0, _PLAIN
 
     present = set[str]().union(*examples)
     names = [name for name, field in schema.fields.items() if name in present or field.optional]
@@ -54,7 +56,7 @@ def gather(examples: Sequence[Mapping[str, Any]], vocab: Mapping[str, Vocab]) ->
             chunks[name], fields[name] = Chunk(JSON, objects(values)), Field(JSON)
         else:
             chunks[name], fields[name] = _column(name, values, schema.fields.get(name), vocab)
-    return Gathered(chunks, fields, ids, filler, schema)
+    return Gathered(chunks, fields, ids, filler, sources, schema)
 
 
 def _column(name: str, values: list[Any], known: Field | None, vocab: Mapping[str, Vocab]) -> tuple[Chunk, Field]:

@@ -1,13 +1,9 @@
 """Loader: the tuned path, with background decoding, pinning, copies to the device and checkpoints."""
 
 import math
-import time
 import warnings
 from collections.abc import Iterator, Mapping
-from copy import copy
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import chain, cycle
+from itertools import chain
 from typing import Any, Self
 
 import torch
@@ -17,46 +13,24 @@ from shardio.plan.epoch import Epoch
 from shardio.torch.clock import Reading
 from shardio.torch.dataset import ShardDataset
 from shardio.torch.device import Mover, choose
-from shardio.torch.feed import CollateFunction, Item, Stage
+from shardio.torch.feed import Item, Stage
 from shardio.torch.passes import begin_epoch
 from shardio.torch.prefetch import MOST_BYTES, Prefetcher
+from shardio.torch.run import Run
 from shardio.torch.state import Position
-from shardio.torch.transform import Transform
-
-_CLOSED = "the loader was closed, or given a state, during this pass"
-
-
-@dataclass(eq=False)
-class _Run:
-    """One pass of a Loader."""
-
-    position: Position
-    first: int  # its first step
-    prefetchers: list[Prefetcher] = field(default_factory=list)
-    open: bool = True
-    began: float = field(default_factory=time.perf_counter)
-    ended: float | None = None
-    waited: float = 0.0
-    examples: int = 0
-    tokens: int = 0
-    cells: int = 0
-
-    def close(self) -> None:
-        self.open, self.ended = False, self.ended or time.perf_counter()
-        for prefetcher in self.prefetchers:
-            prefetcher.stop()
-        for prefetcher in self.prefetchers:
-            prefetcher.join()
+from shardio.torch.transform import CollateFunction
+from shardio.torch.workers import CLOSED, Workers
 
 
 class Loader:
-    """Iterates over a ShardDataset's batches, made ahead of time by background threads.
+    """Iterates over a ShardDataset's batches, made ahead of time in the background.
 
     Args:
         collate: A `Collate`, or any function of a list of examples.
         device: Where batches are delivered. A copy to a GPU runs on a side stream while the model works.
         pin_memory: Whether to pin; by default, when `device` is a GPU. Without a GPU nothing is pinned.
-        workers: Background threads. More than one help only a transform that releases the GIL. 0 uses none.
+        workers: How many threads run transforms and collate functions. 0 does everything in the caller's.
+        processes: Make those workers processes. Threads help only code that releases the GIL.
         prefetch: How many batches to hold ready, or "auto" for as many as keep the consumer busy, up to 64 MB.
     """
 
@@ -68,18 +42,19 @@ class Loader:
         device: torch.device | str | int | None = None,
         pin_memory: bool | None = None,
         workers: int = 1,
+        processes: bool = False,
         prefetch: int | str = "auto",
     ) -> None:
         if not isinstance(dataset, ShardDataset):
             raise UsageError(f"Loader takes a ShardDataset, not {type(dataset).__name__}")
         self.dataset = dataset
-        self.workers = whole_number("workers", workers, 0)
+        self.workers, self.processes = whole_number("workers", workers, 0), bool(processes)
         self._depth = None if prefetch == "auto" else whole_number("prefetch, unless 'auto',", prefetch)
         self.device, self.pin_memory = choose(device, pin_memory)
         self._batches = dataset.batches(collate)
         self._loaded: Position | None = None
-        self._latest: _Run | None = None
-        self._open: set[_Run] = set()
+        self._latest: Run | None = None
+        self._open: set[Run] = set()
 
     def __len__(self) -> int:
         """The batches of a whole epoch on this rank."""
@@ -98,7 +73,7 @@ class Loader:
         """A generator, so a pass begins at its first batch: frameworks call `iter` before they set the epoch."""
         rank, world = self._batches.ranks.resolve()
         position, epoch = self._begin(world)
-        run = self._latest = _Run(position, position.steps)
+        run = self._latest = Run(position)
         self._open.add(run)
         try:
             if position.steps >= epoch.steps:
@@ -118,9 +93,9 @@ class Loader:
                     yield batch
                     return
                 yield batch
-            raise UsageError(_CLOSED)
+            raise UsageError(CLOSED)
         finally:
-            run.close()
+            run.abandon()
             self._open.discard(run)
 
     @property
@@ -160,21 +135,10 @@ class Loader:
 
     def stats(self) -> dict[str, float]:
         """Figures of the running or latest pass on this rank. Tokens and padding are counted before any transform."""
-        run = self._latest or _Run(Position(0, 1), 0)
-        seconds = (run.ended or time.perf_counter()) - run.began
-        return {
-            "batches": run.position.steps - run.first,
-            "examples": run.examples,
-            "tokens": run.tokens,
-            "padding": 1 - run.tokens / run.cells if run.cells else 0.0,
-            "seconds": seconds,
-            "wait_seconds": run.waited + sum(prefetcher.waited for prefetcher in run.prefetchers),
-            "examples_per_second": run.examples / seconds if run.examples else 0.0,
-            "prefetch": sum(prefetcher.depth for prefetcher in run.prefetchers),
-        }
+        return (self._latest or Run(Position(0, 1))).stats()
 
     def close(self) -> None:
-        """End any running pass and its threads. The loader can be iterated again."""
+        """End any running pass and its workers. The loader can be iterated again."""
         for run in list(self._open):
             run.close()
 
@@ -216,7 +180,7 @@ class Loader:
             self._warn_if_cut_short(last.on(world))
         return position, self._plan(position)
 
-    def _finish(self, run: _Run) -> None:
+    def _finish(self, run: Run) -> None:
         self._loaded = None
         self._batches.clock.finish()
         run.close()
@@ -236,35 +200,14 @@ class Loader:
         layout = self._batches.feed.layout(position.planning_world)
         return Epoch(layout, position.epoch, position.world, position.history)
 
-    def _start(self, run: _Run, epoch: Epoch, rank: int) -> Iterator[Item]:
-        """Worker k of K makes every K-th batch."""
-        feed, collate, workers = self._batches.feed, self._batches.collate, self.workers
-        if transform := feed.transform:  # or closing would wait for a whole batch of a slow one
-            feed = copy(feed)
-            feed.transform = partial(_while_open, run, transform)
+    def _start(self, run: Run, epoch: Epoch, rank: int) -> Iterator[Item]:
+        feed, collate = self._batches.feed, self._batches.collate
+        if not (is_tuned := feed.is_tuned(collate)):
+            run.workers = Workers(feed.maker, collate, self.workers, self.processes)
         stage: Stage = Mover(self.device, self.pin_memory) if self.device or self.pin_memory else iter
-        shares = [
-            feed.batches(epoch, epoch.jobs(rank, run.position.steps + worker, max(workers, 1)), collate, stage)
-            for worker in range(max(workers, 1))
-        ]
-        if not workers:
-            return _timed(shares[0], run)
-        depth, most_bytes = (-(-self._depth // workers), math.inf) if self._depth else (None, MOST_BYTES / workers)
-        for share in shares:
-            run.prefetchers.append(Prefetcher(share, depth, most_bytes, quick=feed.is_tuned(collate)))
-            run.prefetchers[-1].start()
-        return map(next, cycle([chain.from_iterable(iter(each.take, [])) for each in run.prefetchers]))
-
-
-def _while_open(run: _Run, transform: Transform, *arguments: Any) -> Any:
-    if not run.open:
-        raise UsageError(_CLOSED)
-    return transform(*arguments)
-
-
-def _timed(items: Iterator[Item], run: _Run) -> Iterator[Item]:
-    began = time.perf_counter()
-    for item in items:
-        run.waited += time.perf_counter() - began
-        yield item
-        began = time.perf_counter()
+        items = feed.batches(epoch, epoch.jobs(rank, run.position.steps), collate, stage, run.workers)
+        if not self.workers:
+            return run.timed(items)
+        run.prefetcher = Prefetcher(items, self._depth, math.inf if self._depth else MOST_BYTES, quick=is_tuned)
+        run.prefetcher.start()
+        return chain.from_iterable(iter(run.prefetcher.take, []))

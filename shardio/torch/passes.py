@@ -1,23 +1,20 @@
 """One worker's pass over a dataset in a DataLoader."""
 
-import random
 import warnings
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import get_worker_info
 
 from shardio.errors import ShardWarning
 from shardio.plan.epoch import Epoch
-from shardio.plan.noise import digest
 from shardio.torch.clock import EpochClock
 from shardio.torch.example import Example
-from shardio.torch.feed import CollateFunction, Feed
+from shardio.torch.feed import Feed
 from shardio.torch.state import VERSION, check_state
+from shardio.torch.transform import CollateFunction, seed_globals
 
 
 def begin_epoch(clock: EpochClock, world: int, shuffle: bool) -> int:
@@ -31,13 +28,6 @@ def begin_epoch(clock: EpochClock, world: int, shuffle: bool) -> int:
             stacklevel=3,
         )
     return epoch
-
-
-def seed_worker(*key: int) -> None:
-    """Give this worker process's global generators streams of their own."""
-    random.seed(digest(("random", *key)))
-    np.random.seed(np.frombuffer(digest(("numpy", *key)).to_bytes(16, "little"), "<u4"))
-    torch.default_generator.manual_seed(digest(("torch", *key)) % 2**63)
 
 
 class Pass(Iterator[Any]):
@@ -83,7 +73,7 @@ class Pass(Iterator[Any]):
         feed, options, steps = self._feed, self._feed.options, self._feed.steps(self._world)
         first, every = self._worker, self._workers
         if get_worker_info():
-            seed_worker(options.seed, self._epoch, self._rank, self._worker)
+            seed_globals(options.seed, self._epoch, self._rank, self._worker)
         if not options.shuffle and not options.knows_batches:
             # The DataLoader takes batches of an unknown size from its workers in turn, so only one can keep the order.
             first, every = steps if first else 0, 1
@@ -108,7 +98,7 @@ class Pass(Iterator[Any]):
         yield from islice(runs, count - 1)
         pieces = list(runs)
         last = list(chain.from_iterable(pieces))
-        main = self._feed.schema.main
+        main = self._feed.view.length_column
         if len(pieces) > 1 and self._feed.options.sorts_rows and main is not None:
             last.sort(key=lambda example: -len(example[main]) if isinstance(example.get(main), list) else 0)
         yield last

@@ -1,9 +1,7 @@
 """Run an iterator in a background thread, a bounded way ahead of its consumer."""
 
-import atexit
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
@@ -16,7 +14,6 @@ _FIRST_DEPTH = 8
 _MOST_QUICK = 256
 _HASTY = 40e-6  # seconds for each item
 _MOST_SLOW = 64  # the size of what a transform or a collate function makes is not known
-_running: weakref.WeakSet["Prefetcher"] = weakref.WeakSet()
 
 
 class Prefetcher:
@@ -41,7 +38,6 @@ class Prefetcher:
         self._thread = threading.Thread(target=self._produce, name="shardio-prefetch", daemon=True)
 
     def start(self) -> None:
-        _running.add(self)
         self._thread.start()
 
     def take(self) -> list[Item]:
@@ -65,7 +61,7 @@ class Prefetcher:
                     self._changed.notify_all()
                 self._hasty_until = time.perf_counter() + len(items) * _HASTY
                 return items
-        if self._error:
+        if self._error and not self._stopped:
             raise self._error
         return []
 
@@ -74,9 +70,8 @@ class Prefetcher:
             self._stopped = True
             self._changed.notify_all()
 
-    def join(self) -> None:
-        # The garbage collector may close an abandoned pass from any thread, this one included.
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
+    def join(self, wait: bool) -> None:
+        if wait and self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
         self._ready.clear()
         self._items = iter(())  # and with them the decoded windows
@@ -118,11 +113,3 @@ class Prefetcher:
         if self._quick:
             most = min(_MOST_QUICK if self._hasty else self.depth / 4, len(made) * self._most_bytes / 8 / max(size, 1))
             self._wanted = max(1, int(min(2 * self._wanted, most)))
-
-
-@atexit.register
-def _stop_all() -> None:
-    """A daemon thread that the interpreter kills inside torch aborts the process."""
-    for prefetcher in list(_running):
-        prefetcher.stop()
-        prefetcher.join()

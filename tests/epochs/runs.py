@@ -11,12 +11,20 @@ def loaders(path, world, workers=0, collate=None, **options):
     return [Loader(dataset, workers=workers, collate=collate) for dataset in datasets]
 
 
+SOURCE = 10**6
+
+
+def keys(batch):
+    """One number for each example: its id, and in a mixture its source too."""
+    return batch.source * SOURCE + batch.ids
+
+
 def real_ids(batch):
-    return batch.ids[~batch.filler].tolist()
+    return keys(batch)[~batch.filler].tolist()
 
 
 def take(loader, steps=None):
-    return [(batch.ids.tolist(), batch.filler.tolist()) for batch in islice(loader, steps)]
+    return [(keys(batch).tolist(), batch.filler.tolist()) for batch in islice(loader, steps)]
 
 
 def seen(ranks):

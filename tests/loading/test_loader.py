@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import multiprocessing
 import shutil
 import signal
 import subprocess
@@ -10,7 +11,7 @@ import time
 import pytest
 import torch
 
-from shardio import Collate, CorruptError, Loader, ShardDataset, ShardError, ShardWarning
+from shardio import Collate, CorruptError, Loader, ShardDataset, ShardError, ShardWarning, head
 from tests.loading.forms import plain
 from tests.support import python
 
@@ -72,11 +73,13 @@ def test_damage_found_in_the_background_names_the_file(shards, tmp_path):
 
 
 @pytest.mark.parametrize("leave", ["break", "error", "close", "last batch"])
-def test_leaving_a_pass_ends_its_threads(shards, leave):
-    loader = Loader(ShardDataset(shards, batch_size=2), workers=3)
+@pytest.mark.parametrize(("transform", "processes"), [(None, False), (fail_at_500, False), (fail_at_500, True)])
+def test_leaving_a_pass_ends_its_workers(shards, leave, transform, processes):
+    dataset = ShardDataset(head(shards, 400), batch_size=10, transform=transform)
+    loader, before = Loader(dataset, workers=3, processes=processes), set(multiprocessing.active_children())
     if leave == "break":
         for _ in loader:
-            assert len(threads()) == 3
+            assert threads() and len(set(multiprocessing.active_children()) - before) == 3 * processes
             break
     elif leave == "error":
         with pytest.raises(KeyboardInterrupt):
@@ -90,23 +93,26 @@ def test_leaving_a_pass_ends_its_threads(shards, leave):
             loader.close()
             with pytest.raises(ShardError, match="closed"):
                 next(running)
-    assert not threads()
-    assert sum(batch.size for batch in loader) == 1000
+    assert not threads() and set(multiprocessing.active_children()) <= before
+    assert sum(batch.size for batch in loader) == 400
 
 
-def test_ctrl_c_while_waiting_for_data_leaves_nothing_behind(shards):
+@pytest.mark.parametrize("processes", ["", pytest.param("yes", marks=pytest.mark.integration)])
+def test_ctrl_c_while_waiting_for_data_leaves_nothing_behind(shards, processes):
     script = """
 import multiprocessing, signal, sys, threading, time
 from shardio import Loader, ShardDataset
 signal.signal(signal.SIGINT, signal.default_int_handler)
 slow = ShardDataset(sys.argv[1], batch_size=1, transform=lambda example, rng: time.sleep(0.2) or example)
 try:
-    for batch in Loader(slow, workers=2):
+    for batch in Loader(slow, workers=2, processes=bool(sys.argv[2])):
         print("running", flush=True)
 except KeyboardInterrupt:
     print(threading.active_count(), len(multiprocessing.active_children()))
 """
-    with subprocess.Popen([sys.executable, "-c", script, shards], stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [sys.executable, "-c", script, shards, processes], stdout=subprocess.PIPE, text=True
+    ) as process:
         assert process.stdout.readline() == "running\n"
         process.send_signal(signal.SIGINT)
         assert process.communicate(timeout=60)[0].splitlines()[-1] == "1 0"

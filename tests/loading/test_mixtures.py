@@ -1,0 +1,150 @@
+"""Several datasets read as one."""
+
+import pickle
+from collections import Counter
+
+import pytest
+
+from shardio import InputError, Loader, ShardDataset, ShardError, ShardWarning, Vocab, head, mix, split
+from tests.epochs.runs import SOURCE, keys, seen, take
+from tests.loading.forms import load
+from tests.support import sentences, write
+
+OTHER = [{"token": [f"x{n % 7}", "w3", "w5"], "tag": ["X", "VERB", "X"], "own": n} for n in range(130)]
+
+
+@pytest.fixture(scope="module")
+def other(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("other") / "data", OTHER, shard_size="1KB")
+
+
+def counts(loader):
+    return Counter(seen([take(loader)]))
+
+
+@pytest.mark.parametrize("form", [1, 2, 3, 4])
+def test_rows_say_where_they_are_from_and_share_one_vocabulary(shards, records, other, form):
+    mixture = mix([head(shards, 300), other], [3, 2])
+    vocab, found = ShardDataset(mixture).vocab, Counter()
+    for batch in load(form, mixture, 24, workers=2):
+        assert list(batch.keys()) == ["token", "tag"]
+        found.update(batch.source.tolist())
+        wanted = [(records, OTHER)[source][id] for source, id in zip(batch.source, batch.ids, strict=True)]
+        for name, column in batch.items():
+            assert vocab[name].decode(column[batch.mask]) == [word for record in wanted for word in record[name]]
+    assert found == {0: 300, 1: 200}
+
+
+def test_the_joint_vocabulary_is_by_joint_counts_and_keeps_the_first_labels(shards, other):
+    vocab, own = ShardDataset(mix([shards, other])).vocab, ShardDataset(shards).vocab
+    assert vocab["tag"].words == (*own["tag"].words, "X")
+    words = vocab["token"]
+    assert set(words.words[2:4]) == {"w3", "w5"} and list(words.counts[2:]) == sorted(words.counts[2:], reverse=True)
+    trimmed = ShardDataset(mix([shards, other]), batch_size=500, vocab={"token": words.trim(max_size=9)})
+    assert max(int(batch["token"].max()) for batch in Loader(trimmed)) == 8
+    assert pickle.loads(pickle.dumps(trimmed)).vocab["tag"] == vocab["tag"]
+
+
+def test_without_weights_each_example_comes_once(shards, other):
+    assert counts(Loader(ShardDataset(mix([shards, other]), batch_size=64))) == Counter(
+        [*range(1000), *range(SOURCE, SOURCE + 130)]
+    )
+
+
+def test_every_example_comes_in_each_epoch_and_extra_copies_go_round(shards, other):
+    loader, total = Loader(ShardDataset(mix([shards, other], [0.5, 0.5]), batch_size=100)), Counter()
+    for _ in range(6):
+        epoch = counts(loader)
+        total += epoch
+        assert epoch.total() == 2000 and {epoch[id] for id in range(1000)} == {1}
+        assert {epoch[SOURCE + id] for id in range(130)} == {7, 8}
+    extra = [total[SOURCE + id] for id in range(130)]
+    assert max(extra) - min(extra) <= 2
+
+
+def test_a_set_number_of_examples_takes_a_large_dataset_in_turn(shards, other):
+    loader = Loader(ShardDataset(mix([shards, other], [1, 3], examples=800), batch_size=100))
+    epochs = [counts(loader) for _ in range(5)]
+    assert [sum(n for key, n in epoch.items() if key < SOURCE) for epoch in epochs] == [200] * 5
+    assert {epoch.total() for epoch in epochs} == {800}
+    assert sorted(key for epoch in epochs for key in epoch if key < SOURCE) == list(range(1000))
+    with pytest.raises(ShardError, match="never the rest"):
+        ShardDataset(mix([shards, other], [1, 3], examples=800), max_tokens=512)
+
+
+def test_the_shares_hold_all_through_the_epoch(tmp_path):
+    paths = [write(tmp_path / str(n), sentences(n), shard_size="1KB") for n in (3000, 400)]
+    sources = [b.source for b in Loader(ShardDataset(mix(paths, [3, 1]), batch_size=50, window=1000))]
+    shares = [sum(int(each.sum()) for each in sources[start : start + 20]) / 1000 for start in range(0, 80, 20)]
+    assert all(0.17 < share < 0.33 for share in shares), shares
+
+
+def test_copies_and_namesakes_get_draws_of_their_own(shards, other):
+    def transform(example, rng):
+        return example | {"draw": int(rng.integers(2**62)), "key": example.source * SOURCE + example.id}
+
+    batches = list(Loader(ShardDataset(mix([head(shards, 50), other], [1, 1]), batch_size=50, transform=transform)))
+    assert len({draw for batch in batches for draw in batch["draw"].tolist()}) == 260
+    assert all(batch["key"].equal(keys(batch)) for batch in batches)
+
+
+def test_int_labels_are_reconciled_by_their_names(tmp_path):
+    first = write(tmp_path / "a", [{"ner_tags": [0, 1, -100]}], labels={"ner_tags": ["O", "PER"]})
+    second = write(tmp_path / "b", [{"ner_tags": [0, 1, -100]}], labels={"ner_tags": ["LOC", "O"]})
+    dataset = ShardDataset(mix([first, second, write(tmp_path / "c", [{"ner_tags": ["PER"]}])]), shuffle=False)
+    assert dataset.vocab["ner_tags"].words == ("O", "PER", "LOC")
+    assert [example["ner_tags"] for example in dataset] == [[0, 1, -100], [2, 0, -100], [1]]
+    assert [example["ner_tags"] for example in ShardDataset(second, vocab=dataset.vocab)] == [[2, 0, -100]]
+    with pytest.raises(InputError, match="labels that vocab does not: 'LOC'"):
+        ShardDataset(second, vocab=ShardDataset(first).vocab)
+
+
+def test_columns_of_unlike_types_are_joined_where_nothing_is_lost(tmp_path):
+    records = [{"x": [1], "w": [], "n": 1}, {"x": [0.5], "w": ["a"], "n": 300}]
+    paths = [write(tmp_path / str(number), [record]) for number, record in enumerate(records)]
+    (batch,) = Loader(ShardDataset(mix(paths), batch_size=2, shuffle=False))
+    assert [column.tolist() for column in batch] == [[[1.0], [0.5]], [[0], [2]], [1, 300]]
+
+
+@pytest.mark.parametrize("vocab", [None, {"tag": Vocab(["X"], kind="labels")}])
+@pytest.mark.parametrize("values", [[0], [0.5], "X"])
+def test_columns_that_cannot_be_reconciled_are_refused(tmp_path, values, vocab):
+    paths = [write(tmp_path / str(n), [{"x": [1], "tag": tag}]) for n, tag in enumerate([["X"], values])]
+    if vocab and values == [0]:  # the user has said what the ints mean
+        assert [example["tag"] for example in ShardDataset(mix(paths), vocab=vocab)] == [[0], [0]]
+        return
+    with pytest.raises(ShardError, match=r"'tag'.*holds"):
+        ShardDataset(mix(paths), vocab=vocab)
+
+
+def test_dev_data_with_ids_of_its_own_gets_a_warning(tmp_path):
+    paths = [write(tmp_path / word, [{"mixed_words": [word] * len(word)}]) for word in ("a", "bb")]
+    train = ShardDataset(mix(paths))
+    ShardDataset(paths[0], vocab=train.vocab)
+    with pytest.warns(ShardWarning, match="the mixture of.*different ids"):
+        ShardDataset(paths[0])
+
+
+def test_a_state_of_other_weights_is_refused(shards, other):
+    first, second = (Loader(ShardDataset(mix([shards, other], [n, 1]), batch_size=8)) for n in (1, 2))
+    with pytest.raises(ShardError, match="dataset is"):
+        second.load_state_dict(first.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("make", "told"),
+    [
+        (lambda a, b: mix([]), "at least one"),
+        (lambda a, b: mix({a: 1, b: 2}), "a list of weights"),
+        (lambda a, b: mix([a, b], [1]), "weight above 0"),
+        (lambda a, b: mix([a, b], [1, 0]), "weight above 0"),
+        (lambda a, b: mix([mix([a]), b]), "path of a folder"),
+        (lambda a, b: split(mix([a, b]), 0.5, 0.5), "path of a folder"),
+        (lambda a, b: ShardDataset(mix([a, head(b, 0)], [1, 1])), "no examples"),
+        (lambda a, b: ShardDataset(mix([a, b], [1000, 1], examples=10)), "so small a share"),
+        (lambda a, b: ShardDataset(mix([a, b]), columns=["own"]), "no column 'own'"),
+    ],
+)
+def test_bad_mixtures_are_refused(shards, other, make, told):
+    with pytest.raises(ShardError, match=told):
+        make(shards, other)

@@ -1,0 +1,92 @@
+"""Splits and first-n subsets."""
+
+import shutil
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardio import Collate, Loader, ShardDataset, ShardError, head, split
+from tests.loading.forms import load
+from tests.support import files, sentence, write
+
+
+def ids(data):
+    return [
+        id
+        for b in Loader(ShardDataset(data, columns="tag_idx", batch_size=500, shuffle=False))
+        for id in b.ids.tolist()
+    ]
+
+
+@settings(max_examples=20)
+@given(st.lists(st.integers(1, 100), min_size=2, max_size=4), st.integers(-5, 5))
+def test_parts_are_disjoint_whole_and_of_their_shares(shards, weights, seed):
+    shares = [weight / sum(weights) for weight in weights]
+    parts = list(map(ids, split(shards, *shares, seed=seed)))
+    assert sorted(id for part in parts for id in part) == list(range(1000))
+    assert all(abs(len(part) - 1000 * share) < 3 for part, share in zip(parts, shares, strict=True))
+
+
+def test_a_split_follows_its_own_seed_alone_and_rewrites_nothing(shards):
+    before, (train, valid) = files(shards), split(shards, 0.9, 0.1)
+    held = ids(valid)
+    assert len(held) == 100 and len({id % 10 for id in held}) == 10
+    assert len(set(held) & set(ids(split(shards, 0.9, 0.1, seed=1)[1]))) < 25
+    assert held == ids(split(shards, 0.1, 0.9)[0])
+    for seed in range(2):
+        dataset = ShardDataset(train, seed=seed)
+        assert len(dataset) == 900 and not {example.id for _ in range(2) for example in dataset} & set(held)
+    assert files(shards) == before
+
+
+def test_held_out_examples_stay_so_when_the_data_grows_or_is_stored_otherwise(shards, records, tmp_path):
+    grown = write(shutil.copytree(shards, tmp_path / "grown"), records[:55], append=True)
+    held = ids(split(shards, 0.9, 0.1)[1])
+    assert ids(split(grown, 0.9, 0.1)[1])[:100] == held == ids(split(write(tmp_path / "one", records), 0.9, 0.1)[1])
+
+
+def test_a_split_keeps_its_meaning(shards):
+    """A model must never be scored on its training data because a release drew other numbers."""
+    assert ids(split(shards, 0.9, 0.1)[1])[:5] == [2, 18, 20, 38, 47]
+
+
+def test_head_and_split_compose(shards):
+    assert (
+        ids(head(shards, 5)) == [0, 1, 2, 3, 4] and ids(head(shards, 0)) == [] and len(ids(head(shards, 10**9))) == 1000
+    )
+    train = split(shards, 0.5, 0.5)[0]
+    assert ids(head(train, 130)) == ids(train)[:130]
+    first, second = map(ids, split(train, 0.5, 0.5))
+    assert sorted(first + second) == ids(train) and len(first) == 250
+
+
+@pytest.mark.parametrize("form", [1, 2, 3, 4])
+def test_every_form_gives_a_parts_own_records(shards, records, form):
+    valid, found = split(shards, 0.8, 0.2)[1], []
+    for batch in load(form, valid, 24, workers=2):
+        found += batch.ids.tolist()
+        assert batch["token_idx"][batch.mask].tolist() == [v for id in batch.ids for v in records[id]["token_idx"]]
+    assert sorted(found) == ids(valid)
+
+
+def test_figures_and_limits_are_those_of_the_part(tmp_path):
+    path = write(tmp_path / "data", map(sentence, range(5), [2, 4, 6, 8, 500]))
+    assert ShardDataset(head(path, 4), batch_size=2).tokens_per_batch == 10
+    assert len(list(Loader(ShardDataset(head(path, 4), batch_size=2), collate=Collate(pad_to=[8])))) == 2
+    with pytest.raises(ShardError, match=r"1 example.*longest has 8"):
+        ShardDataset(head(path, 4), max_tokens=7)
+
+
+def test_a_state_of_another_part_is_refused(shards):
+    parts = [*split(shards, 0.5, 0.5), split(shards, 0.5, 0.5, seed=1)[0], head(shards, 500), shards]
+    first, *others = (Loader(ShardDataset(part, batch_size=8)) for part in parts)
+    for other in others:
+        with pytest.raises(ShardError, match="dataset is"):
+            other.load_state_dict(first.state_dict())
+
+
+@pytest.mark.parametrize("shares", [(), (0.1,), (0.5, 0.6), (90, 10), (1, 0), ([0.9, 0.1],), (float("nan"), 0.5)])
+def test_bad_shares_are_refused(shards, shares):
+    with pytest.raises(ShardError, match="add up to 1"):
+        split(shards, *shares)
