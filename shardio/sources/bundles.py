@@ -46,7 +46,8 @@ class Bundle:
 
     def _entries(self) -> Iterator[tuple[Any, int, Place]]:
         expanded = 0
-        for member in self.members:
+        remote = any(isinstance(member, File) and member.remote for member in self.members)
+        for member in files.together(_fetched, self.members, remote):
             if isinstance(member, File) and (entry := self._one_record(member)):
                 yield entry
                 continue
@@ -138,7 +139,7 @@ def _cut(
 ) -> Iterator[Part]:
     members: list[_Member] = []
     weight = 0
-    for file in group:
+    for file in files.each(_fetched_to_cut, group):
         for member, whole in _members(file, options, labels, usual):
             if announce and not isinstance(member, File):
                 announce(file.name, member.parser)
@@ -171,7 +172,7 @@ def _read_dialects(found: list[File], options: SourceOptions, known: Sequence[Co
 
 
 def _conll_head(file: File, options: SourceOptions) -> Content | None:
-    with suppress(InputError), file.open() as stream:  # a fault is reported when the file's turn comes
+    with suppress(InputError), file.open(checked=False) as stream:  # a fault is reported when the file's turn comes
         if (content := Content.of(file, stream, options)).format in ("conll", "conllu"):
             return replace(content, chunks=iter(()))
     return None
@@ -193,6 +194,14 @@ def _members(
         return
     for part in split(file, options, labels, usual):
         yield part, not part.continues and _weight(part) < _SMALL
+
+
+def _fetched(member: _Member) -> _Member:
+    return files.fetched(member) if isinstance(member, File) else member
+
+
+def _fetched_to_cut(file: File) -> File:
+    return files.fetched(file) if file.remote and _is_small(file) and not _is_small_text(file) else file
 
 
 def _is_small(file: File) -> bool:

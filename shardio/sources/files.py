@@ -5,27 +5,30 @@ import os
 import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from shardio.errors import InputError
 from shardio.format import manifest
 from shardio.sources.compression import HEAD
+from shardio.sources.remote import Remote
+from shardio.storage import tasks
 from shardio.storage.local import reporting
 
 STDIN = "-"
 _CHUNK, _PROBE = 256 << 10, 16 << 10
-_AT_ONCE = 16  # requests
+_AT_ONCE = 32  # requests
 T = TypeVar("T")
 
 
 class File(NamedTuple):
     path: str
-    size: int | None  # None for a pipe, which can be read only once
-    version: tuple[int, ...] = ()
+    size: int | None  # None for a pipe, or a download, which can be read only from its start
+    version: tuple[int | str, ...] = ()
     home: str = ""  # where a relative path starts: a worker may be somewhere else
+    remote: Remote | None = None
 
     @property
     def name(self) -> str:
@@ -33,15 +36,15 @@ class File(NamedTuple):
 
     @property
     def is_pipe(self) -> bool:
-        return self.size is None
-
-    @property
-    def is_remote(self) -> bool:
-        return False
+        return self.size is None and not self.remote
 
     @contextmanager
-    def open(self) -> Iterator[BinaryIO]:
-        """On leaving, checks that what was read is the version that was looked up."""
+    def open(self, checked: bool = True) -> Iterator[BinaryIO]:
+        """On leaving, checks that what was read is the version that was looked up. A glance need not."""
+        if self.remote:
+            with reporting("read", self.name), self.remote.open(checked) as remote:
+                yield remote
+            return
         with reporting("read", self.name):
             if self.path == STDIN:
                 if sys.stdin is None:
@@ -50,7 +53,7 @@ class File(NamedTuple):
                 return
             with open(os.path.join(self.home, self.path) if self.home else self.path, "rb") as stream:
                 yield stream
-                if self.version and _version(os.fstat(stream.fileno()))[1:] != self.version[1:]:
+                if checked and self.version and _version(os.fstat(stream.fileno()))[1:] != self.version[1:]:
                     raise InputError(f"{self.path} changed while it was being read")
 
     def read(self, start: int = 0, size: int = -1) -> bytes:
@@ -69,20 +72,26 @@ def chunks(stream: BinaryIO) -> Iterator[bytes]:
 
 def probes(file: File, offsets: Iterable[int]) -> Iterator[tuple[int, bytes]]:
     """Each offset, with the first few bytes from there."""
-    return together(lambda offset: (offset, file.read(offset, _PROBE)), offsets, file.is_remote)
+    read = file.remote.read if file.remote else file.read
+    return together(lambda at: (at, read(at, min(_PROBE, (file.size or 0) - at))), offsets, bool(file.remote))
+
+
+def fetched(file: File) -> File:
+    """A small remote file, with its bytes at hand."""
+    if not file.remote or file.remote.data is not None:
+        return file
+    return file._replace(remote=replace(file.remote, data=file.read()))
 
 
 def each(function: Callable[[File], T], found: Sequence[File]) -> Iterator[T]:
-    return together(function, found, any(file.is_remote for file in found))
+    return together(function, found, any(file.remote for file in found))
 
 
 def together(function: Callable[[Any], T], items: Iterable[Any], remote: bool) -> Iterator[T]:
-    """Like `map`, with many requests at once. No thread outlives a batch, since the caller may fork."""
+    """Like `map`, with many requests at once. None is under way between results, when the caller may fork."""
     items = iter(items)
-    while remote and (batch := list(islice(items, 4 * _AT_ONCE))):
-        with ThreadPoolExecutor(_AT_ONCE) as threads:
-            done = [threads.submit(function, item) for item in batch]
-        yield from (future.result() for future in done)
+    while remote and (batch := list(islice(items, _AT_ONCE))):
+        yield from tasks.each(function, batch)
     yield from map(function, items)
 
 
@@ -119,6 +128,9 @@ class Tree:
     def identity(self, path: str) -> str:
         """The same for every way to spell a path."""
         return os.path.realpath(os.path.expanduser(path))
+
+    def enter(self, folder: str) -> None:
+        """Get ready to be asked about all that is under a folder."""
 
     def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
         """Each name in a folder, and whether it is a folder, in any order."""

@@ -85,6 +85,7 @@ def _walk(
     identity = tree.identity(folder)
     if identity in above or (above and identity == out):  # a link that loops, or our own output
         return
+    tree.enter(folder)
     if tree.is_dataset(folder):
         if not above:
             raise InputError(f"{folder} is already a shardio dataset: use `shardio merge` or `shardio cat` on it")

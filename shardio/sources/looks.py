@@ -64,7 +64,7 @@ def _kind(file: File, options: SourceOptions) -> tuple[str | None, str | None]:
         return None, f"{file.name} is empty"
     lines = options.format in ("text", "conll")  # which the content cannot rule out
     try:
-        with file.open() as stream:
+        with file.open(checked=False) as stream:
             kind = family(Content.of(file, stream, replace(options, format=None)).format)
     except detect.Unsure as error:
         if lines:

@@ -80,7 +80,7 @@ def _labels(found: list[File], options: SourceOptions) -> tables.LabelNames:
 def _file_labels(file: File, options: SourceOptions) -> tables.LabelNames:
     if file.size == 0:
         return {}
-    with file.open() as stream:
+    with file.open(checked=False) as stream:
         content = Content.of(file, stream, options)
         if content.format not in detect.TABLES:
             return {}
