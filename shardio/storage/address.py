@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import os
 import random
+import re
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -56,7 +57,7 @@ class Address:
         self.label, self.settings = redact(url), Settings.read()
         self._url, self._options, self._inner = url, dict(options or {}), ""
         self._scheme, _, rest = url.partition("://")
-        self._chained = "::" in self._scheme or "::" in rest.partition("/")[2] or rest.startswith("::")
+        self._chained = bool(re.search(r"::\w+://", url))
         self.is_http = self._scheme in _HTTP
         self._visit = secrets.token_hex(8)
         origin = url if self._chained else (self._scheme, rest.partition("/")[0])
@@ -215,6 +216,6 @@ def _judge(error: Exception) -> tuple[type[StorageError], bool, str]:
         return ExistsError, False, "it exists"
     if status:
         return StorageError, status in (408, 409, 429) or (status >= 500 and status != 501), f"HTTP {status}, {why}"
-    if any(isinstance(cause, TimeoutError) for cause in _causes(error)):
+    if any("Timeout" in type(cause).__name__ for cause in _causes(error)):
         return StorageError, True, "timed out (see SHARDIO_TIMEOUT)"
     return StorageError, not (isinstance(error, _HOPELESS) or type(error).__name__ in _HOPELESS_NAMES), why

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import pytest
 
 from tests.remote import servers
+from tests.remote.support import serve
 from tests.remote.web import Web
+from tests.support import sentences, write
 
 
 @dataclass
@@ -102,3 +104,21 @@ def web(tmp_path_factory):
     pytest.importorskip("aiohttp")
     with Web(tmp_path_factory.mktemp("web")) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def many(tmp_path_factory):
+    """(folder, records): a dozen blocks in a few shards."""
+    records = sentences(12_000)
+    return write(tmp_path_factory.mktemp("many") / "data", records, shard_size="150KB"), records
+
+
+@pytest.fixture(params=["http", "s3"])
+def served(request, web, many, monkeypatch):
+    """`many` on the server that fails on request, by each protocol."""
+    url = serve(web, many[0])
+    if request.param == "http":
+        return url
+    pytest.importorskip("s3fs")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", web.url)
+    return "s3://bucket/data"

@@ -1,0 +1,45 @@
+"""Datasets on the test servers, and ways to read them."""
+
+import shutil
+import threading
+import time
+
+from shardio.read.store import Store
+from shardio.storage.local import Folder
+
+
+def serve(web, folder):
+    """Put a copy of a dataset on the server. It is also at s3://bucket/data, if the server is the endpoint."""
+    shutil.rmtree(web.root / "bucket", ignore_errors=True)
+    shutil.copytree(folder, web.root / "bucket" / "data")
+    return f"{web.url}/bucket/data"
+
+
+def column_bytes(folder, columns):
+    store = Store(Folder(folder))
+    return int(store.table.size[:, [store.frame_number(name) for name in columns]].sum())
+
+
+def contents(batches):
+    return [(batch.ids.tolist(), [batch[name].tolist() for name in batch.keys()]) for batch in batches]  # noqa: SIM118
+
+
+def cached(cache):
+    return sorted(path for path in cache.glob("*/*") if path.is_file())
+
+
+def flip(path, at=0):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def fetching():
+    return any(thread.name == "shardio-fetch" for thread in threading.enumerate())

@@ -1,0 +1,173 @@
+"""A remote dataset gives what the local one does, and costs few requests and bytes."""
+
+import json
+import pickle
+import threading
+
+import pytest
+from torch.utils.data import DataLoader
+
+from shardio import Loader, ShardDataset, ShardReader, StorageError, TokenStream
+from shardio.read import ahead, remote
+from shardio.storage import tasks
+from tests.remote.support import column_bytes, contents, fetching, serve, until
+from tests.remote.web import in_sequence
+from tests.support import cat, cli, python
+
+pytestmark = pytest.mark.integration
+OPTIONS = {"columns": ["token_idx", "tag"], "batch_size": 200, "window": 2000}
+
+
+def epoch(path, **options):
+    return contents(Loader(ShardDataset(path, **OPTIONS | options)))
+
+
+def test_every_way_of_reading_works_on_s3(any_s3, many):
+    folder, records = many
+    url = any_s3.upload(folder)
+    assert epoch(url) == epoch(folder)
+    assert cat(url) == records
+    assert ShardReader(url)[[11_999, 0, 5000]] == [records[11_999], records[0], records[5000]]
+    assert "is OK" in cli("verify", url).stdout
+    near, far = (json.loads(cli("inspect", path, "--json", "--batch-size", 24).stdout) for path in (folder, url))
+    assert far == near | {"path": url}
+
+
+def test_a_copy_opens_over_http_without_listing(web, many):
+    folder, records = many
+    url = serve(web, folder)
+    assert cat(url + "/") == records
+    assert epoch(url, batch_size=None, max_tokens=4000) == epoch(folder, batch_size=None, max_tokens=4000)
+    near, far = (TokenStream(path, batch_size=8, bptt=2000, column="token_idx") for path in (folder, url))
+    assert [x.tolist() for x, _ in far] == [x.tolist() for x, _ in near]
+    assert all(request.path.startswith("/bucket/data/") and "." in request.path for request in web.log)
+
+
+def test_any_fsspec_file_system_works(many, tmp_path):
+    fsspec = pytest.importorskip("fsspec")
+    folder, records = many
+    fsspec.filesystem("memory").put(str(folder), f"/{tmp_path.name}", recursive=True)
+    python("-m", "zipfile", "-c", tmp_path / "all.zip", folder)
+    for url in (f"memory://{tmp_path.name}", f"zip://data::file://{tmp_path}/all.zip", f"file://{folder}"):
+        assert ShardReader(url)[::997] == records[::997]
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_workers_make_their_own_clients(s3, many, start):
+    near, far = (ShardDataset(path, **OPTIONS) for path in (many[0], s3.upload(many[0])))
+    loader = DataLoader(far.batches(), batch_size=None, num_workers=2, multiprocessing_context=start, timeout=120)
+    assert contents(loader) == contents(near.batches())
+    assert contents(far.batches()) == contents(near.batches())  # and the parent's still works
+    assert b"fsspec" not in pickle.dumps(far) and b"s3fs" not in pickle.dumps(far)
+
+
+def test_a_fork_amid_downloads_harms_neither_side(served, web, many, monkeypatch):
+    monkeypatch.setenv("SHARDIO_CACHE", "off")
+    dataset, expected = ShardDataset(served, **OPTIONS), epoch(many[0])
+    dataset.set_epoch(0)
+    batches = iter(dataset.batches())
+    web.fail(r"\.shard", None, None, None, None, *[503] * 8)
+    web.delay = 0.3
+    first = next(batches)
+    loader = DataLoader(dataset.batches(), batch_size=None, num_workers=2, multiprocessing_context="fork", timeout=120)
+    workers = iter(loader)
+    web.delay = 0
+    assert contents(workers) == expected
+    assert contents([first, *batches]) == expected
+
+
+def test_workers_share_their_downloads(web, many):
+    web.delay = 0.05
+    dataset = ShardDataset(serve(web, many[0]), columns=["token_idx"], batch_size=200)  # one window, read by all
+    loader = DataLoader(dataset.batches(), batch_size=None, num_workers=3, multiprocessing_context="fork")
+    assert sum(batch.size for batch in loader) == 12_000
+    assert len({(request.path, request.start) for request in web.log}) == len(web.log)
+    assert web.sent(r"\.shard") <= 4 / 3 * column_bytes(many[0], ["token_idx"])
+
+
+@pytest.mark.parametrize("columns", [["tag"], ["token", "tag"], ["token_idx", "tag_idx"]])
+def test_ranks_fetch_little_more_than_their_columns(web, many, monkeypatch, columns):
+    monkeypatch.setenv("SHARDIO_CACHE", "off")
+    url = serve(web, many[0])
+    ranks = [epoch(url, columns=columns, window=6000, rank=rank, world_size=2) for rank in range(2)]
+    assert sorted(id for rank in ranks for ids, _ in rank for id in ids) == list(range(12_000))
+    assert web.sent(r"\.shard") <= 1.5 * column_bytes(many[0], columns)
+
+
+def test_a_large_index_is_read_by_the_page(web, many, monkeypatch):
+    monkeypatch.setattr(remote, "SMALL_INDEX", 0)
+    options = {"shuffle": False, "rank": 0, "world_size": 1, "window": 1000}
+    url = serve(web, many[0])
+    assert ShardReader(url)[5000] == many[1][5000]
+    assert web.sent(r"\.index") < next(many[0].glob("*.index")).stat().st_size / 3
+    assert epoch(url, **options) == epoch(many[0], **options)
+
+
+def test_the_first_batch_takes_few_round_trips(served, web):
+    web.delay = 0.3
+    next(iter(ShardDataset(served, batch_size=200).batches()))
+    assert in_sequence(web.log) <= 6
+
+
+@pytest.mark.parametrize("read", [cat, lambda url: ShardReader(url)[::1000], lambda url: cli("verify", url)])
+def test_reading_in_order_does_not_wait_for_each_block(web, many, read):
+    web.delay = 0.3
+    read(serve(web, many[0]))
+    assert len(web.requests(r"\.shard")) <= 3 * len(list(many[0].glob("*.shard")))
+    assert in_sequence(web.requests(r"\.shard")) <= 4
+
+
+def test_fetching_runs_ahead_but_not_far(web, many, monkeypatch):
+    monkeypatch.setattr(ahead, "_LEAST_BYTES", 0)
+    options = {"columns": ["token_idx"], "shuffle": False, "batch_size": 512, "window": 1024}
+    batches = iter(ShardDataset(serve(web, many[0]), **options).batches())
+    next(batches)
+    until(lambda: not fetching())
+    assert 3 / 12 < web.sent(r"\.shard") / column_bytes(many[0], ["token_idx"]) < 8 / 12
+
+
+def test_a_closed_pass_stops_fetching(web, many, monkeypatch):
+    until(lambda: not fetching())
+    monkeypatch.setattr(tasks, "THREADS", 1)
+    monkeypatch.setenv("SHARDIO_RETRIES", "1000")
+    web.fail(r"\.shard", None, *[503] * 1000)
+    options = {"columns": ["token_idx"], "shuffle": False, "batch_size": 512, "window": 1024}
+    batches = iter(ShardDataset(serve(web, many[0]), **options).batches())
+    next(batches)
+    del batches
+    until(lambda: not fetching())
+    assert len({(request.path, request.headers["Range"]) for request in web.requests(r"\.shard")}) <= 2
+
+
+def test_a_dismissed_thread_stops_waiting_for_a_dead_server(web, many, monkeypatch):
+    monkeypatch.setenv("SHARDIO_RETRIES", "1000")
+    web.fail(r"\.shard", 503, forever=True)
+    reader = ShardReader(serve(web, many[0]))
+    thread = threading.Thread(target=lambda: pytest.raises(StorageError, list, reader), daemon=True)
+    thread.start()
+    until(lambda: web.requests(r"\.shard"))
+    tasks.dismiss(thread)
+    until(lambda: not thread.is_alive() and not fetching())
+
+
+def test_what_is_no_dataset_is_named(served, web):
+    result = cli("inspect", f"{served}-typo")
+    assert result.exit_code == 1 and f"{served}-typo: no such dataset" in result.stderr
+    with pytest.raises(StorageError, match="nonsense://x: cannot open"):
+        ShardReader("nonsense://x")
+
+
+def test_local_use_imports_no_client_and_a_missing_extra_is_named(shards):
+    code = f"""
+import sys, shardio
+list(shardio.ShardReader({str(shards)!r}))
+assert not {{"fsspec", "aiohttp", "s3fs"}} & set(sys.modules)
+sys.modules.update(s3fs=None, aiohttp=None)
+for url in ("s3://bucket/x", "http://127.0.0.1:9/x"):
+    try:
+        shardio.ShardReader(url)
+    except shardio.StorageError as error:
+        print(error)
+"""
+    s3, http = python("-c", code).stdout.splitlines()
+    assert 'pip install ".[s3]"' in s3 and 'pip install ".[http]"' in http
