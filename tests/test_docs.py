@@ -7,9 +7,10 @@ from shardio.cli.main import main
 from tests.support import ROOT, cli, sentences, write, write_jsonl
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RUN = ["loading", "pipelines", "language-models", "reference"]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/loading.md", "docs/reference.md"])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in RUN)])
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_jsonl(tmp_path / "corpus.jsonl", sentences(200))

@@ -10,7 +10,7 @@ import numpy as np
 from shardio.errors import InputError, ShardError, ShardWarning, UsageError, listing
 from shardio.format.chunk import Array
 from shardio.format.manifest import Column
-from shardio.format.schema import CODES
+from shardio.format.schema import CODES, INTS
 from shardio.format.vocab import Vocab, by_count
 from shardio.read.store import Store, Vocabs
 
@@ -83,6 +83,28 @@ def joint(vocabs: list[Vocab]) -> Vocab:
     for vocab in vocabs:
         totals.update(dict(zip(vocab.words[vocab.first :], vocab.counts[vocab.first :], strict=True)))
     return by_count(totals) if vocabs[0].kind == "words" else Vocab(list(totals), kind="labels", counts=totals.values())
+
+
+def warn_of_other_numbers(stores: list[Store], names: Container[str]) -> None:
+    """Ints cannot be reconciled. But where their words are stored beside them, the first blocks show if they differ."""
+    for numbers, words in (("token_idx", "token"), ("tag_idx", "tag")):
+        seen: dict[str, int] = {}
+        for store in stores if numbers in names else ():
+            types = [store.columns[name].type for name in (numbers, words) if name in store.columns]
+            if types != [INTS, CODES] or not store.manifest.examples:
+                continue
+            block = store.read(np.array([0]), [numbers, words])
+            pairs = set(
+                zip(store.vocab(words).array[block[words].values], block[numbers].values.tolist(), strict=False)
+            )
+            if len(own := dict(pairs)) == len(pairs) and any(seen.setdefault(w, n) != n for w, n in own.items()):
+                warnings.warn(
+                    f"{numbers!r} of {store.folder.label} numbers its words differently from the rest of the mixture. "
+                    f"Leave it out of columns and use {words!r}, which gets joint ids",
+                    ShardWarning,
+                    stacklevel=4,
+                )
+                break
 
 
 def characters(words: Vocab) -> Vocab:

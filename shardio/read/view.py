@@ -73,6 +73,8 @@ class View:
             if self._is_mixed or each[0].column.type == CODES
         ]
         ids.warn_of_other_ids(self.supply.stores[0], self.vocab, coded, self.given, self.supply.label * self._is_mixed)
+        if self._is_mixed:
+            ids.warn_of_other_numbers(self.supply.stores, self.fields)
 
     def changed_vocabs(self) -> dict[str, Vocab]:
         """Those that the user gave, unless they are what the data has anyway."""

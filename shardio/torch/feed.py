@@ -27,7 +27,7 @@ from shardio.torch.group import Group, Single
 from shardio.torch.transform import BatchTransform, CollateFunction, Maker, Task, Transform
 
 Stage = Callable[[Group | Single], Iterator[Any]]
-Runner = Callable[[Iterable[Task]], Iterator[Any]]
+Making = Callable[[Iterable[Task]], Iterator[Any]]
 # A batch in waiting: the iterator that gives it next, then its examples, tokens, tokens with padding, and bytes.
 Item = tuple[Iterator[Any], int, int, int, int]
 
@@ -130,7 +130,7 @@ class Feed:
         jobs: Iterable[Job],
         collate: CollateFunction,
         stage: Stage = iter,
-        run: Runner | None = None,
+        run: Making | None = None,
     ) -> Iterator[Item]:
         """The jobs' batches. `stage` gets each group once, before any of its batches is delivered.
 
@@ -151,7 +151,7 @@ class Feed:
         return not any(name in collate.vocab and field.type == STRINGS for name, field in self.view.fields.items())
 
     def _made(
-        self, items: Iterator[Item], collate: CollateFunction, stage: Stage, run: Runner | None
+        self, items: Iterator[Item], collate: CollateFunction, stage: Stage, run: Making | None
     ) -> Iterator[Item]:
         begun: deque[Item] = deque()
 

@@ -125,6 +125,15 @@ def test_dev_data_with_ids_of_its_own_gets_a_warning(tmp_path):
         ShardDataset(paths[0])
 
 
+def test_stored_ids_that_disagree_get_a_warning(tmp_path):
+    records = [{"token": ["a", "b"], "token_idx": ids} for ids in ([2, 3], [2, 3], [3, 2])]
+    first, alike, unlike = (write(tmp_path / str(n), [record] * (n + 1)) for n, record in enumerate(records))
+    ShardDataset(mix([first, alike]))
+    ShardDataset(mix([first, unlike]), columns="token")
+    with pytest.warns(ShardWarning, match="'token_idx' of .*2 numbers its words differently"):
+        ShardDataset(mix([first, unlike]))
+
+
 def test_a_state_of_other_weights_is_refused(shards, other):
     first, second = (Loader(ShardDataset(mix([shards, other], [n, 1]), batch_size=8)) for n in (1, 2))
     with pytest.raises(ShardError, match="dataset is"):
