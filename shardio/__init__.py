@@ -7,7 +7,7 @@ from shardio.errors import CorruptError, InputError, ShardError, ShardWarning, S
 
 if TYPE_CHECKING:
     from shardio.derived.derive import derive
-    from shardio.derived.subwords import tokenize
+    from shardio.derived.subwords import to_words, tokenize
     from shardio.format.vocab import Vocab
     from shardio.read.mixture import mix
     from shardio.read.reader import ShardReader
@@ -40,6 +40,7 @@ __all__ = [
     "head",
     "mix",
     "split",
+    "to_words",
     "tokenize",
     "write_shards",
 ]
@@ -57,6 +58,7 @@ _HOMES = {
     "split": "read.subset",
     "TokenStream": "torch.stream",
     "derive": "derived.derive",
+    "to_words": "derived.subwords",
     "tokenize": "derived.subwords",
     "mix": "read.mixture",
     "write_shards": "write.write_shards",

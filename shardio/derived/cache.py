@@ -4,13 +4,14 @@ import hashlib
 import os
 import re
 import sys
+import warnings
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
 
 from shardio.derived.lease import lease
 from shardio.derived.parts import Work
-from shardio.errors import InputError, UsageError, whole_number
+from shardio.errors import InputError, ShardWarning, UsageError, whole_number
 from shardio.format import manifest
 from shardio.pool import cores
 from shardio.storage.folders import StorageOptions, open_folder
@@ -54,20 +55,30 @@ class Cache:
     def path(self, name: str) -> str:
         return extended(self.root, "/" + name)
 
-    def make(self, name: str, work: Work, options: Options) -> bool:
-        """Return when the result is there. True if this call wrote it."""
+    def make(self, name: str, work: Work, options: Options, made_by: str = "") -> bool:
+        """Return when the result is there. True if this call wrote it. `made_by` stands for the user's function."""
         folder, result, lock = self.folder, open_folder(self.path(name), self.storage_options), f".{name}.lock"
         while not result.exists(manifest.NAME):
             folder.make()
             with lease(folder, lock) if isinstance(folder, RemoteFolder) else folder.lock(lock) as held:
                 if held and not result.exists(manifest.NAME):
+                    if made_by:
+                        folder.write(_note(name), made_by.encode())
                     with suppress(BusyError, OccupiedError):  # a rival's commit is as good as ours
-                        self._write(name, work, options)
+                        self._write(name, work, options, made_by)
                         return True
+        if made_by and folder.exists(_note(name)) and folder.read(_note(name)) != made_by.encode():
+            warnings.warn(
+                f"{result.label} is reused, but the function or a value that it uses has changed since that was "
+                "written. To run it again, give another version",
+                ShardWarning,
+                stacklevel=3,
+            )
         return False
 
-    def _write(self, name: str, work: Work, options: Options) -> None:
-        parts = work.parts(name, forked=self.executor is None and sys.platform == "linux")
+    def _write(self, name: str, work: Work, options: Options, made_by: str) -> None:
+        # The parts of a broken run serve only the same function, or a result could be half of each.
+        parts = work.parts(name + made_by, forked=self.executor is None and sys.platform == "linux")
         if not parts:
             raise InputError(f"the source, {work.store.folder.label}, gives no examples to derive from")
         convert(
@@ -79,6 +90,10 @@ class Cache:
             storage_options=self.storage_options,
             observer=_NotEmpty(len(parts), work.store.folder.label),
         )
+
+
+def _note(name: str) -> str:
+    return f".{name}.{sys.implementation.cache_tag}"  # each Python has bytecode of its own
 
 
 def extended(path: str, text: str) -> str:

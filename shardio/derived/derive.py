@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from shardio.derived.cache import Cache
-from shardio.derived.fingerprint import fingerprint
+from shardio.derived.fingerprint import fingerprint, identity
 from shardio.derived.parts import Work
 from shardio.errors import ShardError, UsageError
 from shardio.read.reader import Record
@@ -20,8 +20,8 @@ from shardio.write.options import Labels, Options
 
 Function = Callable[[Record], Mapping[str, Any] | Iterable[Mapping[str, Any]] | None]
 
-# A function that changes its own state as it runs, such as a memo or a count, still finds its result.
-_first_names: dict[str, str] = {}
+# What a function became by running here. One that changes its own state, such as a memo or a count, is still the same.
+_after_runs: dict[str, str] = {}
 
 
 def derive(
@@ -40,7 +40,7 @@ def derive(
 
     Args:
         function: Takes a record as written. Returns a dict, None to leave it out, or a list or iterator of dicts.
-        version: Change it when the function would give other records for a reason outside its own code and values.
+        version: Change it whenever the function would give other records. Until then, the result is reused.
         columns: The fields that the function gets. All by default.
         labels: More label columns, or orders for them. Those of the source keep their ids unless they are named here.
         cache_dir: The folder or URL that holds results. By default shardio/derived under XDG_CACHE_HOME.
@@ -54,16 +54,13 @@ def derive(
     store = Store(open_folder(subset.path, storage_options))
     work = Work(store, subset, [column.name for column in store.select(columns)], partial(each_record, function))
     options = like_source(work, Options.of(labels=labels))
-
-    def name_now() -> str:
-        return cache.name(getattr(function, "__name__", "derived"), work, options, (version, fingerprint(function)))
-
-    name = name_now()
-    name = _first_names.get(name, name)
+    name = cache.name(getattr(function, "__name__", "derived"), work, options, (version, identity(function)))
+    now = fingerprint(function)
+    now = _after_runs.get(name + now, now)
     try:
-        cache.make(name, work, options)
+        cache.make(name, work, options, made_by=now)
     finally:
-        _first_names[name_now()] = name
+        _after_runs[name + fingerprint(function)] = now
     return cache.path(name)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardio.errors import UsageError, listing, name_list, whole_number
 from shardio.format.chunk import Array, Chunk, concat, ranges
-from shardio.format.schema import CODES, INTS
+from shardio.format.schema import CODES
 from shardio.format.vocab import Vocab
 from shardio.plan.epoch import Epoch, Job, Selection
 from shardio.plan.layout import Corpus
@@ -66,12 +66,7 @@ class View:
         self._stored_names = list(dict.fromkeys(needed))
 
     def warn_of_other_ids(self) -> None:
-        coded = [
-            name
-            for name, each in self._conversions.items()
-            if name in self.vocab and self.fields[name].type.item == INTS.item
-            if self._is_mixed or each[0].column.type == CODES
-        ]
+        coded = [name for name, field in self.fields.items() if name in self.vocab and field.type.item == "int"]
         ids.warn_of_other_ids(self.supply.stores[0], self.vocab, coded, self.given, self.supply.label * self._is_mixed)
         if self._is_mixed:
             ids.warn_of_other_numbers(self.supply.stores, self.fields)

@@ -1,6 +1,7 @@
 import os
 import shutil
 import threading
+from argparse import Namespace
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from shardio import InputError, ShardError, ShardReader, UsageError, derive, head, split
+from shardio import InputError, ShardError, ShardReader, ShardWarning, UsageError, derive, head, split
 from tests.support import cli, files, write
 
 
@@ -107,10 +108,33 @@ MAKERS = {
 }
 
 
-@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
-def test_only_equal_functions_share_a_result(numbered, make):
-    two, three, again = (run(head(numbered, 4), make(limit)) for limit in (2, 3, 2))
-    assert (numbers(two), numbers(three), again) == ([0, 1], [0, 1, 2], two)
+@pytest.mark.parametrize("kind", MAKERS)
+def test_a_changed_function_never_gets_the_old_result_in_silence(numbered, kind):
+    part, make = head(numbered, 4), MAKERS[kind]
+    two = run(part, make(2))
+    if kind in ("code", "closure", "default", "partial"):
+        assert numbers(run(part, make(3))) == [0, 1, 2]
+    else:
+        with pytest.warns(ShardWarning, match="has changed.*another version"):
+            assert run(part, make(3)) == two
+    assert numbers(run(part, make(3), version=2)) == [0, 1, 2]
+    assert run(part, make(2)) == two and numbers(two) == [0, 1]
+
+
+def test_settings_that_the_function_does_not_use_and_its_counters_do_not_matter(numbered):
+    args, calls = Namespace(limit=2, local_rank=0), 0
+
+    def function(record):
+        nonlocal calls
+        calls += 1
+        return below(args.limit, record)
+
+    first = run(numbered, function)
+    args.local_rank = 1
+    assert run(numbered, function) == first and calls == 60
+    args.limit = 3
+    with pytest.warns(ShardWarning, match="has changed"):
+        run(numbered, function)
 
 
 def test_labels_keep_their_kind_and_ids(tmp_path):
@@ -180,4 +204,4 @@ def test_finding_a_result_writes_nothing(numbered, tmp_path):
         os.utime(folder, (0, 0))  # root may write anywhere, but that would move this
     assert run(numbered, dict, cache_dir=shared) == result
     assert os.stat(shared).st_mtime == os.stat(result).st_mtime == 0
-    assert sorted(os.listdir(shared)) == [Path(result).name, "notes.txt"]
+    assert sorted(name for name in os.listdir(shared) if name[0] != ".") == [Path(result).name, "notes.txt"]
