@@ -192,8 +192,15 @@ def _members(
     if _is_small_text(file):
         yield file, True
         return
-    for part in split(file, options, labels, usual):
-        yield part, not part.continues and _weight(part) < _SMALL
+    parts = split(file, options, labels, usual)
+    for part in parts:
+        if part.continues or _weight(part) >= _SMALL:
+            yield part, False
+            continue
+        second = next(parts, None)  # a section of a table may be small, and not the last
+        yield part, second is None
+        if second:
+            yield second, False
 
 
 def _fetched(member: _Member) -> _Member:

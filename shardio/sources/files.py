@@ -18,6 +18,7 @@ from shardio.storage import tasks
 from shardio.storage.local import reporting
 
 STDIN = "-"
+_OWN = ("/dev/stdin", "/dev/fd/", "/proc/self/fd/")  # another process would find something else there
 _CHUNK, _PROBE = 256 << 10, 16 << 10
 _AT_ONCE = 32  # requests
 T = TypeVar("T")
@@ -101,7 +102,7 @@ class Tree:
     is_remote = False
 
     def file(self, path: str) -> File:
-        if path == STDIN:
+        if path == STDIN or (path.startswith(_OWN) and os.path.exists(path)):
             return File(path, None)
         with reporting("read", path):
             status = os.stat(path)

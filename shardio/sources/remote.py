@@ -12,7 +12,7 @@ from shardio.errors import InputError
 from shardio.sources import web
 from shardio.sources.base import PART_BYTES
 from shardio.sources.compression import HEAD
-from shardio.storage.address import Address, MissingError
+from shardio.storage.address import Address
 
 _VERSIONS = ("ETag", "etag", "generation", "md5Hash", "LastModified", "last_modified", "mtime", "created")
 Stat = tuple[int | None, str]  # size and version
@@ -62,18 +62,12 @@ class Remote:
     def read(self, start: int, size: int) -> bytes:
         """One request, for bytes that the file is known to have."""
         more = start + size == self.size  # a byte past the end would show that the file has grown
-        try:
-            if len(data := self.address.read(start, size + more)) == size:
-                return data
-        except MissingError:
-            pass
-        raise self._changed()
+        if len(data := self.address.read(start, size + more)) != size:
+            raise self._changed()
+        return data
 
     def _check(self) -> None:
-        try:
-            size, version = stat(self.address) or (None, "")
-        except MissingError:
-            raise self._changed() from None
+        size, version = stat(self.address) or (None, "")
         if size != self.size or self.version not in ("", version):
             raise self._changed()
 

@@ -24,12 +24,20 @@ def locate(name: str, options: StorageOptions) -> tuple[Tree, str]:
     """Where to look for what the user named, and its path there."""
     if not is_url(name) or name.startswith("file://"):
         return Tree(), name.removeprefix("file://")
-    plain = name.lower().startswith(("http://", "https://")) or "::" in name or re.search(r"\?\w+=", name)
-    # The root is the deepest folder that is spelt out. A query or a chain of URLs leaves no room for one.
-    match = None if plain else re.fullmatch(r"([^/]+//+[^/]+(?:/[^/*?\[]+)*)(/.+)", name)
-    root, rest = match.groups() if match else (name, "")
-    tree = UrlTree(Address(root, options), hashlib.sha256(name.encode()).hexdigest() if plain else "")
+    root, rest = _at_last_folder(name)
+    tree = UrlTree(Address(root, options), "" if rest else hashlib.sha256(name.encode()).hexdigest())
     return tree, tree.top + rest
+
+
+def _at_last_folder(url: str) -> tuple[str, str]:
+    """Split at the deepest folder that is spelt out, unless what follows is no path, or holds a secret."""
+    scheme, _, path = url.partition("://")
+    if scheme.lower().endswith(("http", "https")) or "::" in path:
+        return url, ""
+    if glob.has_magic(path.partition("/")[0]) and redact(url) == url:  # as in memory://*.json
+        return f"{scheme}://", f"/{path}"
+    match = re.fullmatch(r"([^/]+//+[^/]+(?:/[^/*?\[]+)*)(/.+)", url)
+    return (match[1], match[2]) if match and redact(match[1]) + match[2] == redact(url) else (url, "")
 
 
 def identity(name: str) -> str:

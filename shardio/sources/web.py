@@ -15,6 +15,8 @@ def stat(address: Address) -> tuple[int | None, str]:
 
     async def ask(fs: Any, url: str) -> tuple[int | None, str]:
         async with await _get(fs, url, {"Range": "bytes=0-0"}) as response:  # a signed URL allows no HEAD
+            if response.status == 416 or response.content_length == 0:
+                return 0, ""
             total = response.headers.get("Content-Range", "").rpartition("/")[2]
             if response.status != 206 or not total.isdecimal() or _coding(response) != "identity":
                 return None, ""

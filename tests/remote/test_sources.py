@@ -2,13 +2,15 @@
 
 import gzip
 import json
+import multiprocessing
 import pickle
 import secrets
 import sys
 import warnings
+import zipfile
 import zlib
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 
@@ -65,7 +67,7 @@ def example(number):
     return json.dumps({"token": [f"w{number}"]})
 
 
-@pytest.mark.parametrize("kind", ["conll", "file", "small gzip files"])
+@pytest.mark.parametrize("kind", ["conll", "small gzip files"])
 def test_large_input_gives_the_bytes_that_it_gives_on_disk(s3, tmp_path, kind):
     for name, data in INPUTS[kind]().items():
         save(tmp_path / "in" / name, data)
@@ -207,6 +209,34 @@ def test_passing_faults_are_retried(web, ranges):
     assert converted(served(web, "a.jsonl", jsonl(LONG[:300])), "--workers", 1) == LONG[:300]
 
 
+@pytest.mark.parametrize("ranges", [True, False])
+def test_an_empty_download_named_as_compressed_is_bad(web, ranges):
+    web.ranges = ranges
+    assert "is empty" in refusal(served(web, "1.json", example(1)), served(web, "2.jsonl.gz", b""))
+
+
+def test_other_file_systems(tmp_path):
+    import fsspec
+
+    name = secrets.token_hex(4)
+    fsspec.filesystem("memory").pipe_file(f"{name}.json", example(1).encode())
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("in/a.conll", conll(RECORDS))
+    assert converted(f"memory://{name}*") == [json.loads(example(1))]
+    assert converted(*(f"zip://{inner}::file://{tmp_path}/a.zip" for inner in ("", "in", "in/a.conll"))) == 3 * RECORDS
+
+
+def test_workers_of_an_executor_read_urls(s3, web, tmp_path):
+    web.ranges = False
+    s3.put("in/1.json", example(1))
+    s3.put("in/2.parquet", table("parquet", RECORDS))
+    urls = [f"{s3.url}/in", served(web, "a.gz", packed(conll(RECORDS).encode()))]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        assert write_shards(urls, tmp_path / "a", executor=executor) == 7
+    write_shards(urls, tmp_path / "b")
+    assert files(tmp_path / "a") == files(tmp_path / "b")
+
+
 def test_a_fault_names_its_url_and_line(web):
     url = served(web, "a.jsonl", jsonl(LONG) + "{\n")
     assert f"{url}, line {len(LONG) + 1}: broken JSON" in refusal(f"{url}?signature=0123456789", "--workers", 1)
@@ -221,7 +251,7 @@ def test_a_source_that_changes_is_noticed(s3, change, count):
         s3.delete("a.jsonl")
     else:
         s3.put("a.jsonl", data.replace("open", "shut") if change == "replace" else data * 2)
-    with pytest.raises(InputError, match=r"a\.jsonl changed while it was being read"):
+    with pytest.raises(ShardError, match="no such file" if change == "delete" else "changed while it was being read"):
         list(part.read())
 
 

@@ -3,7 +3,6 @@
 import gzip
 import io
 import json
-import os
 import pickle
 import random
 import re
@@ -13,11 +12,12 @@ from pathlib import Path
 
 import pytest
 
-from shardio import InputError
+from shardio import InputError, ShardWarning, write_shards
 from shardio.sources.base import pieces
 from shardio.sources.options import SourceOptions
 from shardio.sources.source import Source
-from tests.sources.support import FORMS, RECORDS, conll, jsonl, save
+from tests.sources.support import FORMS, RECORDS, array, conll, jsonl, save
+from tests.support import files
 
 pytestmark = pytest.mark.integration
 pa = pytest.importorskip("pyarrow")
@@ -90,7 +90,7 @@ def test_the_driver_reads_little_and_its_small_parts_give_those_of_a_local_write
         assert bytes_read() - before < size / 20
     assert sum(map(len, sent)) < size / 50
     assert (len(sent) > 1) == (not re.fullmatch("array|pretty|stream|one row group|gzip.*|utf-16", kind))
-    os.chdir("/")
+    monkeypatch.chdir("/")
     assert contents(map(pickle.loads, sent)) == local
 
 
@@ -106,3 +106,43 @@ def test_a_field_that_no_record_has_is_refused(tmp_path):
     path = save(tmp_path / "a.jsonl.gz", packed(jsonl(LONG).encode()))
     with ThreadPoolExecutor(1) as executor, pytest.raises(InputError, match="no field 'tga'; it has 'token', 'tag'"):
         parts(path, fields=["token", "tga"], executor=executor)
+
+
+@pytest.mark.parametrize("kind", ["gzip", "parquet", "small gzip files"])
+def test_an_executor_writes_the_bytes_of_a_local_write(tmp_path, kind):
+    for name, data in INPUTS[kind]().items():
+        save(tmp_path / "in" / name, data)
+    with ThreadPoolExecutor(2) as executor:
+        assert write_shards(tmp_path / "in", tmp_path / "a", executor=executor) == len(LONG)
+    write_shards(tmp_path / "in", tmp_path / "b", workers=1)
+    assert files(tmp_path / "a") == files(tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    ("make", "place"),
+    [
+        (lambda records: packed(jsonl(records).encode()), "line"),
+        (lambda records: array(records, None), "record"),
+        (lambda records: table("parquet", records), "row"),
+    ],
+)
+def test_a_fault_in_a_task_has_its_true_place(tmp_path, make, place):
+    path = save(tmp_path / "data", make([*LONG, {"token": ["a"], "tag": []}]))
+    with ThreadPoolExecutor(2) as executor, pytest.raises(InputError, match=f"data, {place} {len(LONG) + 1}: "):
+        write_shards(path, tmp_path / "out", executor=executor)
+
+
+def test_rows_are_counted_across_the_small_sections_of_a_small_table(tmp_path):
+    records = [{"token": ["a"], "tag": ["O"] * (n != 19), "long": f"{n:1000000}"} for n in range(20)]
+    save(tmp_path / "in" / "1.jsonl", jsonl(RECORDS))
+    save(tmp_path / "in" / "2.parquet", table("parquet", records, 1, compression="zstd"))
+    with pytest.raises(InputError, match="parquet, row 20: "):
+        write_shards(tmp_path / "in", tmp_path / "out", fields=["token", "tag"], workers=1)
+
+
+def test_a_dialect_that_may_surprise_is_told_for_any_file(tmp_path):
+    for number in range(101):
+        save(tmp_path / "in" / f"{number}.jsonl", jsonl(RECORDS))
+    save(tmp_path / "in" / "last.conll.gz", packed(conll(RECORDS, "{2}\t{1}").encode()))
+    with ThreadPoolExecutor(1) as executor, pytest.warns(ShardWarning, match=r"last\.conll\.gz: "):
+        write_shards(tmp_path / "in", tmp_path / "out", executor=executor)
