@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from benchmarks.common import arguments, in_turns, paired_ratio, seconds, verdict, workspace, write
-from shardio import Batch, Loader, ShardDataset, derive, head, mix, split
+from shardio import Batch, Loader, ShardDataset, ShardReader, derive, head, mix, split
 
 COLUMNS = ["token", "tag"]
 STEP = 0.002  # seconds
@@ -81,7 +81,12 @@ def costs(shards: Path, repeats: int) -> None:
 
 def waste(shards: Path, width: int, scratch: Path) -> float:
     fitting = derive(shards, lambda x: x if len(x["token"]) <= width else None, version=str(width), cache_dir=scratch)
-    masks = [batch.mask for batch in Loader(ShardDataset(fitting, columns=COLUMNS, batch_size=8, pack_to=width))]
+    masks = [
+        batch.mask
+        for batch in Loader(
+            ShardDataset(fitting, columns="token", vocab=ShardReader(shards).vocab, batch_size=8, pack_to=width)
+        )
+    ]
     return 1 - sum(int(mask.sum()) for mask in masks) / sum(mask.numel() for mask in masks)
 
 
