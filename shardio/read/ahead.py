@@ -40,11 +40,12 @@ def ahead(jobs: Iterable[T], wants: Callable[[T], Iterable[Want]]) -> Iterator[T
 
     try:
         remote = False
-        for job in jobs:
+        for number, job in enumerate(jobs):
             wanted = [want for want in wants(job) if want.store.folder.remote]
             remote = remote or bool(wanted)
             coming.append((job, {each for want in wanted for each in want.store.fetch(want.blocks, want.columns)}))
-            while coming and not (remote and _has_room([requests for _, requests in coming])):
+            # The first job goes out alone: nothing competes with the first batch, and a peek costs one window.
+            while coming and not (remote and number and _has_room([requests for _, requests in coming])):
                 yield give()
         while coming:
             yield give()

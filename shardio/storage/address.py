@@ -39,8 +39,9 @@ class ExistsError(StorageError):
 class _Client(NamedTuple):
     fs: Any
     root: str
-    http: Any
-    turn: AbstractContextManager[Any]
+    turn: AbstractContextManager[Any]  # most synchronous clients serve one thread at a time
+    http: Any = None
+    signed: Any = None
 
 
 # By process. A parent's clients stay here for good: closing one in a child would break the parent's connections.
@@ -60,7 +61,8 @@ class Address:
         self._chained = bool(re.search(r"::\w+://", url))
         self.is_http = self._scheme in _HTTP
         self._visit = secrets.token_hex(8)
-        origin = url if self._chained else (self._scheme, rest.partition("/")[0])
+        self._encoded = self.is_http and "%" in url  # encoding it anew could break a signature
+        origin = url if self._chained else (self._scheme, rest.partition("/")[0], self._encoded)
         aws = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
         self._key = hashlib.sha256(repr((origin, self._options, self.settings, aws)).encode()).hexdigest()
         self._client()
@@ -94,9 +96,9 @@ class Address:
         tries = f" (tried {attempt + 1} times)" if attempt else ""
         raise kind(f"{self.label}: cannot {action}: {self._safe(why)}{tries}")
 
-    def read(self, start: int = 0, size: int | None = None) -> bytes:
-        """One request. A range past the end comes back short."""
-        return self.call("read", partial(self._read, start, size)) if size != 0 else b""
+    def read(self, start: int = 0, size: int | None = None, *, quick: bool = False) -> bytes:
+        """One request. A range past the end comes back short. `quick` is for bytes that the caller will check."""
+        return self.call("read", partial(self._read, start, size, quick)) if size != 0 else b""
 
     def stat(self) -> tuple[int, str]:
         """A file's size, and what changes when the file does: empty if the server tells nothing of the kind."""
@@ -114,9 +116,12 @@ class Address:
         if (client := self._client()).http:
             client.http.forget(self._path(client), self._visit)
 
-    def _read(self, start: int, size: int | None, fs: Any, path: str) -> bytes:
+    def _read(self, start: int, size: int | None, quick: bool, fs: Any, path: str) -> bytes:
         if self.is_http:
             return bytes(_run(fs, self._client().http.read, path, start, size, self._visit))
+        signed = self._client().signed if quick else None
+        if signed and (found := signed.read(path, start, size, self._visit)) is not None:
+            return bytes(found)
         limit = {"timeout": self.settings.timeout * (2 + size / _SLOWEST)} if fs.async_impl and size else {}
         try:
             data = bytes(fs.cat_file(path, start=start, end=None if size is None else start + size, **limit))
@@ -148,39 +153,39 @@ class Address:
         extra, module = _EXTRAS.get(self._scheme, ("http", "fsspec"))
         if not (importlib.util.find_spec("fsspec") and importlib.util.find_spec(module)):
             raise StorageError(f'{self.label} needs {module}: run pip install ".[{extra}]" in the shardio checkout')
-        import fsspec
-
-        from shardio.storage.http import Http
-
         try:
-            fs, root = fsspec.core.url_to_fs(self._url, **self._tuned_options())
-            if self._scheme in _S3:
-                fs.retries = 1
-            http = Http(fs, self.settings.cache_size) if self.is_http else None
-            return _Client(fs, root, http, nullcontext() if fs.async_impl else threading.RLock())
+            return self._make_client()
         except Exception as error:
             why = self._safe(str(error))
         raise StorageError(f"{self.label}: cannot open: {why}")
 
-    def _tuned_options(self) -> dict[str, Any]:
+    def _make_client(self) -> _Client:
         """No remembered listings, and no retries under ours. What the user gave comes first."""
-        options = {"skip_instance_cache": True, "use_listings_cache": False, **self._options}
-        timeout = self.settings.timeout
-        if self.is_http:
-            import aiohttp
+        from fsspec.core import url_to_fs
 
-            patience = aiohttp.ClientTimeout(sock_connect=timeout, sock_read=timeout)
-            options["client_kwargs"] = {"timeout": patience, **self._options.get("client_kwargs", {})}
-            options.setdefault("encoded", "%" in self._url)  # encoding it anew could break a signature
-        elif self._scheme in _S3:
-            options["config_kwargs"] = {
-                "connect_timeout": timeout,
-                "read_timeout": timeout,
-                "max_pool_connections": 2 * tasks.THREADS,
-                "retries": {"total_max_attempts": 1},
-                **self._options.get("config_kwargs", {}),
-            }
-        return options
+        options = {"skip_instance_cache": True, "use_listings_cache": False, **self._options}
+        if self._scheme not in _EXTRAS:
+            fs, root = url_to_fs(self._url, **options)
+            return _Client(fs, root, nullcontext() if fs.async_impl else threading.RLock())
+
+        from shardio.storage.http import Http
+        from shardio.storage.signed import Signed
+
+        if self.is_http:
+            http = Http(self.settings, {"encoded": self._encoded, **self._options})
+            return _Client(http.fs, "", nullcontext(), http)
+        options["config_kwargs"] = {
+            "connect_timeout": self.settings.timeout,
+            "read_timeout": self.settings.timeout,
+            "max_pool_connections": 2 * tasks.THREADS,
+            "retries": {"total_max_attempts": 1},
+            **self._options.get("config_kwargs", {}),
+        }
+        fs, root = url_to_fs(self._url, **options)
+        fs.retries = 1
+        return _Client(
+            fs, root, nullcontext(), signed=Signed(fs, Http(self.settings, {"encoded": True}), self._options)
+        )
 
 
 def _run(fs: Any, coroutine: Any, *arguments: Any) -> Any:

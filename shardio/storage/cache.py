@@ -21,7 +21,8 @@ from shardio.storage.tasks import pause
 
 _FOLDER, _ENTRY = re.compile(r"[0-9a-f]{32}"), re.compile(r"\d+-\d+(\.[0-9a-f]{8})?")
 _BLOCK = 4096  # what the smallest file takes on a disk
-_KEPT = 0.8  # of the limit, after an eviction; each one looks at every file, so they must be rare
+_FULL, _KEPT = 0.95, 0.8  # of the limit, before and after an eviction; each looks at every file, so they must be rare
+_ADVANCE = 1 / 4096  # of the limit: a process counts this much before it writes it, so that it seldom has to count
 _REST = 60  # seconds without writing, after the disk refused
 _POLL = 0.02
 
@@ -50,9 +51,11 @@ class Cache:
 
     def get(self, content: str, ranges: Sequence[Range]) -> list[bytes | None]:
         folder = self._locate(content)
-        with suppress(OSError):
-            os.utime(folder)  # the folders that were used longest ago are evicted first
-        return [_read(f"{folder}/{offset}-{size}", size) for offset, size in ranges]
+        found = [_read(f"{folder}/{offset}-{size}", size) for offset, size in ranges]
+        if any(found):
+            with suppress(OSError):
+                os.utime(folder)  # the folders that were used longest ago are evicted first
+        return found
 
     def put(self, content: str, pieces: Mapping[int, bytes]) -> None:
         if time.monotonic() < self._rest_until or sum(self._uncounted) > self._limit * (1 - _KEPT):
@@ -62,7 +65,7 @@ class Cache:
                 _write(f"{self._locate(content)}/{offset}-{len(data)}", data)
                 self._uncounted.append(_on_disk(len(data)))
         # One thread counts for all, so that the others do not queue for the lock.
-        if self._uncounted and self._counting.acquire(blocking=False):
+        if sum(self._uncounted) > 0 and self._counting.acquire(blocking=False):
             counted = False
             with self._forgiving():
                 counted = self._count()
@@ -88,15 +91,17 @@ class Cache:
         return os.open(f"{self._folder}/{name}", os.O_RDWR | os.O_CREAT, 0o666)
 
     def _count(self) -> bool:
-        """Add to the total that all processes share, and evict if that is over the limit."""
+        """Add to the total that all processes share, and evict if that nears the limit."""
         descriptor = self._open("total")
         try:
             with _locked(descriptor, [0], patience=0.5) as had:
                 if had:
-                    added = sum(self._uncounted.pop() for _ in range(len(self._uncounted)))
+                    advance = int(self._limit * _ADVANCE)
+                    added = advance + sum(self._uncounted.pop() for _ in range(len(self._uncounted)))
+                    self._uncounted.append(-advance)
                     text = os.pread(descriptor, 20, 0)
-                    if not text.isdigit() or (total := int(text) + added) > self._limit:
-                        total = self._evict()
+                    if not text.isdigit() or (total := int(text) + added) > self._limit * _FULL:
+                        total = self._evict() + advance
                     os.pwrite(descriptor, b"%020d" % total, 0)
                 return had
         finally:
@@ -152,9 +157,11 @@ def _write(path: str, data: bytes) -> None:
     temporary = f"{path}.{secrets.token_hex(4)}"
     try:
         with suppress(FileNotFoundError):  # another process evicted the file or its folder
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(temporary, "xb") as file:
-                file.write(data)
+            if not os.access(folder := os.path.dirname(path), os.F_OK):
+                os.makedirs(folder, exist_ok=True)
+            with open(temporary, "xb", buffering=0) as file:
+                if file.write(data) < len(data):
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             os.replace(temporary, path)
     except OSError:
         with suppress(OSError):

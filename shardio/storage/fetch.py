@@ -133,7 +133,7 @@ def _fetch(file: Address, cache: Cache | None, content: str, spans: Sequence[Spa
             if again:
                 file.forget()
             start = missing[0].offset
-            data = file.read(start, max(span.offset + span.size for span in missing) - start)
+            data = file.read(start, max(span.offset + span.size for span in missing) - start, quick=not again)
             found |= {span: data[span.offset - start : span.offset - start + span.size] for span in missing}
             good = {span.offset: found[span] for span in missing if span.holds(found[span])}
             missing = [span for span in missing if span.offset not in good]

@@ -6,7 +6,13 @@ import os
 import re
 import tempfile
 from collections import OrderedDict
+from collections.abc import Mapping
 from typing import IO, Any
+
+import aiohttp
+from fsspec.implementations.http import HTTPFileSystem
+
+from shardio.storage.settings import Settings
 
 _MOST_FILES = 256
 
@@ -14,8 +20,11 @@ _MOST_FILES = 256
 class Http:
     """Runs on fsspec's event loop. From a server that ignores ranges, whole files are kept in temporary ones."""
 
-    def __init__(self, fs: Any, most_bytes: int) -> None:
-        self._fs, self._most_bytes = fs, most_bytes
+    def __init__(self, settings: Settings, options: Mapping[str, Any]) -> None:
+        patience = aiohttp.ClientTimeout(sock_connect=settings.timeout, sock_read=settings.timeout)
+        client = {"timeout": patience, **options.get("client_kwargs", {})}
+        self.fs = HTTPFileSystem(**{**options, "client_kwargs": client, "skip_instance_cache": True})
+        self._most_bytes = settings.cache_size
         self._whole: OrderedDict[tuple[str, str], IO[bytes]] = OrderedDict()
         self._downloading = asyncio.Lock()
         self._warned = False
@@ -52,17 +61,20 @@ class Http:
         return self._whole[url, visit].tell(), version
 
     def forget(self, url: str, visit: str) -> None:
-        self._fs.loop.call_soon_threadsafe(lambda: (file := self._whole.pop((url, visit), None)) and file.close())
+        self.fs.loop.call_soon_threadsafe(lambda: (file := self._whole.pop((url, visit), None)) and file.close())
 
     async def _get(self, url: str, start: int = 0, size: int | None = None) -> Any:
-        options = dict(self._fs.kwargs)
+        options = dict(self.fs.kwargs)
         headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
         if start or size is not None:
             headers["Range"] = f"bytes={start}-{'' if size is None else start + size - 1}"
-        session = await self._fs.set_session()
-        response = await session.get(self._fs.encode_url(url), headers=headers, **options)
-        if response.status != 416:
-            response.raise_for_status()
+        session = await self.fs.set_session()
+        response = await session.get(self.fs.encode_url(url), headers=headers, **options)
+        if response.status not in (200, 206, 416):  # raise_for_status would pass a redirect that leads nowhere
+            response.release()
+            raise aiohttp.ClientResponseError(
+                response.request_info, (), status=response.status, message=response.reason or ""
+            )
         return response
 
     async def _download(self, key: tuple[str, str]) -> None:

@@ -52,7 +52,9 @@ class RemoteFolder(Folder):
         return self.address.child(name).stat()[0]
 
     def read(self, name: str, most: int = -1) -> bytes:
-        return self.address.child(name).read(0, None if most < 0 else most)
+        file = self.address.child(name)
+        file.forget()  # what is read whole, such as a manifest, may have changed
+        return file.read(0, None if most < 0 else most)
 
     def read_ranges(self, name: str, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
         return _read_ranges(self.address.child(name), ranges)

@@ -44,7 +44,7 @@ def test_retries_are_bounded_and_a_later_read_starts_anew(served, web, many, mon
     web.fail(r"\.shard", fault, forever=True)
     with pytest.raises(StorageError, match=rf"{served}/{shard(web).name}: cannot read: .*{why}"):
         reader[0]
-    assert len(web.requests(r"\.shard")) == tries
+    assert len(web.requests(r"\.shard")) == tries + (fault == 403 and served.startswith("s3"))  # first by signed URL
     web.heal()
     assert reader[0] == {"tag_idx": many[1][0]["tag_idx"]}
 
@@ -52,9 +52,8 @@ def test_retries_are_bounded_and_a_later_read_starts_anew(served, web, many, mon
 def test_a_server_that_ignores_ranges_gives_the_right_data(served, web, many):
     web.ranges = False
     assert list(ShardReader(served, columns="tag")) == [{"tag": record["tag"]} for record in many[1]]
-    if served.startswith("http"):  # each file is downloaded once, after the refusals
-        whole = [request.path for request in web.requests(r"\.shard") if "Range" not in request.headers]
-        assert len(whole) == len(set(whole)) == len(list(many[0].glob("*.shard")))
+    whole = [request.path for request in web.requests(r"\.shard") if "Range" not in request.headers]
+    assert len(whole) == len(set(whole)) == len(list(many[0].glob("*.shard")))
 
 
 def test_a_damaged_cached_copy_is_fetched_again(web, many, cache):

@@ -3,6 +3,8 @@
 import json
 import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import pytest
 from torch.utils.data import DataLoader
@@ -31,6 +33,24 @@ def test_every_way_of_reading_works_on_s3(any_s3, many):
     assert "is OK" in cli("verify", url).stdout
     near, far = (json.loads(cli("inspect", path, "--json", "--batch-size", 24).stdout) for path in (folder, url))
     assert far == near | {"path": url}
+
+
+def test_a_real_server_takes_the_signed_urls(s3, many, monkeypatch):
+    import s3fs
+
+    reader = ShardReader(s3.upload(many[0]))
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", None)
+    assert reader[::1000] == many[1][::1000]
+
+
+@pytest.mark.parametrize("refusal", [301, 403])
+def test_a_server_that_refuses_signed_urls_is_asked_the_usual_way(web, many, monkeypatch, refusal):
+    serve(web, many[0])
+    monkeypatch.setenv("AWS_ENDPOINT_URL", web.url)
+    web.fail(r"\.index", refusal)
+    assert ShardReader("s3://bucket/data")[::1000] == many[1][::1000]
+    (refused,) = [request for request in web.log if "Signature" in request.query]
+    assert refused.fault == refusal and "AWS4-HMAC-SHA256" in refused.query
 
 
 def test_a_copy_opens_over_http_without_listing(web, many):
@@ -66,14 +86,15 @@ def test_a_fork_amid_downloads_harms_neither_side(served, web, many, monkeypatch
     dataset, expected = ShardDataset(served, **OPTIONS), epoch(many[0])
     dataset.set_epoch(0)
     batches = iter(dataset.batches())
-    web.fail(r"\.shard", None, None, None, None, *[503] * 8)
+    first = [next(batches)]
     web.delay = 0.3
-    first = next(batches)
+    first.append(next(batches))  # from another window, with yet others on their way
+    assert fetching()
     loader = DataLoader(dataset.batches(), batch_size=None, num_workers=2, multiprocessing_context="fork", timeout=120)
     workers = iter(loader)
     web.delay = 0
     assert contents(workers) == expected
-    assert contents([first, *batches]) == expected
+    assert contents([*first, *batches]) == expected
 
 
 def test_workers_share_their_downloads(web, many):
@@ -121,33 +142,36 @@ def test_fetching_runs_ahead_but_not_far(web, many, monkeypatch):
     monkeypatch.setattr(ahead, "_LEAST_BYTES", 0)
     options = {"columns": ["token_idx"], "shuffle": False, "batch_size": 512, "window": 1024}
     batches = iter(ShardDataset(serve(web, many[0]), **options).batches())
-    next(batches)
-    until(lambda: not fetching())
-    assert 3 / 12 < web.sent(r"\.shard") / column_bytes(many[0], ["token_idx"]) < 8 / 12
+    for taken, least, most in ((1, 0, 3), (2, 5, 9)):  # of 12 blocks
+        list(islice(batches, taken))
+        until(lambda: not fetching())
+        assert least < 12 * web.sent(r"\.shard") / column_bytes(many[0], ["token_idx"]) < most
 
 
 def test_a_closed_pass_stops_fetching(web, many, monkeypatch):
     until(lambda: not fetching())
     monkeypatch.setattr(tasks, "THREADS", 1)
     monkeypatch.setenv("SHARDIO_RETRIES", "1000")
-    web.fail(r"\.shard", None, *[503] * 1000)
+    web.fail(r"\.shard", None, None, *[503] * 1000)
     options = {"columns": ["token_idx"], "shuffle": False, "batch_size": 512, "window": 1024}
     batches = iter(ShardDataset(serve(web, many[0]), **options).batches())
-    next(batches)
+    list(islice(batches, 3))
+    until(lambda: len(web.requests(r"\.shard")) > 2)
     del batches
     until(lambda: not fetching())
-    assert len({(request.path, request.headers["Range"]) for request in web.requests(r"\.shard")}) <= 2
+    assert len({(request.path, request.headers["Range"]) for request in web.requests(r"\.shard")}) == 3
 
 
 def test_a_dismissed_thread_stops_waiting_for_a_dead_server(web, many, monkeypatch):
     monkeypatch.setenv("SHARDIO_RETRIES", "1000")
     web.fail(r"\.shard", 503, forever=True)
     reader = ShardReader(serve(web, many[0]))
-    thread = threading.Thread(target=lambda: pytest.raises(StorageError, list, reader), daemon=True)
-    thread.start()
-    until(lambda: web.requests(r"\.shard"))
-    tasks.dismiss(thread)
-    until(lambda: not thread.is_alive() and not fetching())
+    with ThreadPoolExecutor(1) as pool:
+        thread, reading = pool.submit(threading.current_thread).result(), pool.submit(list, reader)
+        until(lambda: web.requests(r"\.shard"))
+        tasks.dismiss(thread)
+        assert "cancelled" in str(reading.exception(60))
+    until(lambda: not fetching())
 
 
 def test_what_is_no_dataset_is_named(served, web):
