@@ -31,7 +31,7 @@ def combine(
 ) -> Manifest:
     """Write the stores' examples into the output, after those of the dataset that is appended to."""
     base, work, size = output.base, output.work, options.shard_size
-    columns, vocabs = survey(stores, base, options, observer.demoted)
+    columns, vocabs = survey(stores, base, options, observer.demoted, runner)
     builder = Builder(output.folder, columns, output.first_number)
 
     def in_order(shares: Iterable[Recoding]) -> Iterator[Segment]:

@@ -118,8 +118,10 @@ def claim(folder: RemoteFolder, append: bool, overwrite: bool, resumable: bool) 
     )
     try:
         ledger.announce(output.mark)
+        if (look := ledger.look()).latest > latest:
+            raise output.beaten()
         output.exclusive = ledger.enforced
-        if ledger.look().is_swept():
+        if look.is_swept():
             output.first_number = (1 + secrets.randbelow(10**12)) * 10**7
         output.work.make()
         output.base = target.open_base(folder) if append and found is not None else None

@@ -1,6 +1,6 @@
 """Settle the columns and dictionaries of a dataset that joins several others."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import filterfalse, repeat
 from operator import add
@@ -12,6 +12,8 @@ from shardio.format.vocab import UNKNOWN, Vocab
 from shardio.read.store import Store
 from shardio.write.checks import limit_columns
 from shardio.write.options import Options
+from shardio.write.sections import Section, loaded, sections
+from shardio.write.tasks import Runner
 
 MAX_WORDS, MAX_WORD_TEXT = 2_000_000, 100_000_000  # strings and characters; past either, a column has no dictionary
 
@@ -32,9 +34,7 @@ class _Found:
     text: int = 0
     set_orders: dict[Order, str] = field(default_factory=dict)  # with the first input that sets each
     shared_order: Order | None = ()  # None once two inputs give one label different ids
-    pads: dict[int, str] = field(
-        default_factory=dict
-    )  # of the whole datasets that hold numbers, with the first of each
+    pads: dict[int, str] = field(default_factory=dict)  # of whole datasets of numbers, with the first of each
 
     def add(self, store: Store, column: Column) -> None:
         self.type = join(self.type, column.type)
@@ -64,12 +64,12 @@ class _Found:
 
 
 def survey(
-    inputs: Sequence[Store], base: Store | None, options: Options, demoted: Demoted
+    inputs: Sequence[Store], base: Store | None, options: Options, demoted: Demoted, runner: Runner
 ) -> tuple[list[Column], dict[str, Vocab]]:
     """The ids of `base`, the dataset that the inputs are appended to, never change."""
     stores = [base, *inputs] if base else inputs
     found: dict[str, _Found] = {}
-    for store in map(Store.unloaded, stores):
+    for store in loaded(stores, tables=False, dictionaries=True):
         for name, column in store.columns.items():
             seen = found.setdefault(name, _Found(name, options.is_labels(name)))
             limit_columns(len(found), name, "the input")
@@ -79,7 +79,7 @@ def survey(
     examples = sum(store.manifest.examples for store in stores)
     columns, vocabs = [], {}
     for name, seen in found.items():
-        if seen.type.item == "float" and not _fits_float(stores, name):
+        if seen.type.item == "float" and not _fits_float(stores, name, runner):
             seen.type = JSON
         _review(seen, demoted)
         column = Column.of(name, seen.type, labels=seen.labels, optional=seen.present < examples)
@@ -91,7 +91,7 @@ def survey(
         if (vocab := _vocab(column, seen, kept, options)) is not None:
             vocabs[name] = vocab
             if column.type.item == "int":
-                _require_names(stores, name, vocab)
+                _require_names(stores, name, vocab, runner)
             column = replace(column, ordered=bool(seen.set_orders) or options.labels.get(name) is not None)
         columns.append(column)
     return columns, vocabs
@@ -184,25 +184,36 @@ def _longer(a: Order, b: Order) -> Order | None:
     return long if long[: len(short)] == short else None
 
 
-def _require_names(stores: Sequence[Store], name: str, vocab: Vocab) -> None:
+def _require_names(stores: Sequence[Store], name: str, vocab: Vocab, runner: Runner) -> None:
     """Every int label must have a name, but for negative ones, which stand for no label."""
-    for store in map(Store.unloaded, stores):
-        column = store.columns.get(name)
-        if column is None or column.type.item != "int" or 0 < column.vocab_size <= len(vocab):
-            continue
-        for blocks in store.batches_of_blocks():
-            if (largest := store.read(blocks, [name])[name].values.max(initial=0)) >= max(len(vocab), 1):
-                raise InputError(
-                    f"field {name!r} holds the label {largest} in {_origin(store)}, but has only {len(vocab)} names "
-                    f"({listing(vocab.words)}): name them all with --labels {name}=A,B,..."
-                )
+    unnamed = [store for store in _with_ints(stores, name) if not 0 < store.columns[name].vocab_size <= len(vocab)]
+    for origin, _, largest in _ranges(unnamed, name, runner):
+        if largest >= max(len(vocab), 1):
+            raise InputError(
+                f"field {name!r} holds the label {largest} in {origin}, but has only {len(vocab)} names "
+                f"({listing(vocab.words)}): name them all with --labels {name}=A,B,..."
+            )
 
 
-def _fits_float(stores: Sequence[Store], name: str) -> bool:
+def _fits_float(stores: Sequence[Store], name: str, runner: Runner) -> bool:
     """Whether the inputs that hold ints in this column hold none that a float would round."""
-    return all(
-        store.read(blocks, [name])[name].fits_float()
-        for store in map(Store.unloaded, stores)
-        if name in store.columns and store.columns[name].type.item == "int"
-        for blocks in store.batches_of_blocks()
-    )
+    found = _ranges(_with_ints(stores, name), name, runner)
+    return max((max(-least, largest) for _, least, largest in found), default=0) <= 2**53
+
+
+def _with_ints(stores: Sequence[Store], name: str) -> list[Store]:
+    return [store for store in stores if name in store.columns and store.columns[name].type.item == "int"]
+
+
+def _ranges(stores: Sequence[Store], name: str, runner: Runner) -> Iterator[tuple[str, int, int]]:
+    opened = loaded(stores, tables=True, dictionaries=False)
+    return runner.map(_range, ((section, name) for store in opened for section in sections(store)))
+
+
+def _range(section: Section, name: str) -> tuple[str, int, int]:
+    """Where a section is from, and the least and the largest of its ints and 0."""
+    store, least, largest = section.open(), 0, 0
+    for blocks in store.batches_of_blocks():
+        values = store.read(blocks, [name])[name].values
+        least, largest = min(least, int(values.min(initial=0))), max(largest, int(values.max(initial=0)))
+    return _origin(store), least, largest

@@ -34,13 +34,21 @@ class Runner:
 def running(executor: Executor | None, workers: int, work: Folder) -> Iterator[Runner]:
     """On the executor, or else on so many threads. Leaving waits for the tasks, so that their files can be deleted."""
     if executor is not None:
-        with _Elsewhere(executor, workers, work).settled() as runner:
+        with explaining_losses(), _Elsewhere(executor, workers, work).settled() as runner:
             yield runner
     elif workers > 1:
         with ThreadPoolExecutor(workers) as threads, _Pooled(threads, workers).settled() as runner:
             yield runner
     else:
         yield Runner()
+
+
+@contextmanager
+def explaining_losses() -> Iterator[None]:
+    try:
+        yield
+    except (BrokenExecutor, CancelledError) as error:
+        raise ShardError("the executor lost its workers: run the same write again to continue it") from error
 
 
 def overlapped(remote: bool, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
@@ -124,8 +132,6 @@ class _Elsewhere(_Pooled):
         try:
             yield self
         except BaseException as error:
-            if isinstance(error, BrokenExecutor | CancelledError):
-                raise ShardError("the executor lost its workers: run the same write again to continue it") from error
             # Dask would call a running task cancelled, and let it go on writing. Without the sign, the rest end early.
             with suppress(StorageError):
                 self._work.remove(self._sign)

@@ -18,7 +18,7 @@ from shardio.write.convert import convert
 from shardio.write.observer import Observer
 from shardio.write.options import SHARD_SIZE, Labels, Options
 from shardio.write.output import writable
-from shardio.write.tasks import Guarded
+from shardio.write.tasks import Guarded, explaining_losses
 
 _MOST_SHOWN = 10
 
@@ -93,7 +93,8 @@ def write_source(
     workers = usual if workers is None else max(whole_number("workers", workers, 0), 1)
     out = writable(path, reading.storage_options)
     reading = replace(reading, executor=executor and Guarded(executor))
-    found = Source.of(source, reading, out.path, observer.left_out, observer.note)
+    with explaining_losses():
+        found = Source.of(source, reading, out.path, observer.left_out, observer.note)
     observer.expect(found.size)
     return convert(
         found.parts,
