@@ -80,6 +80,10 @@ def surviving() -> Iterator[None]:
 def _start_worker(prepare: Callable[[], object]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the driver answers it
     gc.freeze()
+    if "numpy.random" in sys.modules:  # forks would all draw the same numbers; `random` sees to that itself
+        sys.modules["numpy.random"].seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
     prepare()
     threading.Thread(target=_follow_parent, daemon=True).start()
 

@@ -25,8 +25,10 @@ _DEEPEST = 24
 
 def identity(value: Any, depth: int = 0) -> object:
     """Which function this is: its name, and the plain values that are bound to it. A lambda goes by its code."""
-    if type(value) in _PLAIN or depth > 4:
-        return value if depth <= 4 else None
+    if depth > 4:  # a function may be bound to itself
+        return None
+    if type(value) in _PLAIN or isinstance(value, np.generic):
+        return str(value), type(value).__name__
     parts: list[Any]
     if isinstance(value, tuple):
         parts = list(value)

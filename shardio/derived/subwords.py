@@ -1,6 +1,5 @@
 """tokenize: words and tags as a Hugging Face model takes them, and the way back."""
 
-import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
@@ -84,13 +83,15 @@ def tokenize(
 
 
 def to_words(
-    path: PathLike, predictions: Mapping[int, Sequence[Any]], *, storage_options: StorageOptions = None
+    path: PathLike | Subset, predictions: Mapping[int, Sequence[Any]], *, storage_options: StorageOptions = None
 ) -> dict[int, list[Any]]:
     """From a value for each piece of some rows of a result of `tokenize`, to a value for each word of their examples.
 
     Rows and examples go by stored position. A word takes the value of its first piece, or None if it has none.
     """
-    path = extended(os.fspath(path), _WORDS)
+    if not isinstance(predictions, Mapping):
+        raise UsageError("predictions must be a dict by row, as from zip(batch.ids.tolist(), values)")
+    path = extended(Subset.of(path).path, _WORDS)
     if not (folder := open_folder(path, storage_options)).exists(manifest.NAME):
         raise UsageError(f"to_words takes a path from tokenize, and needs {folder.label} beside it")
     rows = {int(row): values for row, values in predictions.items()}

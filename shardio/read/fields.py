@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from shardio.errors import InputError
+from shardio.errors import InputError, listing
 from shardio.format.chunk import Array, Chunk
 from shardio.format.manifest import Column
 from shardio.format.schema import CODES, INTS, JSON, STRINGS, Type, join
@@ -57,7 +57,10 @@ class Conversion:
 def joint_vocab(name: str, stores: list[Store]) -> Vocab | None:
     """A column's vocabulary over a mixture, if every member that has values in it has a dictionary."""
     filled = [store for store in stores if store.columns[name].type.item != "none"]
-    if not filled or not all(store.columns[name].dictionary for store in filled):
+    named = [store for store in filled if store.columns[name].dictionary]
+    if not named or len(named) < len(filled):
+        if named and named[0].columns[name].type.item == "int":  # the ints stay as they are, so the names must agree
+            _require_alike(name, named, [f"the labels {listing(store.vocab(name), 1000)}" for store in named])
         return None
     _require_alike(name, filled, [store.columns[name].kind for store in filled])
     return ids.joint([store.vocab(name) for store in filled])

@@ -89,7 +89,8 @@ def pack_many(
         if fields[name].is_tensor and (odd := np.flatnonzero((spans.lengths != lengths) & (spans.lengths > 0))).size:
             raise UsageError(
                 f"example {rows.origins.ids[odd[0]]} has {lengths[odd[0]]} items in {main!r} and "
-                f"{spans.lengths[odd[0]]} in {name!r}, so the two cannot be packed together: leave {name!r} out"
+                f"{spans.lengths[odd[0]]} in {name!r}, so the two cannot be packed together: leave {name!r} out, "
+                "or have the transform change both"
             )
     cells, heights = place(np.minimum(lengths, width), sizes, width)
     if lengths.max() > width or heights.max() > height:

@@ -1,13 +1,15 @@
 """Decoded examples in order of delivery, still in their window's flat arrays."""
 
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from shardio.format.chunk import Array, Chunk, ranges
+from shardio.format.chunk import Array, Chunk, objects, ranges
+from shardio.format.schema import JSON
 
 
 class Spans(NamedTuple):
@@ -37,6 +39,7 @@ class Rows:
     rows: Array
     origins: Origins
     filler: bool
+    repeats: bool  # whether some row of the chunks comes more than once
 
     @classmethod
     def of(cls, chunks: Mapping[str, Chunk], rows: Array, origins: Origins, filler: bool) -> "Rows":
@@ -45,7 +48,7 @@ class Rows:
         for name, lengths in lists.items():
             twin = next((other for other in spans if np.array_equal(lists[other], lengths)), None)
             spans[name] = Spans(chunks[name].starts().take(rows), lengths.take(rows)) if twin is None else spans[twin]
-        return cls(chunks, spans, rows, origins, filler)
+        return cls(chunks, spans, rows, origins, filler, bool(origins.copies.any()))
 
     def truncate(self, full: Array, limit: int) -> None:
         """Cut the rows whose `full` length is over the limit, in every column that is as long, so tags stay aligned."""
@@ -70,13 +73,16 @@ class Rows:
     def select(self, which: Array | slice) -> "Rows":
         cut = {id(spans): Spans(spans.starts[which], spans.lengths[which]) for spans in self.spans.values()}
         shared = {name: cut[id(spans)] for name, spans in self.spans.items()}
-        return Rows(self.chunks, shared, self.rows[which], self.origins.select(which), self.filler)
+        return Rows(self.chunks, shared, self.rows[which], self.origins.select(which), self.filler, self.repeats)
 
     def column(self, name: str) -> Chunk:
         """One column of just these rows."""
         chunk = self.chunks[name]
         if name not in self.spans:
-            return chunk.take(self.rows)
+            chunk = chunk.take(self.rows)
+            if self.repeats and chunk.type == JSON:  # a transform may change one copy in place
+                chunk.values = objects(list(map(deepcopy, chunk.values)))
+            return chunk
         missing = None if chunk.missing is None else chunk.missing[self.rows]
         spans = self.spans[name]
         return Chunk(chunk.type, chunk.values.take(ranges(*spans), axis=0), spans.lengths, missing)

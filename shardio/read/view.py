@@ -1,11 +1,12 @@
 """A dataset as training sees it: chosen columns, ids for strings, and a pad value for each."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from itertools import compress
 
 import numpy as np
 
-from shardio.errors import UsageError, listing, name_list, whole_number
+from shardio.errors import ShardWarning, UsageError, listing, name_list, whole_number
 from shardio.format.chunk import Array, Chunk, concat, ranges
 from shardio.format.schema import CODES
 from shardio.format.vocab import Vocab
@@ -133,6 +134,14 @@ class View:
             raise UsageError("columns is empty: name at least one, or leave it out for all")
         if not names and any(store.columns for store in stores):
             raise UsageError(f"{self.supply.label} has no column in all members: rename them with write --rename")
+        labels = {c.name for store in stores for c in store.columns.values() if c.kind == "labels"}
+        if columns is None and (lost := sorted(labels.difference(names))):
+            warnings.warn(
+                f"{self.supply.label} comes without the labels {listing(lost)}, which some of its members lack. "
+                "If that is meant, name the columns to read",
+                ShardWarning,
+                stacklevel=4,
+            )
         for store in stores:
             store.select(names)
             if strangers := [column.name for column in store.select(raw) if column.name not in names]:

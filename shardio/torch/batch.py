@@ -153,6 +153,16 @@ class Batch:
         """0 and the running sum of `lengths`: int32 and on the columns' device, as attention kernels want it."""
         return torch.from_numpy(np.append(0, self.lengths.numpy().cumsum())).int().to(self._device, non_blocking=True)
 
+    def attention_bias(self, *, causal: bool, dtype: torch.dtype = torch.float32) -> Tensor:
+        """[rows, 1, time, time], to add to attention scores: a token then sees its own example alone.
+
+        It takes the place of a model's own mask, so a decoder needs `causal`. Some models misread a mask of bools.
+        """
+        segments = self.segment_ids if self._form.batch_first else self.segment_ids.T
+        allowed = segments[:, None, :, None] == segments[:, None, None, :]
+        hidden = torch.full(allowed.shape, torch.finfo(dtype).min, dtype=dtype, device=allowed.device)
+        return hidden.masked_fill_(allowed.tril() if causal else allowed, 0)
+
     def pack(self, column: str | Tensor | None = None) -> PackedSequence:
         """Pack a column, the token column by default, or a tensor laid out like it, such as its embeddings.
 

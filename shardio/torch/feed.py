@@ -233,5 +233,5 @@ class Feed:
         if "attention_mask" in self.view.fields:
             raise UsageError(
                 "packed, the stored attention_mask would let the examples of a row attend to each other: leave it out "
-                "of columns, and make the model's mask from batch.segment_ids"
+                "of columns, and give the model batch.attention_bias(causal=...) in its place"
             )

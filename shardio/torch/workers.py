@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 import pickle
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
@@ -11,7 +12,7 @@ from typing import Any
 
 import torch
 
-from shardio.errors import UsageError
+from shardio.errors import ShardError, UsageError
 from shardio.pool import in_order, start_processes, surviving
 from shardio.torch.transform import CollateFunction, Maker, Task, Transform, seed_globals
 
@@ -63,7 +64,14 @@ def _start_process(make: Callable[[Task], Any]) -> None:
 
 def _make_in_process(task: Task) -> bytes:
     seed_globals(*task.own_key)  # by batch, so that the draws do not depend on which worker gets it
-    batch = _make(task)
+    try:
+        batch = _make(task)
+    except Exception as error:
+        try:
+            pickle.loads(pickle.dumps(error))
+        except Exception:  # as it is, it would break the pool
+            raise ShardError("".join(traceback.format_exception_only(error)).strip()) from error
+        raise
     try:  # plainly: the pool's own pickler would send each tensor through shared memory, at a millisecond each
         return pickle.dumps(batch, pickle.HIGHEST_PROTOCOL)
     except Exception as error:

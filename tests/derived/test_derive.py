@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from shardio import InputError, ShardError, ShardReader, ShardWarning, UsageError, derive, head, split
 from tests.support import cli, files, write
@@ -48,6 +49,13 @@ def test_the_bytes_do_not_depend_on_who_does_the_work(numbered, tmp_path):
     for kind in (ThreadPoolExecutor, ProcessPoolExecutor):
         with kind(2) as pool:
             assert files(Path(run(numbered, function, executor=pool, cache_dir=tmp_path / kind.__name__))) == alone
+
+
+def test_workers_do_not_draw_the_same_numbers(numbered):
+    result = run(
+        numbered, lambda record: {"draws": [np.random.random(), torch.rand((), dtype=float).item()]}, workers=2
+    )
+    assert len({draw for record in ShardReader(result) for draw in record["draws"]}) == 120
 
 
 def test_closures_run_in_the_workers(numbered):
@@ -100,6 +108,7 @@ MAKERS = {
     "default": lambda limit: lambda record, limit=limit: below(limit, record),
     "global": with_global,
     "partial": lambda limit: partial(below, limit),
+    "numpy number": lambda limit: partial(below, np.int64(limit)),
     "object": Below,
     "class": lambda limit: partial(lambda config, r: below(config.limit, r), type("Config", (), {"limit": limit})),
     "method": lambda limit: Below(limit).__call__,
@@ -112,7 +121,7 @@ MAKERS = {
 def test_a_changed_function_never_gets_the_old_result_in_silence(numbered, kind):
     part, make = head(numbered, 4), MAKERS[kind]
     two = run(part, make(2))
-    if kind in ("code", "closure", "default", "partial"):
+    if kind in ("code", "closure", "default", "partial", "numpy number"):
         assert numbers(run(part, make(3))) == [0, 1, 2]
     else:
         with pytest.warns(ShardWarning, match="has changed.*another version"):

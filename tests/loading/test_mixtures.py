@@ -125,6 +125,31 @@ def test_dev_data_with_ids_of_its_own_gets_a_warning(tmp_path):
         ShardDataset(paths[0])
 
 
+def test_a_member_without_label_names_does_not_let_the_others_clash(tmp_path):
+    orders = {"a": ["X", "Y"], "b": ["Z", "X"], "c": None}
+    a, b, c = (write(tmp_path / name, [{"tag": [0, 1]}], labels={"tag": order}) for name, order in orders.items())
+    assert [example["tag"] for example in ShardDataset(mix([a, c]))] == [[0, 1]] * 2
+    with pytest.raises(InputError, match=r"labels 'X', 'Y' in .* and the labels 'Z', 'X'"):
+        ShardDataset(mix([a, b, c]))
+
+
+def test_labels_that_a_member_lacks_are_not_dropped_in_silence(other, tmp_path):
+    mixture = mix([other, write(tmp_path / "untagged", [{"token": ["a"]}])])
+    assert ShardDataset(mixture, columns="token").columns == ["token"]
+    with pytest.warns(ShardWarning, match="without the labels 'tag'"):
+        ShardDataset(mixture)
+
+
+def test_copies_share_no_nested_value(tmp_path):
+    def shift(example, rng):
+        example["spans"][0]["start"] += 1
+        return example
+
+    path = write(tmp_path / "data", [{"token": ["a"], "spans": [{"start": 0}]}])
+    batches = list(Loader(ShardDataset(mix([path], examples=4), batch_size=1, transform=shift)))
+    assert [batch["spans"] for batch in batches] == [[[{"start": 1}]]] * 4
+
+
 def test_stored_ids_that_disagree_get_a_warning(tmp_path):
     records = [{"token": ["a", "b"], "token_idx": ids} for ids in ([2, 3], [2, 3], [3, 2])]
     first, alike, unlike = (write(tmp_path / str(n), [record] * (n + 1)) for n, record in enumerate(records))

@@ -47,11 +47,27 @@ def test_attention_over_a_packed_row_equals_that_over_each_example(shards):
         return torch.nn.functional.scaled_dot_product_attention(x, x, x, mask)
 
     batch = next(iter(Loader(ShardDataset(shards, batch_size=4, pack_to=128))))
-    together = attend(batch["token"], batch.position_ids, batch.segment_ids[:, None] == batch.segment_ids[..., None])
+    together = attend(batch["token"], batch.position_ids, batch.attention_bias(causal=False)[:, 0])
     examples = batch["token"][batch.mask].tensor_split(batch.cu_seqlens[1:-1].tolist())
     alone = [attend(token[None], torch.arange(len(token)))[0] for token in examples]
     assert len(alone) > 8
     torch.testing.assert_close(together[batch.mask], torch.cat(alone))
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize(
+    ("kind", "causal", "first"), [("bert", False, 0), ("roberta", False, 2), ("gpt2", True, 0), ("llama", True, 0)]
+)
+def test_a_hugging_face_model_gives_packed_examples_what_it_gives_each_alone(shards, kind, causal, first, attention):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=300, initializer_range=0.5, **sizes)
+    model = transformers.AutoModel.from_config(config, attn_implementation=attention).eval()
+    batch = next(iter(Loader(ShardDataset(shards, batch_size=2, pack_to=128))))
+    inputs = {"position_ids": batch.position_ids + first, "attention_mask": batch.attention_bias(causal=causal)}
+    alone = [model(token[None])[0][0] for token in batch["token"][batch.mask].split(batch.lengths.tolist())]
+    torch.testing.assert_close(model(batch["token"], **inputs)[0][batch.mask], torch.cat(alone), atol=1e-3, rtol=1e-3)
 
 
 def test_rows_are_full_and_new_in_each_epoch(shards):

@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import subprocess
 import threading
 
 import numpy as np
@@ -103,6 +104,14 @@ def test_an_error_in_a_process_comes_in_its_turn_with_its_type_and_example(shard
 def test_a_batch_that_cannot_come_back_is_an_error(shards, fault, told):
     with pytest.raises(ShardError, match=told):
         list(Loader(ShardDataset(shards, batch_size=10, batch_transform=fault), workers=2, processes=True))
+
+
+def test_an_error_that_no_pickle_can_carry_is_still_told(shards):
+    def fail(example, rng):
+        raise subprocess.CalledProcessError(returncode=1, cmd="mine")
+
+    with pytest.raises(ShardError, match=r"(?s)CalledProcessError.*mine.*example \d+"):
+        list(Loader(ShardDataset(shards, batch_size=10, transform=fail), workers=2, processes=True))
 
 
 def test_damage_comes_after_the_batches_that_were_begun(shards, tmp_path):
