@@ -14,7 +14,7 @@ from shardio.write.observer import Observer
 from shardio.write.options import Options
 from shardio.write.output import Output
 from shardio.write.recode import Recoding, recodings
-from shardio.write.sections import Section, sections
+from shardio.write.sections import Section, loaded, sections
 from shardio.write.segments import Segment, join_segments, write_segment
 from shardio.write.shuffle import shuffle
 from shardio.write.survey import survey
@@ -47,7 +47,8 @@ def combine(
     old: Iterable[Segment] = ()
     if base and all(before.type == now.type for before, now in zip(base.manifest.columns, columns, strict=False)):
         shards += base.manifest.shards
-        for entries in runner.map(_index_again, ((section, columns) for section in sections(base))):
+        (opened,) = loaded([base], tables=True, dictionaries=False)
+        for entries in runner.map(_index_again, ((section, columns) for section in sections(opened))):
             builder.extend(entries)
     elif base:  # a column's type has widened, so the old blocks are written again
         old = indexed(in_order(recodings([base], columns, vocabs, work)), Observer())
@@ -64,7 +65,7 @@ def combine(
 
 def _recode(share: Recoding, shard_size: int, work: Folder) -> Segment:
     recoder = share.open()
-    batches = (recoder.encoded(blocks, shard_size) for blocks in recoder.store.batches_of_blocks())
+    batches = (recoder.encoded(blocks, shard_size) for blocks in recoder.batches())
     return write_segment(chain.from_iterable(batches), share.columns, work)
 
 

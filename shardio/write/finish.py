@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from concurrent.futures import Executor
+from functools import partial
 
 from shardio.format.manifest import Manifest
 from shardio.read.store import Store
@@ -30,7 +31,8 @@ def finish(
     if not output.exclusive:
         observer.risk(f"{output.folder.label} does not enforce create-if-absent, so never write to it twice at once")
     remote = any(each.remote for each in (output.folder, *inputs))
-    stores = list(overlapped(remote, Store, inputs))  # opened once, so that every pass sees one version of each
+    # Opened once, so that every pass sees one version of each.
+    stores = list(overlapped(remote, partial(Store, cache=False), inputs))
     # An input that is also the output changes with the commit, so it cannot be known again by its content.
     contents = ["itself" if each.folder.path == output.folder.path else each.manifest.digest for each in stores]
     recipe = hashlib.sha256(ascii((contents, options, shuffle_seed, output.append)).encode()).hexdigest()

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from shardio.errors import ShardError, StorageError
 from shardio.format import manifest
 from shardio.format.manifest import LOCK, RECEIPT, STAGING, Manifest
-from shardio.read.store import Store
+from shardio.read.commits import read_manifest
 from shardio.storage.local import TEMPORARY, Folder
 from shardio.write import target
 from shardio.write.target import BusyError, Output, listed
@@ -79,7 +79,7 @@ def claim(folder: Folder, append: bool, overwrite: bool, resumable: bool) -> Ite
 def _current(folder: Folder) -> Manifest | None:
     """None if there is no manifest, or none that can be read."""
     with suppress(ShardError):
-        return Store(folder).manifest
+        return read_manifest(folder)
     return None
 
 

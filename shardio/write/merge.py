@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 
 from shardio.errors import InputError
 from shardio.format.manifest import STAGING, Manifest
-from shardio.read.store import Store
+from shardio.read.commits import read_manifest
 from shardio.storage.folders import StorageOptions, open_folder
 from shardio.storage.local import PathLike
 from shardio.write.finish import finish
@@ -37,7 +37,7 @@ def merge(
             )
         if (folder.path + os.sep).startswith(out.locate(STAGING) + os.sep):
             raise InputError(f"{folder.label} is in the staging folder of {out.label}, which a write deletes")
-        observer.parsed(0, Store(folder).manifest.examples)
+        observer.parsed(0, read_manifest(folder).examples)
     with open_output(
         path, append=append, overwrite=overwrite, resumable=True, storage_options=storage_options
     ) as output:

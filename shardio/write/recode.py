@@ -60,6 +60,13 @@ class Recoder:
                 words = store.vocab(name).words
                 self._spelt[name] = 1 + np.fromiter(map(len, words), np.int64, len(words))
 
+    def batches(self) -> Iterator[Array]:
+        """The blocks, a few at a time. A server is asked for all their columns at once, which lie end to end."""
+        for blocks in self.store.batches_of_blocks():
+            coming = self.store.fetch(blocks, self.store.columns)
+            yield blocks
+            del coming
+
     def encoded(self, blocks: Array, shard_size: int) -> list[Block]:
         """The blocks, ready for shards. Frames that need no change are copied without being decoded."""
         store = self.store

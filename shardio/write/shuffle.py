@@ -174,7 +174,7 @@ def _deal_input(share: Recoding, first: int, seed: int, edges: list[int], work: 
         positions = first + recoder.store.table.starts[blocks[0]] + np.arange(len(sizes))
         return Run(chunks, sizes, noise(positions, ("write", seed)).view(np.int64))
 
-    return [each for run in _batched(map(keyed, recoder.store.batches_of_blocks())) for each in _deal(run, edges, work)]
+    return [each for run in _batched(map(keyed, recoder.batches())) for each in _deal(run, edges, work)]
 
 
 def _deal_pieces(pieces: list[_Piece], edges: list[int], columns: Sequence[Column], work: Folder) -> _Dealt:

@@ -73,7 +73,7 @@ def check(folder: Folder, append: bool, overwrite: bool, unfinished: bool) -> No
 
 def open_base(folder: Folder) -> Store:
     """The dataset to append to. Its shards will not be read, so their sizes are all that can be checked cheaply."""
-    base = Store(folder)
+    base = Store(folder, cache=False)
 
     def require(file: File) -> None:
         with base.expecting(file.name):
