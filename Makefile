@@ -30,6 +30,8 @@ endif
 	$(BIN)/shardio write "$(or $(CORPUS),$(DEMO)/corpus.jsonl)" $(DEMO)/shards --overwrite
 	$(BIN)/shardio inspect $(DEMO)/shards --batch-size 24
 	$(BIN)/python tools/run_epoch.py $(DEMO)/shards
+	rm -rf $(DEMO)/tagger
+	$(BIN)/python tools/train_tagger.py train $(DEMO)/shards $(DEMO)/tagger --tokens 40000 --epochs 2
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -m 'not integration'

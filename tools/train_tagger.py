@@ -81,7 +81,8 @@ def open_data(args: argparse.Namespace) -> tuple[ShardDataset, ShardDataset]:
     training = ShardDataset(
         data, batch_size=args.batch_size, bucket=args.bucket, seed=args.seed, batch_transform=drop_words, **options
     )
-    return training, ShardDataset(dev or data, batch_size=64, shuffle=False, **options | {"vocab": training.vocab})
+    options["vocab"] = training.vocab  # the characters' ids too
+    return training, ShardDataset(dev or data, batch_size=64, shuffle=False, **options)
 
 
 @torch.no_grad()
