@@ -31,7 +31,7 @@ endif
 	$(BIN)/shardio inspect $(DEMO)/shards --batch-size 24
 	$(BIN)/python tools/run_epoch.py $(DEMO)/shards
 	rm -rf $(DEMO)/tagger
-	$(BIN)/python tools/train_tagger.py train $(DEMO)/shards $(DEMO)/tagger --tokens 40000 --epochs 2
+	$(BIN)/python tools/train_tagger.py train $(DEMO)/shards $(DEMO)/tagger --tokens 40000 --epochs 2 || test $$? = 3
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -m 'not integration'
@@ -47,6 +47,7 @@ lint: $(VENV)/.dev
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.loading $(if $(CORPUS),"$(CORPUS)")
 	$(BIN)/python -m benchmarks.planning $(if $(CORPUS),"$(CORPUS)")
+	$(BIN)/python -m benchmarks.pipeline $(if $(CORPUS),"$(CORPUS)")
 	$(BIN)/python -m benchmarks.writing $(if $(CORPUS),"$(CORPUS)")
 	$(BIN)/python -m benchmarks.sources
 

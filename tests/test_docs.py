@@ -7,7 +7,7 @@ from shardio.cli.main import main
 from tests.support import ROOT, cli, sentences, write, write_jsonl
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUN = ["loading", "pipelines", "language-models", "reference"]
+RUN = ["loading", "pipelines", "language-models", "tagging", "reference"]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in RUN)])

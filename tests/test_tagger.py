@@ -156,18 +156,21 @@ def test_data_without_words_and_tags_gets_a_message(tmp_path, record):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("own", [False, True])
+@pytest.mark.parametrize("own", [None, RECORDS * 30, [{"token_idx": [1]}]], ids=["made", "own", "untagged"])
 def test_the_demo_ends_with_a_tagger_that_has_learnt(tmp_path, own):
     venv = Path(sys.executable).parent.parent
     if not shutil.which("make") or not (venv / "bin" / "shardio").exists():
         pytest.skip("needs make, and shardio installed beside this Python")
     (tmp_path / "demo" / "tagger").mkdir(parents=True)
     (tmp_path / "demo" / "tagger" / "checkpoint.pt").write_text("of an earlier demo")
-    given = [f"CORPUS={write_jsonl(tmp_path / 'my corpus.jsonl', RECORDS * 30)}"] if own else []
+    given = [f"CORPUS={write_jsonl(tmp_path / 'my corpus.jsonl', own)}"] if own else []
     command = ["make", "demo", f"VENV={venv}", f"--old-file={venv}/.installed", f"DEMO={tmp_path / 'demo'}", *given]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert float(re.findall(r"accuracy (\S+)%", done.stdout)[-1]) > 70
+    if own and "tag" not in own[0]:
+        assert "No tagger is trained" in done.stderr
+    else:
+        assert float(re.findall(r"accuracy (\S+)%", done.stdout)[-1]) > 70
 
 
 @pytest.mark.integration
