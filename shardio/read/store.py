@@ -146,9 +146,12 @@ class Store:
 
     def read(self, blocks: Array, names: Sequence[str]) -> dict[str, Chunk]:
         """Decode these columns of these blocks, end to end."""
-        _held = self.fetch(blocks, names)
-        pages = self.pages(blocks, names)
-        return {name: concat(self.chunks(blocks, name, pages)) for name in names}
+        requests = self.fetch(blocks, names)
+        try:
+            pages = self.pages(blocks, names)
+            return {name: concat(self.chunks(blocks, name, pages)) for name in names}
+        finally:
+            requests.clear()
 
     def chunks(self, blocks: Array, name: str, pages: Sequence[Mapping[str, Array]]) -> list[Chunk]:
         """Decode one column of each block."""

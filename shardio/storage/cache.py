@@ -15,7 +15,7 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from shardio.storage.tasks import pause
 
@@ -25,6 +25,7 @@ _FULL, _KEPT = 0.95, 0.8  # of the limit, before and after an eviction; each loo
 _ADVANCE = 1 / 4096  # of the limit: a process counts this much before it writes it, so that it seldom has to count
 _REST = 60  # seconds without writing, after the disk refused
 _POLL = 0.02
+_NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 Range = tuple[int, int]  # offset and size
 
@@ -40,7 +41,7 @@ class Cache:
         self._folder, self._limit = folder, limit
         self._uncounted: list[int] = []
         self._counting = threading.Lock()
-        self._rest_until = 0.0
+        self._rest_until, self._mark = 0.0, secrets.token_hex(4)
         self._claims: int | None = None
         with self._forgiving():
             self._claims = self._open("claims")  # never closed: that would drop every thread's locks
@@ -62,7 +63,8 @@ class Cache:
             pieces = {}
         with self._forgiving():
             for offset, data in pieces.items():
-                _write(f"{self._locate(content)}/{offset}-{len(data)}", data)
+                path = f"{self._locate(content)}/{offset}-{len(data)}"
+                _write(path, f"{path}.{self._mark}", data)
                 self._uncounted.append(_on_disk(len(data)))
         # One thread counts for all, so that the others do not queue for the lock.
         if sum(self._uncounted) > 0 and self._counting.acquire(blocking=False):
@@ -73,15 +75,11 @@ class Cache:
             if counted:
                 self.put(content, {})  # what came in meanwhile
 
-    @contextmanager
-    def claim(self, content: str, offsets: Sequence[int], patience: float) -> Iterator[None]:
-        """Wait while another process downloads one of these ranges. A claim dies with its process."""
+    def claim(self, content: str, start: int, stop: int, patience: float) -> AbstractContextManager[object]:
+        """Wait while another process downloads some of these bytes. A claim dies with its process."""
         if self._claims is None or time.monotonic() < self._rest_until:
-            yield
-            return
-        places = [int(_name(content)[:15], 16) + offset for offset in offsets]
-        with _locked(self._claims, places, patience):
-            yield
+            return nullcontext()
+        return _locked(self._claims, int(_name(content)[:15], 16) + start, stop - start, patience)
 
     def _locate(self, content: str) -> str:
         return f"{self._folder}/{_name(content)}"
@@ -94,7 +92,7 @@ class Cache:
         """Add to the total that all processes share, and evict if that nears the limit."""
         descriptor = self._open("total")
         try:
-            with _locked(descriptor, [0], patience=0.5) as had:
+            with _locked(descriptor, 0, 1, patience=0.5) as had:
                 if had:
                     advance = int(self._limit * _ADVANCE)
                     added = advance + sum(self._uncounted.pop() for _ in range(len(self._uncounted)))
@@ -153,20 +151,25 @@ def _read(path: str, size: int) -> bytes | None:
         return None
 
 
-def _write(path: str, data: bytes) -> None:
-    temporary = f"{path}.{secrets.token_hex(4)}"
+def _write(path: str, temporary: str, data: bytes) -> None:
+    """In as few system calls as may be: each one hands the GIL to another thread."""
     try:
-        with suppress(FileNotFoundError):  # another process evicted the file or its folder
-            if not os.access(folder := os.path.dirname(path), os.F_OK):
-                os.makedirs(folder, exist_ok=True)
-            with open(temporary, "xb", buffering=0) as file:
-                if file.write(data) < len(data):
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            os.replace(temporary, path)
-    except OSError:
+        try:
+            descriptor = os.open(temporary, _NEW, 0o666)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            descriptor = os.open(temporary, _NEW, 0o666)
+        try:
+            if os.write(descriptor, data) < len(data):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        finally:
+            os.close(descriptor)
+        os.replace(temporary, path)
+    except OSError as error:
         with suppress(OSError):
             os.unlink(temporary)
-        raise
+        if not isinstance(error, FileNotFoundError | FileExistsError):  # an eviction, or another thread, came between
+            raise
 
 
 def _listing(folder: str, ours: re.Pattern[str]) -> list[tuple[float, int, str]]:
@@ -182,29 +185,20 @@ def _listing(folder: str, ours: re.Pattern[str]) -> list[tuple[float, int, str]]
 
 
 @contextmanager
-def _locked(descriptor: int, places: Sequence[int], patience: float) -> Iterator[bool]:
-    """Lock all of these bytes or none. Unlike flock's locks, these are not passed on by a fork."""
+def _locked(descriptor: int, start: int, size: int, patience: float) -> Iterator[bool]:
+    """Yields whether the lock was had in time. Unlike flock's locks, these are not passed on by a fork."""
 
-    def change(operation: int, place: int) -> bool:
+    def change(operation: int) -> bool:
         try:
-            fcntl.lockf(descriptor, operation, 1, place)
+            fcntl.lockf(descriptor, operation, size, start)
         except OSError as error:
             return error.errno not in (errno.EAGAIN, errno.EACCES)  # on a file system without locks, go ahead
         return True
 
-    deadline, held = time.monotonic() + patience, []
+    deadline = time.monotonic() + patience
+    while not (had := change(fcntl.LOCK_EX | fcntl.LOCK_NB)) and time.monotonic() < deadline:
+        pause(_POLL)
     try:
-        while True:
-            for place in places:
-                if not change(fcntl.LOCK_EX | fcntl.LOCK_NB, place):
-                    break
-                held.append(place)
-            if len(held) == len(places) or time.monotonic() > deadline:
-                break
-            while held:
-                change(fcntl.LOCK_UN, held.pop())
-            pause(_POLL)
-        yield len(held) == len(places)
+        yield had
     finally:
-        for place in held:
-            change(fcntl.LOCK_UN, place)
+        change(fcntl.LOCK_UN)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import traceback
 import weakref
 import zlib
 from collections.abc import Iterable, Sequence
@@ -66,17 +67,19 @@ class Fetcher:
 
     def read(self, name: str, content: str, spans: Sequence[Span]) -> list[bytes]:
         """Bytes that the server sent wrong twice are returned as they are, for the caller's own check to report."""
-        known = self._known()
-        coming = {span: request for span in spans if (request := known.get((name, span)))} if known else {}
+        coming = self._coming(name, spans)
         found = _from_cache(self._cache(), content, [span for span in spans if span.size and span not in coming])
         rest = [span for span in spans if span.size and span not in coming and span not in found]
-        for span, request in (coming | self._request(name, content, rest, urgent=True)).items():
-            request.unread.discard(span)
-            try:
-                found[span] = request.task.result()[span]
-            except BaseException:
-                known.clear()  # a later read must try anew
-                raise
+        coming |= self._request(name, content, rest, urgent=True)
+        try:
+            for span in coming:
+                coming[span].unread.discard(span)
+                found[span] = coming[span].task.result()[span]
+        except BaseException as error:
+            self._known().clear()  # a later read must try anew
+            coming.clear()  # an error that is kept must not keep the other requests going
+            traceback.clear_frames(error.__traceback__)
+            raise
         return [found.get(span, b"") for span in spans]
 
     def _known(self) -> weakref.WeakValueDictionary[tuple[str, Span], Request]:
@@ -85,13 +88,16 @@ class Fetcher:
             self._by_process[pid] = weakref.WeakValueDictionary()
         return self._by_process[pid]
 
+    def _coming(self, name: str, spans: Sequence[Span]) -> dict[Span, Request]:
+        known = self._known()
+        return {span: request for span in spans if (request := known.get((name, span)))} if known else {}
+
     def _cache(self) -> Cache | None:
         settings = self._folder.settings
         return cache_at(settings.cache, settings.cache_size, os.getpid()) if self._cached else None
 
     def _request(self, name: str, content: str, spans: Sequence[Span], urgent: bool) -> dict[Span, Request]:
-        known = self._known()
-        requests = {span: request for span in spans if (request := known.get((name, span)))}
+        known, requests = self._known(), self._coming(name, spans)
         for run in _runs(sorted(set(spans) - set(requests))):
             work = partial(_fetch, self._folder.child(name), self._cache(), content, run)
             request = Request(Task(work, urgent), run)
@@ -124,7 +130,8 @@ def _from_cache(cache: Cache | None, content: str, spans: Sequence[Span]) -> dic
 
 
 def _fetch(file: Address, cache: Cache | None, content: str, spans: Sequence[Span]) -> dict[Span, bytes]:
-    with cache.claim(content, [span.offset for span in spans], file.settings.timeout) if cache else nullcontext():
+    start, stop = spans[0].offset, spans[-1].offset + spans[-1].size
+    with cache.claim(content, start, stop, file.settings.timeout) if cache else nullcontext():
         found = _from_cache(cache, content, spans)  # another process may have fetched them by now
         missing = [span for span in spans if span not in found]
         for again in (False, True):
@@ -132,8 +139,8 @@ def _fetch(file: Address, cache: Cache | None, content: str, spans: Sequence[Spa
                 break
             if again:
                 file.forget()
-            start = missing[0].offset
-            data = file.read(start, max(span.offset + span.size for span in missing) - start, quick=not again)
+            start, stop = missing[0].offset, missing[-1].offset + missing[-1].size
+            data = file.read(start, stop - start, quick=not again)
             found |= {span: data[span.offset - start : span.offset - start + span.size] for span in missing}
             good = {span.offset: found[span] for span in missing if span.holds(found[span])}
             missing = [span for span in missing if span.offset not in good]

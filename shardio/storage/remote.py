@@ -1,4 +1,4 @@
-"""A folder, and a single file, in an object store or on a web server."""
+"""A folder in an object store or on a web server."""
 
 import tempfile
 from collections.abc import Iterable
@@ -57,7 +57,13 @@ class RemoteFolder(Folder):
         return file.read(0, None if most < 0 else most)
 
     def read_ranges(self, name: str, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
-        return _read_ranges(self.address.child(name), ranges)
+        file, runs = self.address.child(name), joined(ranges)
+        found = each(lambda run: file.read(run[0], run[1] - run[0]), runs)
+        return [
+            data[offset - start : offset - start + size]
+            for (start, _, inside), data in zip(runs, found, strict=True)
+            for offset, size in inside
+        ]
 
     def make(self) -> None:
         """Object stores, whose clients are all asynchronous, need no folders, and would make a mistyped bucket."""
@@ -129,34 +135,6 @@ class Upload(NewFile):
     def publish(self, name: str) -> None:
         with self._file:
             self._address.child(name).call("write", lambda fs, path: fs.put_file(self._file.name, path))
-
-
-class RemoteFile:
-    """One version of a file that has no checksums of its own. Its `size` and `version` are asked for at once."""
-
-    def __init__(self, address: Address) -> None:
-        self.address, self.label = address, address.label
-        self.size, self.version = address.stat()
-
-    def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
-        """Read (offset, size) pairs at once, cut at the file's end. Raises if the file has changed."""
-        ranges = [(offset, max(0, min(size, self.size - offset))) for offset, size in ranges]
-        found = _read_ranges(self.address, ranges)
-        if self.address.stat() != (self.size, self.version):
-            raise StorageError(f"{self.label} changed while it was being read")
-        if [len(data) for data in found] != [size for _, size in ranges]:
-            raise StorageError(f"{self.label}: cannot read: the server sent less than was asked for")
-        return found
-
-
-def _read_ranges(address: Address, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
-    runs = joined(ranges)
-    found = each(lambda run: address.read(run[0], run[1] - run[0]), runs)
-    return [
-        data[offset - start : offset - start + size]
-        for (start, _, inside), data in zip(runs, found, strict=True)
-        for offset, size in inside
-    ]
 
 
 def _remove_folders(fs: Any, path: str) -> None:

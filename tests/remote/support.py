@@ -1,10 +1,10 @@
 """Datasets on the test servers, and ways to read them."""
 
 import shutil
-import threading
 import time
 
 from shardio.read.store import Store
+from shardio.storage import tasks
 from shardio.storage.local import Folder
 
 
@@ -42,4 +42,4 @@ def until(condition):
 
 
 def fetching():
-    return any(thread.name == "shardio-fetch" for thread in threading.enumerate())
+    return tasks._pool.unfinished > 0

@@ -6,9 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shardio import StorageError
-from shardio.storage.address import Address
 from shardio.storage.folders import open_folder
-from shardio.storage.remote import RemoteFile
 
 pytestmark = pytest.mark.integration
 
@@ -48,20 +46,14 @@ def test_a_mistyped_bucket_is_not_made(any_s3):
     assert [bucket["Name"] for bucket in any_s3.client.list_buckets()["Buckets"]] == ["bucket"]
 
 
-def test_a_file_that_changes_is_not_read_on(any_s3):
-    file = RemoteFile(Address(any_s3.put("file", b"0123456789")))
-    assert file.read_ranges([(2, 3), (8, 9)]) == [b"234", b"89"]
-    any_s3.put("file", b"9876543210")
-    with pytest.raises(StorageError, match="changed while"):
-        file.read_ranges([(0, 1)])
-
-
 @pytest.mark.parametrize("ranges", [True, False])
 def test_a_file_is_read_over_http(web, ranges):
     web.ranges = ranges
     (web.root / "a b").write_bytes(b"0123456789")
     web.fail("a b", 503, "drop", None, "cut")
-    file = RemoteFile(Address(f"{web.url}/a%20b?signature=a%2Fb"))
-    assert (file.size, file.label) == (10, f"{web.url}/a%20b")
-    assert file.read_ranges([(8, 9), (2, 3)]) == [b"89", b"234"]
+    folder = open_folder(f"{web.url}?signature=a%2Fb")
+    assert (folder.size("a b"), folder.place("a b")) == (10, f"{web.url}/a b")
+    assert folder.read_ranges("a b", [(8, 9), (2, 3), (99_000, 1)]) == [b"89", b"234", b""]
     assert {request.query for request in web.log} == {"signature=a%2Fb"}
+    with pytest.raises(StorageError, match="cannot write over HTTP"):
+        folder.write("x", b"")
