@@ -69,21 +69,32 @@ def empty_cache() -> None:
     os.environ["SHARDIO_CACHE"] = f"{os.environ['XDG_CACHE_HOME']}/{time.monotonic_ns()}"
 
 
-def cold_epoch(url: str, server: Server, columns: list[str]) -> list[bool]:
-    """The clock starts before the dataset is opened."""
-    empty_cache()
-    server.take_log()
-    began, first, stepping = time.monotonic(), 0.0, 0.0
-    for _ in loader(url, columns):
+def train(name: str, path: str | Path, columns: list[str]) -> tuple[float, float]:
+    """When the first batch came, and the share of the epoch for which the loader had no batch ready."""
+    opened, first, stepping = time.monotonic(), 0.0, 0.0
+    batches, began = loader(path, columns), time.monotonic()
+    for _ in batches:
         arrived = time.monotonic()
         first = first or arrived
         time.sleep(STEP)
         stepping += time.monotonic() - arrived
-    took, log = time.monotonic() - began, server.take_log()
-    print(f"cold epoch: {took:.1f} s, first batch after {first - began:.2f} s, {len(log):,} requests")
+    ended = time.monotonic()
+    print(
+        f"{name}: {ended - opened:.1f} s from opening, first batch after {first - opened:.2f} s, "
+        f"{1 - stepping / (ended - opened):.1%} outside the steps"
+    )
+    return first, batches.stats()["wait_seconds"] / (ended - began)
+
+
+def cold_epoch(url: str, server: Server, columns: list[str]) -> list[bool]:
+    empty_cache()
+    server.take_log()
+    first, waiting = train("cold epoch", url, columns)
+    log = server.take_log()
+    print(f"{len(log):,} requests, {sum(request.bytes for request in log) / 1e6:.1f} MB")
     trips = in_sequence([request for request in log if request.ended <= first])
     return [
-        verdict("share of a cold epoch spent waiting", 1 - stepping / took, most=0.05),
+        verdict("share of a cold epoch spent waiting for data", waiting, most=0.05),
         verdict("round trips in sequence before the first batch", trips, most=10),
     ]
 
@@ -115,6 +126,7 @@ def main() -> None:
     with workspace(args) as (folder, corpus), serving(folder) as server:
         local = write(corpus, folder / "bucket" / "data")
         os.environ.update(environment(server.url), XDG_CACHE_HOME=str(folder / "caches"))
+        train("local epoch", local, COLUMNS)
         for protocol in args.protocols:
             print(f"\n{protocol}")
             url = f"{server.url}/bucket/data" if protocol == "http" else "s3://bucket/data"

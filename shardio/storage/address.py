@@ -174,6 +174,8 @@ class Address:
         if self.is_http:
             http = Http(self.settings, {"encoded": self._encoded, **self._options})
             return _Client(http.fs, "", nullcontext(), http)
+        from botocore.handlers import add_expect_header
+
         options["config_kwargs"] = {
             "connect_timeout": self.settings.timeout,
             "read_timeout": self.settings.timeout,
@@ -183,6 +185,8 @@ class Address:
         }
         fs, root = url_to_fs(self._url, **options)
         fs.retries = 1
+        # When a PUT that waits for "100 Continue" is refused, the next request on that connection hangs.
+        fs.connect().meta.events.unregister("before-call.s3", add_expect_header)
         return _Client(
             fs, root, nullcontext(), signed=Signed(fs, Http(self.settings, {"encoded": True}), self._options)
         )

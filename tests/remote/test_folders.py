@@ -33,7 +33,8 @@ def test_files_are_written_read_listed_and_deleted(any_s3):
     assert any_s3.names() == ["a[1]/deeper", "a[1]/digits"]
 
 
-def test_one_of_many_rivals_creates_a_file(s3):
+def test_one_of_many_rivals_creates_a_file(s3, monkeypatch):
+    monkeypatch.setenv("SHARDIO_RETRIES", "0")  # a refusal must not leave its connection unusable
     folder = open_folder(s3.url)
     with ThreadPoolExecutor(8) as threads:
         for name in "abcde":
