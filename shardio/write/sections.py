@@ -47,7 +47,7 @@ def loaded(stores: Sequence[Store], *, tables: bool, dictionaries: bool) -> Iter
 def _load(table: bool, dictionaries: bool, store: Store) -> Store:
     store = store.unloaded()
     if table:
-        store.table = Store.table.func(store)  # in Python 3.11 the property itself lets in one thread at a time
+        store.table = vars(Store)["table"].func(store)  # in Python 3.11 the property lets in one thread at a time
     for name, column in store.columns.items():
         if dictionaries and column.type == CODES and store.folder.remote:  # else each is loaded if it is needed
             store.vocab(name)

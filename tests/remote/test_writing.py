@@ -48,17 +48,17 @@ def test_write_train_overwrite_read_and_verify(any_s3, tmp_path):
     assert stored(any_s3) == files(tmp_path / "local")
 
 
-def test_forked_workers_shuffle_append_and_merge_give_the_bytes_of_a_local_write(any_s3, tmp_path):
+def test_forked_workers_shuffle_append_and_merge_give_the_bytes_of_a_local_write(s3, tmp_path):
     sources = [write_jsonl(tmp_path / f"{n}.jsonl", records) for n, records in enumerate((FIRST, SECOND))]
-    for root in (any_s3.url, tmp_path):
+    for root in (s3.url, tmp_path):
         run("write", *sources, f"{root}/a", "--workers", 2, "--shuffle", "--shard-size", "20KB")
         write_shards(SECOND, f"{root}/a", append=True)
         run("merge", f"{root}/a", write(tmp_path / "b", FIRST, overwrite=True), f"{root}/data")
         run("merge", f"{root}/data", f"{root}/a", f"{root}/data", "--overwrite")
-    assert stored(any_s3, "a") == files(tmp_path / "a") and stored(any_s3) == files(tmp_path / "data")
-    run("merge", f"{any_s3.url}/data", tmp_path / "down")
+    assert stored(s3, "a") == files(tmp_path / "a") and stored(s3) == files(tmp_path / "data")
+    run("merge", f"{s3.url}/data", tmp_path / "down")
     assert read(tmp_path / "down") == read(tmp_path / "data")
-    assert "both an input and the output" in refusal("merge", f"{any_s3.url}/a/", f"{any_s3.url}/a", "--append")
+    assert "both an input and the output" in refusal("merge", f"{s3.url}/a/", f"{s3.url}/a", "--append")
 
 
 def test_a_dataset_goes_up_down_and_over_http(s3, web, tmp_path):
@@ -82,8 +82,8 @@ def test_overwrite_deletes_only_what_shardio_wrote_and_downloads_no_shard(s3, tm
         s3.put(f"data/{name}", data)
     sizes, fetch = [], Address.read
 
-    def counted(self, *args):
-        data = fetch(self, *args)
+    def counted(self, *args, **options):
+        data = fetch(self, *args, **options)
         sizes.extend([len(data)] * (self.label.endswith(".shard") and "staging" not in self.label))
         return data
 

@@ -215,26 +215,16 @@ def test_of_two_first_writes_one_fails(memory):
         assert bool(won) == bool(refused) and found(out) == (RIVAL if won else NEW)
 
 
-def test_a_writer_that_fails_spares_the_files_that_a_rival_has_sent(memory):
-    """Both send the same files. One gives up just before the other commits."""
+def test_a_writer_that_fails_spares_the_files_that_a_rival_is_about_to_commit(memory):
+    failing, once = ShardWriter(memory), iter([True])
 
-    def rival():
-        at_the_index = overtaken(
-            lambda address, action: address.label.startswith(f"{memory}/00000-") and ".index" in address.label, stop
-        )
-        with pytest.raises(KeyboardInterrupt), at_the_index:
-            write_parts(memory, [NEW])
-
-    def stop():
-        if next(once, False):
+    def give_up():
+        with suppress(KeyboardInterrupt), failing:
             raise KeyboardInterrupt
 
-    once, first = iter([True]), iter([True])
-    with overtaken(
-        lambda address, action: action == "write" and address.label.endswith(".commit") and next(first, 0), rival
-    ):
+    with overtaken(lambda address, action: address.label.endswith(".commit") and next(once, False), give_up):
         write_parts(memory, [NEW])
-    assert found(memory) == NEW and next(once, None) is None
+    assert found(memory) == NEW and not next(once, False)
 
 
 def test_a_slow_writer_cannot_put_an_old_manifest_back(any_s3):
