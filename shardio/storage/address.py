@@ -96,7 +96,7 @@ class Address:
         tries = f" (tried {attempt + 1} times)" if attempt else ""
         raise kind(f"{self.label}: cannot {action}: {self._safe(why)}{tries}")
 
-    def read(self, start: int = 0, size: int | None = None, *, quick: bool = False) -> bytes:
+    def read(self, start: int = 0, size: int | None = None, quick: bool = False) -> bytes:
         """One request. A range past the end comes back short. `quick` is for bytes that the caller will check."""
         return self.call("read", partial(self._read, start, size, quick)) if size != 0 else b""
 

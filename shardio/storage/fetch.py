@@ -140,7 +140,7 @@ def _fetch(file: Address, cache: Cache | None, content: str, spans: Sequence[Spa
             if again:
                 file.forget()
             start, stop = missing[0].offset, missing[-1].offset + missing[-1].size
-            data = file.read(start, stop - start, quick=not again)
+            data = file.read(start, stop - start, not again)
             found |= {span: data[span.offset - start : span.offset - start + span.size] for span in missing}
             good = {span.offset: found[span] for span in missing if span.holds(found[span])}
             missing = [span for span in missing if span.offset not in good]

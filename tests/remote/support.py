@@ -25,6 +25,7 @@ def contents(batches):
 
 
 def cached(cache):
+    until(lambda: not fetching())
     return sorted(path for path in cache.glob("*/*") if path.is_file())
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from shardio import ShardDataset, ShardReader, UsageError
-from tests.remote.support import cached, fetching, serve, until
+from tests.remote.support import cached, serve
 from tests.support import files
 
 pytestmark = pytest.mark.integration
@@ -46,7 +46,6 @@ def test_only_downloads_are_evicted(web, many, cache, monkeypatch):
     url = serve(web, many[0])
     for path in (url, *only_copies, url):
         assert read(path) == many[1]
-    until(lambda: not fetching())
     assert all(files(copy) == files(many[0]) for copy in only_copies)
     downloads = [path for path in cached(cache) if path.parent not in only_copies]
     assert 0 < sum(path.stat().st_size for path in downloads) <= two_shards(many[0])
