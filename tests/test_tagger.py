@@ -150,9 +150,10 @@ def test_without_dev_data_it_holds_out_a_tenth_of_what_it_reads(tmp_path, record
 
 
 @pytest.mark.parametrize("record", [{"token": ["a"]}, {"token": ["a"], "tag": [3]}, EMPTY])
-def test_data_without_words_and_tags_gets_a_message(tmp_path, record):
-    with pytest.raises(SystemExit, match="needs the columns token and tag"):
+def test_data_without_words_and_tags_gets_a_message(tmp_path, record, capsys):
+    with pytest.raises(SystemExit, match="3"):
         train_tagger.main(arguments(write(tmp_path / "data", [record]), tmp_path / "run"))
+    assert "lacks the columns token and tag" in capsys.readouterr().err
 
 
 @pytest.mark.integration
