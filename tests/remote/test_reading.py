@@ -86,15 +86,17 @@ def test_a_fork_amid_downloads_harms_neither_side(served, web, many, monkeypatch
     dataset, expected = ShardDataset(served, **OPTIONS), epoch(many[0])
     dataset.set_epoch(0)
     batches = iter(dataset.batches())
-    first = [next(batches)]
-    web.delay = 0.3
-    first.append(next(batches))  # from another window, with yet others on their way
-    assert fetching()
+    first = next(batches)
+    until(lambda: not fetching())
+    web.fail(r"\.shard", 503, forever=True)  # keeps the parent's next requests in flight
     loader = DataLoader(dataset.batches(), batch_size=None, num_workers=2, multiprocessing_context="fork", timeout=120)
-    workers = iter(loader)
-    web.delay = 0
-    assert contents(workers) == expected
-    assert contents([*first, *batches]) == expected
+    with ThreadPoolExecutor(1) as pool:
+        rest = pool.submit(list, batches)
+        until(lambda: any(request.fault for request in web.log))
+        workers = iter(loader)
+        web.heal()
+        assert contents(workers) == expected
+        assert contents([first, *rest.result()]) == expected
 
 
 def test_workers_share_their_downloads(web, many):
