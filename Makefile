@@ -44,11 +44,12 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: $(VENV)/.dev
+benchmark: $(VENV)/.integration
 	$(BIN)/python -m benchmarks.loading $(if $(CORPUS),"$(CORPUS)")
 	$(BIN)/python -m benchmarks.planning $(if $(CORPUS),"$(CORPUS)")
 	$(BIN)/python -m benchmarks.pipeline $(if $(CORPUS),"$(CORPUS)")
 	$(BIN)/python -m benchmarks.writing $(if $(CORPUS),"$(CORPUS)")
+	$(BIN)/python -m benchmarks.remote $(if $(CORPUS),"$(CORPUS)")
 	$(BIN)/python -m benchmarks.sources
 
 clean:

@@ -98,9 +98,11 @@ class Epoch:
         return self.layout.options.steps(self._deal.total, world)
 
     def _tail(self, world: int) -> Tail:
-        if self.layout.options.drop_last:
+        layout, options = self.layout, self.layout.options
+        if options.drop_last:
             return Tail()
-        return split_tail(self._deal, world, can_split=self.layout.batches < self.layout.examples)
+        own = options.shuffle and not options.lanes and layout.lanes > 1
+        return split_tail(self._deal, world, can_split=layout.batches < layout.examples, own=own)
 
 
 def _strand_jobs(deal: Deal, origin: int, hop: int, end: int, stops: dict[int, int]) -> Iterator[Job]:

@@ -17,12 +17,20 @@ class Tail:
     fillers: list[Piece] = field(default_factory=list)
 
 
-def split_tail(deal: Deal, world: int, *, can_split: bool) -> Tail:
-    """Split the last step's batches, then earlier ones. Only when all are single examples, repeat some."""
+def split_tail(deal: Deal, world: int, *, can_split: bool, own: bool) -> Tail:
+    """Split the last step's batches, then earlier ones. Only when all are single examples, repeat some.
+
+    With `own`, a rank that has no last batch halves its batch before, and so reads no other rank's window.
+    """
     tail, wanted = Tail(), -deal.total % world
     if not wanted:
         return tail
     start = deal.total - deal.total % world
+    before = deal.between(start - wanted, start) if own and start else []
+    if before and all(piece.stop - piece.start > 1 for piece in before):
+        tail.splits = [piece._replace(start=(piece.start + piece.stop + 1) // 2) for piece in before]
+        tail.stops = {piece.slot: piece.start for piece in tail.splits}
+        return tail
     last = donors = deal.between(start, deal.total)
     reach = world
     while can_split:

@@ -47,7 +47,9 @@ class Store:
 
     def unloaded(self) -> "Store":
         """The same version of the dataset, with an index and dictionaries that are freed when the copy is."""
-        return copy.copy(self)
+        store = copy.copy(self)
+        store._remote = copy.copy(self._remote)
+        return store
 
     @cached_property
     def table(self) -> Table:

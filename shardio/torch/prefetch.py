@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from operator import itemgetter
 
+from shardio.storage.tasks import dismiss
 from shardio.torch.feed import Item
 
 MOST_BYTES = 64 << 20
@@ -66,6 +67,7 @@ class Prefetcher:
         return []
 
     def stop(self) -> None:
+        dismiss(self._thread)  # it may be waiting for a server that is down
         with self._changed:
             self._stopped = True
             self._changed.notify_all()

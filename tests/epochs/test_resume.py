@@ -110,7 +110,7 @@ def test_a_saved_position_keeps_its_meaning(tmp_path):
         ends += take(first, 100)[-1:]
         second.load_state_dict(first.state_dict())
         ends += take(second)[-1:]
-    assert seen([ends]) == [2341, 2249, 2159, 1661, 1651, 87, 93, 92, 182, 52, 232, 1003]
+    assert seen([ends]) == [2341, 2249, 2159, 1661, 1651, 1841, 87, 93, 92, 182, 52, 232, 1003]
 
 
 def test_a_pass_after_an_abandoned_one_warns_on_several_ranks(shards):

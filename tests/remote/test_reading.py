@@ -176,6 +176,18 @@ def test_a_dismissed_thread_stops_waiting_for_a_dead_server(web, many, monkeypat
     until(lambda: not fetching())
 
 
+def test_a_loader_closes_while_the_server_is_down(web, many, monkeypatch):
+    monkeypatch.setenv("SHARDIO_RETRIES", "1000")
+    web.fail(r"\.shard", None, *[503] * 1000)
+    options = {"columns": ["token_idx"], "shuffle": False, "batch_size": 512, "window": 1024}
+    loader = Loader(ShardDataset(serve(web, many[0]), **options), prefetch=4)
+    batches = iter(loader)
+    next(batches)
+    until(lambda: len(web.requests(r"\.shard")) > 10)
+    loader.close()
+    until(lambda: not fetching())
+
+
 def test_what_is_no_dataset_is_named(served, web):
     result = cli("inspect", f"{served}-typo")
     assert result.exit_code == 1 and f"{served}-typo: no such dataset" in result.stderr
