@@ -16,7 +16,7 @@ from shardio import Batch, Loader, ShardDataset, ShardReader, derive, head, mix,
 
 COLUMNS = ["token", "tag"]
 STEP = 0.002  # seconds
-TRAINED, TRANSFORMED = 48_000, 6_000  # examples
+TRAINED, TRANSFORMED = 12_000, 6_000  # examples
 
 
 def train(model: nn.Module, batches: Iterable[Batch]) -> None:
@@ -28,20 +28,22 @@ def train(model: nn.Module, batches: Iterable[Batch]) -> None:
 
 
 def overhead(shards: Path, repeats: int) -> float:
-    """The model is sized to this machine, so that a step takes about 2 ms on one thread."""
+    """The model is sized to this machine, so that a step takes about 2 ms on one thread.
+
+    Epochs are short and many, so that a pair of them sees the machine at one speed. Each pays the whole start-up.
+    """
     torch.set_num_threads(1)
     dataset = ShardDataset(head(shards, TRAINED), columns=COLUMNS, batch_size=24)
     dataset.set_epoch(0)
     loader, words, tags = Loader(dataset), len(dataset.vocab["token"]), len(dataset.vocab["tag"])
     ready = list(loader)
-    for size in range(16, 4096, 16):
+    for size in range(16, 4096, 8):
         layers = nn.Embedding(words, size, sparse=True), nn.Linear(size, size), nn.Tanh(), nn.Linear(size, tags)
         model = nn.Sequential(*layers)
-        if min(seconds(partial(train, model, ready[:100])) for _ in range(2)) >= STEP * len(ready[:100]):
+        if np.median([seconds(partial(train, model, ready[:100])) for _ in range(3)]) >= STEP * len(ready[:100]):
             break
-    times = in_turns(
-        {"from Loader": partial(train, model, loader), "from memory": partial(train, model, ready)}, repeats
-    )
+    paths = {"from Loader": partial(train, model, loader), "from memory": partial(train, model, ready)}
+    times = in_turns(paths, 8 * repeats)
     print(f"a step takes {1000 * np.median(times['from memory']) / len(ready):.2f} ms")
     return paired_ratio(times["from Loader"], times["from memory"])
 
@@ -97,8 +99,8 @@ def main() -> None:
     with workspace(args) as (scratch, corpus):
         shards = write(corpus, scratch / "shards")
         real = write(args.pack, scratch / "real") if args.pack else shards
-        met = [verdict(f"packed to {n}: % waste", 100 * waste(real, n, scratch), most=2) for n in (128, 512, 2048)]
-        met.append(verdict("training from Loader against from memory", overhead(shards, args.repeats), most=1.05))
+        met = [verdict("training from Loader against from memory", overhead(shards, args.repeats), most=1.05)]
+        met += [verdict(f"packed to {n}: % waste", 100 * waste(real, n, scratch), most=2) for n in (128, 512, 2048)]
         met.append(verdict("a heavy transform, two processes against one", speed_up(shards, args.repeats), least=1.6))
         costs(shards, args.repeats)
     sys.exit(not all(met))

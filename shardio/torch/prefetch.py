@@ -11,7 +11,7 @@ from shardio.storage.tasks import dismiss
 from shardio.torch.feed import Item
 
 MOST_BYTES = 64 << 20
-_FIRST_DEPTH = 8
+_FIRST_SLOW, _FIRST_QUICK = 8, 128  # quick items come in bursts, between which a round of windows is decoded
 _MOST_QUICK = 256
 _HASTY = 40e-6  # seconds for each item
 _MOST_SLOW = 64  # the size of what a transform or a collate function makes is not known
@@ -26,7 +26,7 @@ class Prefetcher:
     """
 
     def __init__(self, items: Iterator[Item], depth: int | None, most_bytes: float, quick: bool) -> None:
-        self.depth = depth or _FIRST_DEPTH
+        self.depth = depth or (_FIRST_QUICK if quick else _FIRST_SLOW)
         self.waited = 0.0
         self._items, self._adapts, self._most_bytes, self._quick = items, depth is None, most_bytes, quick
         self._ready: deque[tuple[list[Item], int]] = deque()
