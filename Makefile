@@ -34,7 +34,7 @@ endif
 	$(BIN)/python tools/train_tagger.py train $(DEMO)/shards $(DEMO)/tagger --tokens 40000 --epochs 2 || test $$? = 3
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -m 'not integration'
+	$(BIN)/python -m pytest -m 'not integration' --numprocesses 2 --dist loadfile
 
 integration: $(VENV)/.integration
 	$(BIN)/python -m pytest -m integration

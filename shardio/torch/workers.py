@@ -64,15 +64,22 @@ def _start_process(make: Callable[[Task], Any]) -> None:
 
 def _make_in_process(task: Task) -> bytes:
     seed_globals(*task.own_key)  # by batch, so that the draws do not depend on which worker gets it
-    try:
-        batch = _make(task)
-    except Exception as error:
-        try:
-            pickle.loads(pickle.dumps(error))
-        except Exception:  # as it is, it would break the pool
-            raise ShardError("".join(traceback.format_exception_only(error)).strip()) from error
-        raise
+    batch = _made_or_told(task)
     try:  # plainly: the pool's own pickler would send each tensor through shared memory, at a millisecond each
         return pickle.dumps(batch, pickle.HIGHEST_PROTOCOL)
     except Exception as error:
         raise UsageError(f"a batch cannot be sent from a worker process: {error}") from error
+
+
+def _made_or_told(task: Task) -> Any:
+    """An error that cannot be unpickled would break the pool, so it goes as text, and not even as a cause."""
+    try:
+        return _make(task)
+    except Exception as error:
+        try:
+            pickle.loads(pickle.dumps(error))
+        except Exception:
+            told = "".join(traceback.format_exception(error)).strip()
+        else:
+            raise
+    raise ShardError(f"a worker process raised an error that cannot be sent as it is:\n{told}")

@@ -76,7 +76,7 @@ def test_damage_found_in_the_background_names_the_file(shards, tmp_path):
 @pytest.mark.parametrize(("transform", "processes"), [(None, False), (fail_at_500, False), (fail_at_500, True)])
 def test_leaving_a_pass_ends_its_workers(shards, leave, transform, processes):
     dataset = ShardDataset(head(shards, 400), batch_size=10, transform=transform)
-    loader, before = Loader(dataset, workers=3, processes=processes), set(multiprocessing.active_children())
+    loader, before = Loader(dataset, workers=3, processes=processes, prefetch=4), set(multiprocessing.active_children())
     if leave == "break":
         for _ in loader:
             assert threads() and len(set(multiprocessing.active_children()) - before) == 3 * processes

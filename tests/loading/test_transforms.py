@@ -3,7 +3,6 @@
 import os
 import random
 import shutil
-import subprocess
 import threading
 
 import numpy as np
@@ -107,10 +106,14 @@ def test_a_batch_that_cannot_come_back_is_an_error(shards, fault, told):
 
 
 def test_an_error_that_no_pickle_can_carry_is_still_told(shards):
-    def fail(example, rng):
-        raise subprocess.CalledProcessError(returncode=1, cmd="mine")
+    class Unreadable:
+        def __reduce__(self):
+            return int, ("no number",)
 
-    with pytest.raises(ShardError, match=r"(?s)CalledProcessError.*mine.*example \d+"):
+    def fail(example, rng):
+        raise RuntimeError("mine", Unreadable())
+
+    with pytest.raises(ShardError, match=r"(?s)RuntimeError.*mine.*example \d+"):
         list(Loader(ShardDataset(shards, batch_size=10, transform=fail), workers=2, processes=True))
 
 
