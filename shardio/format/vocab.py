@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import repeat
-from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
@@ -15,7 +14,9 @@ from shardio.format import frames
 from shardio.format.chunk import Array, objects
 from shardio.format.frames import Frame
 from shardio.format.schema import LABEL_PAD
-from shardio.storage.local import PathLike, reporting
+from shardio.storage.folders import StorageOptions, read_file, write_file
+from shardio.storage.local import PathLike
+from shardio.storage.urls import redact
 
 PAD, UNKNOWN = "<pad>", "<unk>"
 UNKNOWN_ID = 1
@@ -185,24 +186,23 @@ class Vocab:
         ids[np.arange(width) < np.array(list(map(len, cut)), int)[:, None]] = self.lookup("".join(cut))
         return ids
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
         """Write the vocabulary as JSON."""
         value = {"format": _FILE_FORMAT, "version": 1, **self.__getstate__()}
-        with reporting("write", str(path)):
-            Path(path).write_bytes(orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE))
+        write_file(path, orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE), storage_options)
 
     @classmethod
-    def load(cls, path: PathLike) -> "Vocab":
+    def load(cls, path: PathLike, *, storage_options: StorageOptions = None) -> "Vocab":
         """Read a file that `save` wrote."""
-        with reporting("read", str(path)):
-            data = Path(path).read_bytes()
+        data = read_file(path, storage_options)
         try:
             value = orjson.loads(data)
             if (value["format"], value["version"]) != (_FILE_FORMAT, 1):
                 raise ValueError("another format or version")
             return cls._restore(value["kind"], value["words"], value["counts"], value["fold_case"])
         except (ValueError, TypeError, LookupError) as error:
-            raise InputError(f"{path} is not a file that Vocab.save wrote; Vocab(words) takes a word list") from error
+            name = redact(str(path))
+            raise InputError(f"{name} is not a file that Vocab.save wrote; Vocab(words) takes a word list") from error
 
     @classmethod
     def _restore(cls, kind: str, words: list[str], counts: list[int], fold_case: bool = False) -> "Vocab":

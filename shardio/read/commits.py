@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 
-from shardio.errors import CorruptError, StorageError
+from shardio.errors import CorruptError, InputError, StorageError
 from shardio.format import manifest
 from shardio.format.manifest import Manifest
 from shardio.storage.address import MissingError
@@ -14,9 +14,9 @@ def read_manifest(folder: Folder) -> Manifest:
     place = folder.place(manifest.NAME)
     if folder.remote:  # each question costs a round trip, so just read it
         with suppress(MissingError):
-            data = folder.read(manifest.NAME, manifest.MAX_BYTES + 1)
-            _check_size(len(data), place)
-            return Manifest.decode(data, place)
+            with suppress(CorruptError, InputError):  # it may have been damaged on its way
+                return _fetch(folder, place)
+            return _fetch(folder, place)
     elif folder.exists(manifest.NAME):
         _check_size(folder.size(manifest.NAME), place)
         return Manifest.decode(folder.read(manifest.NAME), place)
@@ -34,6 +34,12 @@ def read_manifest(folder: Folder) -> Manifest:
     raise StorageError(
         f"{folder.label} is not a dataset: a dataset is a folder with a {manifest.NAME}, made by shardio write"
     )
+
+
+def _fetch(folder: Folder, place: str) -> Manifest:
+    data = folder.read(manifest.NAME, manifest.MAX_BYTES + 1)
+    _check_size(len(data), place)
+    return Manifest.decode(data, place)
 
 
 def _check_size(size: int, place: str) -> None:

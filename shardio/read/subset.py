@@ -1,7 +1,6 @@
 """Parts of a dataset, chosen by arithmetic on positions: nothing is rewritten, and no list of examples is kept."""
 
 import math
-import os
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from numbers import Real
@@ -12,6 +11,7 @@ from shardio.errors import UsageError, whole_number
 from shardio.format.chunk import Array
 from shardio.plan.noise import noise
 from shardio.storage.local import PathLike
+from shardio.storage.urls import path_text, redact
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,10 @@ class Subset:
     def of(cls, data: "PathLike | Subset") -> "Subset":
         if isinstance(data, Subset):
             return data
-        if not isinstance(data, str | os.PathLike) or not os.fspath(data):
-            raise UsageError(f"expected the path of a folder, or a part of one from split or head, not {data!r:.80}")
-        return cls(os.fspath(data))
+        return cls(path_text(data, "the path of a folder, or a part of one from split or head"))
+
+    def __repr__(self) -> str:
+        return f"<{'part' if self.steps else 'all'} of {redact(self.path)!r}>"
 
     @property
     def key(self) -> str:

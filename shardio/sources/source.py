@@ -13,6 +13,7 @@ from shardio.sources.bundles import bundled
 from shardio.sources.fields import chosen, chosen_labels
 from shardio.sources.options import SourceOptions
 from shardio.sources.pieces import Piece
+from shardio.storage.urls import path_text
 
 _NAME = "the source"
 
@@ -85,4 +86,4 @@ def _parts(
 def _paths(items: Sequence[Any]) -> list[str]:
     if odd := [item for item in items if not isinstance(item, str | os.PathLike)]:
         raise UsageError(f"the source mixes paths with {type(odd[0]).__name__}")
-    return [os.path.expanduser(item) for item in items]
+    return [os.path.expanduser(path_text(item, "the path of a source")) for item in items]

@@ -1,23 +1,38 @@
-"""From what the user names to a folder."""
+"""From what the user names to a folder, or to the bytes of one small file."""
 
-import os
-import re
+from pathlib import Path
 
-from shardio.errors import UsageError
 from shardio.storage.address import Address
 from shardio.storage.address import StorageOptions as StorageOptions
-from shardio.storage.local import Folder, PathLike
-from shardio.storage.remote import RemoteFolder
-from shardio.storage.urls import is_url
+from shardio.storage.local import Folder, PathLike, reporting
+from shardio.storage.remote import RemoteFolder, writable
+from shardio.storage.urls import is_url, path_text
 
 
 def open_folder(path: PathLike, storage_options: StorageOptions = None) -> Folder:
     """A local folder, or one at any URL that fsspec knows. Nothing is read yet."""
-    if isinstance(path, os.PathLike) and re.match(r"(s3a?|gs|gcs|az|abfss?|https?):/", os.fspath(path)):
-        raise UsageError("give a URL as a str: pathlib drops one of its slashes")
-    if not is_url(path):
-        return Folder(path)
-    url = str(path)
-    if url.startswith("file://"):
+    url = path_text(path)
+    if not is_url(url) or url.startswith("file://"):
         return Folder(url.removeprefix("file://"))
     return RemoteFolder(Address(url, storage_options))
+
+
+def read_file(path: PathLike, storage_options: StorageOptions = None) -> bytes:
+    name = _file_name(path)
+    if is_url(name):
+        return Address(name, storage_options).read()
+    with reporting("read", name):
+        return Path(name).read_bytes()
+
+
+def write_file(path: PathLike, data: bytes, storage_options: StorageOptions = None) -> None:
+    name = _file_name(path)
+    if is_url(name):
+        writable(Address(name, storage_options)).call("write", lambda fs, path: fs.pipe_file(path, data))
+        return
+    with reporting("write", name):
+        Path(name).write_bytes(data)
+
+
+def _file_name(path: PathLike) -> str:
+    return path_text(path, "the path of a file").removeprefix("file://")

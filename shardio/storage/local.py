@@ -10,7 +10,8 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from shardio.errors import StorageError, UsageError
+from shardio.errors import StorageError
+from shardio.storage.urls import path_text
 
 PathLike = str | os.PathLike[str]
 TEMPORARY = r"\.shardio-[0-9a-f]{16}\.tmp"
@@ -33,9 +34,7 @@ class Folder:
     remote, listable = False, True
 
     def __init__(self, path: PathLike) -> None:
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-            raise UsageError(f"expected the path of a folder, not {path!r}")
-        self.label = os.fspath(path)
+        self.label = path_text(path)
         self.path = os.path.realpath(os.path.expanduser(self.label))  # a later chdir must not move the dataset
         self.durable = True
 

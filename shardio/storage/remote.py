@@ -1,5 +1,6 @@
 """A folder in an object store or on a web server."""
 
+import re
 import tempfile
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
@@ -114,9 +115,15 @@ class RemoteFolder(Folder):
         raise StorageError(f"{self.label} cannot be locked")
 
     def _writable(self) -> Address:
-        if self.address.is_http:
-            raise StorageError(f"{self.label}: cannot write over HTTP: write to a folder or an object store")
-        return self.address
+        return writable(self.address)
+
+
+def writable(address: Address) -> Address:
+    if address.is_http:
+        raise StorageError(f"{address.label}: cannot write over HTTP: write to a folder or an object store")
+    if re.match(r"s3a?://.*(//|/\.\.?/)", address.label.rstrip("/") + "/"):
+        raise StorageError(f"{address.label}: cannot write: S3 servers differ on what an empty part, . or .. means")
+    return address
 
 
 class Upload(NewFile):

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from shardio.errors import UsageError
+
 _URL = re.compile(r"(?:\w+::)*[A-Za-z][A-Za-z0-9+.-]+://")
 # A password may hold a slash. Without a password, what comes before the @ is a secret only in HTTP: Azure has a
 # container's name there.
@@ -17,6 +19,15 @@ _VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 def is_url(path: object) -> bool:
     return isinstance(path, str) and bool(_URL.match(path))
+
+
+def path_text(path: object, expected: str = "the path of a folder") -> str:
+    """A path or URL as a string. What is refused is not quoted, since it may hold credentials."""
+    if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)):
+        raise UsageError(f"expected {expected}, not {'an empty one' if path == '' else 'a ' + type(path).__name__}")
+    if re.match(r"(s3a?|gs|gcs|az|abfss?|https?):/(?!/)", text):
+        raise UsageError("a URL needs two slashes after its colon. Give it as a str: pathlib drops one of them")
+    return text
 
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:

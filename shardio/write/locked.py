@@ -21,6 +21,9 @@ class _Locked(Output):
         self._refuse_to_replace()
         return None
 
+    def unfinished_recipe(self) -> str | None:
+        return _unfinished_recipe(self.folder)
+
     def commit(self, new: Manifest, recipe: str) -> None:
         self._refuse_to_replace()
         replaced = listed(_current(self.folder))

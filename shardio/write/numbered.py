@@ -36,6 +36,10 @@ class _Numbered(Output):
         self._require_unchanged()
         return None
 
+    def unfinished_recipe(self) -> str | None:
+        commit = self.unfinished and self.ledger.commit(self.number - 1)
+        return commit.recipe if commit and not commit.is_finished else None
+
     def commit(self, new: Manifest, recipe: str) -> None:
         if missing := listed(new) - set(self.folder.names()):
             raise StorageError(f"{self.folder.place(min(missing))} was deleted during the write: run it again")

@@ -43,6 +43,10 @@ class Output(ABC):
         """The dataset in the folder, if a write of this recipe made it and was stopped before its clean-up ended."""
 
     @abstractmethod
+    def unfinished_recipe(self) -> str | None:
+        """The recipe of the dataset's last write, if its clean-up has not ended by now."""
+
+    @abstractmethod
     def commit(self, new: Manifest, recipe: str) -> None:
         """Publish a manifest whose files are in place, and clean up. `recipe` stands for the input and the options."""
 

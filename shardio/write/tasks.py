@@ -19,6 +19,7 @@ T = TypeVar("T")
 _LEAST_WIDTH = 16  # of an executor that does not say, or a cluster that may grow
 _REQUESTS = 16
 _PATIENCE = 30  # seconds that a failed write waits for tasks that are still running
+_GLANCE = 1  # seconds between looks at whether a result can still come
 _SHARED = "every worker must see the input and the output at the same absolute paths: use a shared disk or a URL"
 
 
@@ -126,6 +127,7 @@ class _Elsewhere(_Pooled):
     def __init__(self, executor: Executor, workers: int, work: Folder) -> None:
         super().__init__(executor, workers)
         self._work, self._sign = work, str(put(work, []))
+        self._client = getattr(executor, "_client", None)  # Dask's
 
     @contextmanager
     def settled(self) -> Iterator[Runner]:
@@ -135,16 +137,26 @@ class _Elsewhere(_Pooled):
             # Dask would call a running task cancelled, and let it go on writing. Without the sign, the rest end early.
             with suppress(StorageError):
                 self._work.remove(self._sign)
-            if isinstance(error, Exception):
+            if isinstance(error, Exception) and not self._is_cut_off():
                 wait(self._pending, _PATIENCE)
             raise
         finally:
             for future in self._pending:
                 future.cancel()
 
+    def _result(self, future: Future[T]) -> T:
+        while not wait([future], _GLANCE).done:
+            if future.cancelled() or self._is_cut_off():
+                raise BrokenExecutor
+        return super()._result(future)
+
+    def _is_cut_off(self) -> bool:
+        """A Dask client that loses its scheduler while it fetches a result never settles that future."""
+        return getattr(self._client, "status", None) in ("closing", "closed")
+
     def _width(self) -> int:
         """Executors have no public way to tell."""
-        client = getattr(self._executor, "_client", None)  # Dask's
+        client = self._client
         if client is not None and hasattr(client, "nthreads"):
             return max(self._workers, sum(client.nthreads().values()), _LEAST_WIDTH)
         return max(self._workers, getattr(self._executor, "_max_workers", _LEAST_WIDTH))

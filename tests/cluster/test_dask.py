@@ -4,10 +4,11 @@ import gzip
 import socket
 import threading
 import time
+from concurrent.futures import Future
 
 import pytest
 
-from shardio import UsageError, write_shards
+from shardio import ShardError, UsageError, write_shards
 from shardio.write.observer import Observer
 from tests.cluster.conftest import Cluster
 from tests.remote import servers
@@ -85,6 +86,13 @@ def test_a_scheduler_that_cannot_be_reached(sources, tmp_path, monkeypatch, addr
         address = f"tcp://127.0.0.1:{ports[address]}" if address in ports else address
         assert f"cannot reach a Dask scheduler at {address}" in refusal("write", *sources, "out", "--cluster", address)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_result_that_a_lost_scheduler_never_sends_is_not_waited_for(client, tmp_path):
+    executor = client.get_executor()
+    executor.submit = lambda *task: threading.Timer(0.2, client.close).start() or Future()
+    with pytest.raises(ShardError, match="run the same write again"):
+        write_shards(RECORDS[:10], tmp_path / "out", executor=executor)
 
 
 def test_a_scheduler_that_dies_ends_the_write(sources, tmp_path, monkeypatch):

@@ -3,12 +3,25 @@
 import json
 import pickle
 import traceback
+from functools import partial
 from pathlib import Path
 
 import pytest
 from torch.utils.data import DataLoader
 
-from shardio import CorruptError, Loader, ShardDataset, ShardReader, StorageError, UsageError
+from shardio import (
+    CorruptError,
+    Loader,
+    ShardDataset,
+    ShardError,
+    ShardReader,
+    StorageError,
+    UsageError,
+    Vocab,
+    mix,
+    split,
+    write_shards,
+)
 from tests.remote.servers import KEY
 from tests.remote.support import cached, contents, flip, serve
 from tests.support import cli, sentences, write
@@ -141,6 +154,41 @@ def test_a_wrong_setting_is_named(web, monkeypatch, name, value):
         ShardReader(web.url)
 
 
-def test_a_url_that_went_through_pathlib_is_refused():
-    with pytest.raises(UsageError, match="as a str"):
-        ShardReader(Path("s3://bucket/data"))
+@pytest.mark.parametrize("kind", [Path, lambda url: str(Path(url))])
+def test_a_url_that_went_through_pathlib_is_refused(kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    url = kind("http://me:HUSH@127.0.0.1:9/data")
+    writers = partial(write_shards, [{"a": 1}]), partial(write_shards, path="out"), Vocab(["a"]).save
+    for use in (ShardReader, ShardDataset, Vocab.load, *writers):
+        with pytest.raises(UsageError, match="as a str") as caught:
+            use(url)
+        assert "HUSH" not in everything_shown(caught.value) and not list(tmp_path.iterdir())
+
+
+def test_parts_mixtures_and_wrong_arguments_show_no_credentials(web):
+    url = web.url.replace("//", "//me:HUSH@") + "/data?token=HUSH-token"
+    shown = [repr(split(url, 0.5, 0.5)), repr(mix([url, url]))]
+    for use, value in ((ShardDataset, [url]), (ShardReader, mix([url])), (Vocab.load, url), (Vocab(["a"]).save, url)):
+        with pytest.raises(ShardError) as caught:
+            use(value)
+        shown.append(everything_shown(caught.value))
+    assert "HUSH" not in "".join(shown)
+
+
+def test_a_vocabulary_is_saved_to_and_loaded_from_a_url(any_s3, tmp_path):
+    vocab = Vocab(["a", "b"], fold_case=True)
+    for url in (f"{any_s3.url}/words.json", f"file://{tmp_path}/words.json"):
+        vocab.save(url)
+        assert Vocab.load(url, storage_options={}) == vocab
+
+
+def test_a_manifest_that_is_damaged_on_its_way_is_fetched_again(served, web, many):
+    web.fail("manifest", "flip")
+    assert len(ShardReader(served)) == len(many[1])
+
+
+@pytest.mark.parametrize("name", ["a//b", "a/./b", "a/.."])
+def test_a_name_that_servers_read_differently_is_not_written_to(s3, name):
+    with pytest.raises(StorageError, match="servers differ"):
+        write_shards([{"a": 1}], f"{s3.url}/{name}")
+    assert not s3.names()

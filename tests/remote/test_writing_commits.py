@@ -138,11 +138,15 @@ def test_killed_at_each_request_and_run_again(store, mode, tmp_path):
 
 def test_killed_at_each_request_and_followed_by_another_write(memory):
     for out, is_chosen in each_request(memory, "append"):
-        with killed(is_chosen):
+        with killed(is_chosen) as failed:
             write_parts(out, [NEW], append=True)
         seen = found(out)
         write(out, RIVAL, append=True)
-        assert found(out) in (seen + RIVAL, OLD + NEW + RIVAL) and not stray(out)
+        assert found(out) in (seen + RIVAL, OLD + NEW + RIVAL)
+        assert all(name.startswith(".shardio-untold-") for name in stray(out))
+        if failed:
+            write_parts(out, [NEW], append=True)
+            assert found(out) in (OLD + RIVAL + NEW, OLD + NEW + RIVAL) and not stray(out)
 
 
 @pytest.mark.parametrize("store, mode", [("memory", "append"), ("s3", "create")], indirect=["store"])

@@ -279,6 +279,18 @@ def test_an_append_is_repeated_only_if_the_first_one_ended(tmp_path):
     assert read(write(out, NEW, append=True)) == OLD + NEW + NEW
 
 
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_stopped_append_is_known_again_after_later_appends_but_not_after_an_overwrite(tmp_path, replaced):
+    out = write(tmp_path / "out", OLD)
+    with stopped_after_the_commit():
+        write(out, NEW, append=True)
+    write(write(out, OLD, append=True), OLD, append=not replaced, overwrite=replaced)
+    wanted = OLD + NEW if replaced else OLD + NEW + OLD + OLD
+    assert read(write(out, NEW, append=True)) == wanted
+    assert read(write(out, NEW, append=True)) == wanted + NEW
+    assert not list(out.glob(".*"))
+
+
 def test_another_write_does_not_pass_for_the_one_that_was_stopped(tmp_path):
     with stopped_after_the_commit():
         write(out := tmp_path / "out", OLD)
