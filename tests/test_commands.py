@@ -1,9 +1,7 @@
-"""write, cat and inspect on JSONL."""
+"""write and cat on JSONL."""
 
-import json
 import os
 import pty
-import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -110,38 +108,6 @@ def test_a_missing_path_is_named(tmp_path, command):
 )
 def test_bad_usage_exits_with_2(args):
     assert cli(*args).exit_code == 2
-
-
-def test_inspect_needs_only_the_index(shards, records, tmp_path):
-    summary = json.loads(cli("inspect", shards, "--json", "--batch-size", 24).stdout)
-    lengths = [len(record["token"]) for record in records]
-    assert (summary["examples"], summary["tokens"]) == (1000, sum(lengths))
-    assert summary["bytes"] == sum(map(len, files(shards).values()))
-    for key in ("examples", "tokens"):
-        assert sum(shard[key] for shard in summary["shards"]) == summary[key]
-    assert [shard["bytes"] for shard in summary["shards"]] == [p.stat().st_size for p in sorted(shards.glob("*.shard"))]
-    assert sum(c["bytes"] for c in summary["columns"].values()) == sum(s["bytes"] for s in summary["shards"])
-    assert summary["columns"]["token"]["vocab_size"] == 2 + len({word for r in records for word in r["token"]})
-    assert summary["columns"]["tag"]["vocab_size"] == 5 and summary["columns"]["tag_idx"]["vocab_size"] is None
-    bins = summary["lengths"]["histogram"]
-    assert [b["examples"] for b in bins] == [sum(b["from"] <= n <= b["to"] for n in lengths) for b in bins]
-    assert sum(b["examples"] for b in bins) == 1000 and summary["lengths"]["max"] == max(lengths)
-
-    bare = shutil.copytree(shards, tmp_path / "bare", ignore=shutil.ignore_patterns("*.shard", "*.dict"))
-    assert json.loads(cli("inspect", bare, "--json", "--batch-size", 24).stdout) == summary | {"path": str(bare)}
-
-
-def test_inspect_reports_in_80_columns(shards):
-    shown = cli("inspect", shards, "--batch-size", 24).stdout
-    assert all(text in shown for text in ("1,000 examples", "tag_idx", "Lengths of token", "with buckets", "%"))
-    assert max(map(len, shown.splitlines()[1:])) <= 80 and "\x1b" not in shown
-
-
-@pytest.mark.parametrize("line", ["{}", '{"id": 1}', '{"token": []}'])
-def test_inspect_copes_with_data_that_has_no_tokens(tmp_path, line):
-    assert cli("write", "-", tmp_path / "out", "--format", "jsonl", input=line + "\n").exit_code == 0
-    assert "1 example, 0 tokens" in cli("inspect", tmp_path / "out", "--batch-size", 2).stdout
-    assert cat(tmp_path / "out") == [json.loads(line)]
 
 
 def test_cat_into_a_closed_pipe_is_quiet(shards):

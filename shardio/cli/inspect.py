@@ -9,6 +9,12 @@ from shardio.cli.options import dataset_argument, storage_option
 
 @click.command()
 @dataset_argument
+@click.option("--samples", type=click.IntRange(0), default=0, metavar="N", help="Show N records, from first to last.")
+@click.option(
+    "--scan",
+    is_flag=True,
+    help="Read what takes longer on more data: count all words and labels, and compare some batch sizes and budgets.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 @click.option(
     "--batch-size", type=click.IntRange(1), metavar="B", help="Show the steps and padding of this batch size."
@@ -21,6 +27,8 @@ from shardio.cli.options import dataset_argument, storage_option
 @storage_option
 def inspect(
     dataset: str,
+    samples: int,
+    scan: bool,
     as_json: bool,
     batch_size: int | None,
     max_tokens: int | None,
@@ -28,7 +36,10 @@ def inspect(
     vocab: str | None,
     storage_options: dict[str, Any],
 ) -> None:
-    """Show a dataset's counts, sizes and lengths, without reading its shards."""
+    """Show a dataset's sizes, lengths, labels and commonest words.
+
+    Only --samples and --scan read its shards.
+    """
     import json
 
     from shardio.cli.report import show
@@ -42,7 +53,7 @@ def inspect(
     options = Options(batch_size, max_tokens, "alone" if max_tokens else "error") if batch_size or max_tokens else None
     store = Store(open_folder(dataset, storage_options), cache=False)
     other = None if vocab is None else Store(open_folder(vocab, storage_options), cache=False)
-    summary = summarise(store, options, length_column, other)
+    summary = summarise(store, options, length_column, other, samples=samples, scan=scan)
     if as_json:
         click.echo(json.dumps(summary, indent=2))
     else:

@@ -1,31 +1,38 @@
-"""What `shardio inspect` tells of a dataset, from its manifest and index alone."""
+"""What `shardio inspect` tells of a dataset: its sizes and lengths, and what batches of it would cost."""
 
 from dataclasses import replace
+from math import log2
 from typing import Any
 
 import numpy as np
 
-from shardio.errors import UsageError
 from shardio.format import manifest
 from shardio.format.index import Histogram
-from shardio.format.schema import CODES
 from shardio.plan.epoch import Epoch
 from shardio.plan.layout import Layout
 from shardio.plan.options import Options
-from shardio.read.store import Store, Vocabs
+from shardio.read import contents
+from shardio.read.store import Store
 from shardio.read.supply import Supply
 from shardio.read.view import View
 
 _SAMPLE = 300_000  # examples to plan for an estimate of the padding
 _BINS = 12
+_BATCH_SIZES = (8, 32, 128)
 
 
 def summarise(
-    store: Store, options: Options | None = None, length_column: str | None = None, other: Store | None = None
+    store: Store,
+    options: Options | None = None,
+    length_column: str | None = None,
+    other: Store | None = None,
+    *,
+    samples: int = 0,
+    scan: bool = False,
 ) -> dict[str, Any]:
-    """Plain JSON. With `options`, also what batches of that size or budget would cost.
+    """Plain JSON, from the manifest, the index and small dictionaries unless `samples` or a `scan` is asked for.
 
-    With `other`, also how much its vocabularies leave unknown; that reads the dictionaries of both.
+    With `options`, also what such batches would cost. With `other`, also how much its vocabularies leave unknown.
     """
     view = View(Supply.whole(store), length_column=length_column)
     histogram = store.histogram(view.length_column)
@@ -40,29 +47,17 @@ def summarise(
         "lengths": _lengths(histogram) if view.length_column is not None and store.manifest.examples else None,
         "columns": {name: _column(store, name) for name in store.columns},
         "shards": _shards(store, view.length_column),
+        **contents.count_values(store, scan),
     }
+    if samples:
+        summary["samples"] = contents.sample(store, samples)
+    if scan:
+        summary["batch_table"] = [_batches(view, each) for each in _usual_options(histogram)]
     if options is not None:
         summary["batches"] = _batches(view, options)
     if other is not None:
-        summary["unknown"] = _unknown(store, other)
+        summary["unknown"] = contents.count_unknown(store, other)
     return summary
-
-
-def _unknown(store: Store, other: Store) -> dict[str, Any]:
-    names = [name for name in Vocabs(other) if name in store.columns and store.columns[name].type == CODES]
-    if not names:
-        raise UsageError(f"{other.folder.label} has no vocabulary for any column of strings in {store.folder.label}")
-    found = {}
-    for name in names:
-        own, theirs = store.vocab(name), other.vocab(name)
-        counts = np.array(own.counts)
-        missing = counts[(theirs.lookup(own.words) == theirs.unknown) & (counts > 0)]
-        found[name] = {
-            "distinct": len(missing),
-            "tokens": int(missing.sum()),
-            "share": missing.sum() / max(counts.sum(), 1),
-        }
-    return found
 
 
 def _sizes(stored: int, raw: int) -> dict[str, Any]:
@@ -112,6 +107,15 @@ def _lengths(histogram: Histogram) -> dict[str, Any]:
         "max": histogram.longest,
         "histogram": [{"from": edges[i], "to": edges[i + 1] - 1, "examples": n} for i, n in enumerate(inside)],
     }
+
+
+def _usual_options(histogram: Histogram) -> list[Options]:
+    """Some batch sizes, and for each the power of two that is nearest to the tokens of such a batch."""
+    if not histogram.tokens:
+        return []
+    mean = max(histogram.tokens / int(histogram.counts.sum()), 1)
+    budgets = [Options(max_tokens=size * 2 ** round(log2(mean)), overlong="alone") for size in _BATCH_SIZES]
+    return [*map(Options, _BATCH_SIZES), *budgets]
 
 
 def _batches(view: View, options: Options) -> dict[str, Any]:
