@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from shardio import Collate, Loader, ShardDataset
+from shardio import Collate, Loader, ShardDataset, head, mix, split
 from tests.distributed import launch
 from tests.distributed.watch import TRAIN, assert_epochs, each, flat, outcome
 from tests.support import sentence, write
@@ -28,6 +28,11 @@ FORMS = {
 }
 REPEATS = {"plain": 1, "told": 1, "single rows": 1}
 STARTS = ["fork", "spawn", "forkserver"]
+PIPELINES = {
+    "part": lambda train, five: ShardDataset(split(train, 0.7, 0.3)[0], batch_size=4),
+    "mixture": lambda train, five: ShardDataset(mix([head(train, 21), five], [1, 1]), columns="tag", max_tokens=200),
+    "packed": lambda train, five: ShardDataset(train, batch_size=2, pack_to=128, overlong="truncate"),
+}
 
 
 def in_step(loader):
@@ -71,6 +76,8 @@ def job(folder, train_path, five_path, uneven_path):
                 lambda **options: ShardDataset(five_path, shuffle=False, distributed=True, **options), workers
             )
             result[f"dev {form} {workers}"] = in_step(loader)
+    for name, make in PIPELINES.items():
+        result[name] = in_step(Loader(make(train_path, five_path)))
     result["whole"] = in_step(Loader(ShardDataset(five_path, batch_size=2, shuffle=False, distributed=False)))
     result["peers"] = in_step(Loader(ShardDataset(train_path, batch_size=4, rank=1, world_size=3)))
 
@@ -88,10 +95,13 @@ def uneven(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory, data, uneven):
-    folder = tmp_path_factory.mktemp("ranks")
-    five = write(folder / "five", [sentence(number, length) for number, length in enumerate(LENGTHS)])
-    return launch.torchrun(job, folder, data[0], five, uneven)
+def five(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("five") / "data", map(sentence, range(5), LENGTHS))
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory, data, five, uneven):
+    return launch.torchrun(job, tmp_path_factory.mktemp("ranks"), data[0], five, uneven)
 
 
 def rows(ranks, case):
@@ -119,6 +129,12 @@ def test_evaluation_counts_each_token_once(ranks, form, workers):
 @pytest.mark.parametrize("case", [*STARTS, "early loader"])
 def test_a_dataset_built_before_the_process_group_finds_its_rank(ranks, case):
     assert_epochs([each(steps, "ids") for steps in each(ranks, case)], TRAIN, epochs=2)
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_parts_mixtures_and_packed_rows_keep_two_ranks_in_step(ranks, data, five, name):
+    alone = [number for batch in Loader(PIPELINES[name](data[0], five)) for number in batch.ids.tolist()]
+    assert sorted(flat(each(flat(each(ranks, name)), "ids"))) == sorted(alone)
 
 
 def test_evaluation_data_must_say_whether_to_split(ranks):
