@@ -41,8 +41,12 @@ def cut_budget(lengths: Array, options: Options, window: int) -> Array:
         if not options.bucket:
             lengths = lengths[_template(len(lengths), options, window)]
     widths, budget = np.maximum(widen(lengths, options.pad_to), 1), options.max_tokens
-    rows = np.arange(1, len(widths) + 1)
     bounds = [0]
+    if options.shuffle and options.bucket:  # widths fall, so a batch's first example decides its size
+        while (start := bounds[-1]) < len(widths):
+            bounds.append(start + (budget // widths.item(start) or 1))
+        return np.minimum(bounds, len(widths))
+    rows = np.arange(1, len(widths) + 1)
     while (start := bounds[-1]) < len(widths):
         ahead = widths[start : start + budget // int(widths[start])]
         cost = np.maximum.accumulate(ahead) * rows[: len(ahead)]
