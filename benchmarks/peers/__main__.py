@@ -19,7 +19,7 @@ def install() -> None:
         return
     print(f"installing the peers in {VENV}", flush=True)
     venv.create(VENV, with_pip=True)
-    pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--no-deps"]
+    pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--no-warn-conflicts", "--no-deps"]
     subprocess.run([*pip, next(pin for pin in pins.splitlines() if pin.startswith("torch=="))], check=True)
     subprocess.run([*pip, "--requirement", str(requirements)], check=True)
     # Where the torch of this platform needs more, such as CUDA libraries, this adds it.

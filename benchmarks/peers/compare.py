@@ -23,7 +23,7 @@ from tools.make_corpus import make_corpus
 
 LIBRARIES = ["litdata", "mosaicml-streaming", "webdataset", "datasets", "grain"]
 PACKAGES = [*LIBRARIES, "array-record", "pylance", "pyarrow", "numpy", "torch"]
-LAZY = ["numpy.random", "pandas", "pyarrow.compute", "pyarrow.json"]  # or their first use would time their import
+LAZY = ["numpy.random", "pandas", "pyarrow.compute"]  # or their first use would time their import
 
 
 def keep_private(scratch: Path) -> None:
@@ -91,6 +91,7 @@ def compare(source: Path, scratch: Path, args: argparse.Namespace) -> Result:
 def lead(corpus: Result, size: str, rivals: list[str], least: float, what: str) -> bool:
     """Judge shardio against the fastest of the rivals, unless one of them was left out."""
     if not set(rivals) <= set(corpus["peers"]):
+        print(f"No verdict on {what} at batch {size}: it needs {', '.join(rivals)}")
         return True
     rates = {name: report.values(corpus["peers"][name], size, "rate") for name in ["shardio", *rivals]}
     ratio, best = min((paired_ratio(rates["shardio"], rates[name]), name) for name in rivals)

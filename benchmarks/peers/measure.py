@@ -74,7 +74,9 @@ def content(peer: Any, folder: Path, size: int, setting: Result) -> Result:
             raise ValueError(f"a batch of {token.dtype} {token.shape} and {tag.dtype} {tag.shape}")
         examples += len(token)
         cells += token.numel()
-        total += checksum(token.numpy(), tag.numpy())
+        step = max(1, 2**15 // token.shape[1])  # a few rows at a time, or the check would set the peak of memory
+        for start in range(0, len(token), step):
+            total += checksum(token.numpy()[start : start + step], tag.numpy()[start : start + step])
     return {"examples": examples, "cells": cells, "checksum": total % 2**64}
 
 

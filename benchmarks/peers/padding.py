@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 import orjson
+import pyarrow as pa
+import torch
 from numpy.typing import NDArray
+from pyarrow import json
 
 COLUMNS = ["token_idx", "tag_idx"]
 WORKERS = [{"workers": 0}, {"workers": 2}]
@@ -50,16 +53,11 @@ def pad_table(table: Any, size: int) -> Iterator[Arrays]:
 
 
 def read_table(corpus: Path) -> Any:
-    import pyarrow as pa
-    from pyarrow import json
-
     schema = pa.schema({name: pa.list_(pa.int32()) for name in COLUMNS})
     return json.read_json(corpus, parse_options=json.ParseOptions(explicit_schema=schema))
 
 
 def tensors(batches: Iterable[Arrays]) -> Iterator[Any]:
     """Workers send arrays, because small ones cross a pipe faster than tensors cross shared memory."""
-    import torch  # here, so that spawned workers start without it
-
     for token, tag in batches:
         yield torch.from_numpy(token), torch.from_numpy(tag)

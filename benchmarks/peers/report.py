@@ -10,6 +10,7 @@ NOTES = """\
 A rate is that of a whole epoch, opening included; ~ marks one projected from the first {seconds:g} s of batches.
 Padding and memory come from one untimed epoch. Memory is the sampled peak above the level after imports, with
 workers and mapped files. Sizes are blocks on disk. All store token_idx and tag_idx only; only shardio makes buckets.
+Writes start from JSONL; that of shardio includes starting its command.
 """
 PANEL, LABELS, BARS, ROW = 440, 130, 230, 20
 

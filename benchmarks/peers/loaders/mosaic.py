@@ -32,6 +32,6 @@ def collate(examples: list[dict[str, bytes]]) -> Arrays:
 def batches(folder: Path, size: int, way: str, workers: int) -> Iterator[Any]:
     if way == "local":
         dataset = streaming.LocalDataset(str(folder))
-    else:  # with the default of 8 batches ahead, short examples wait for its polling threads
+    else:  # reading further ahead than the default of 8 batches is a little faster
         dataset = streaming.StreamingDataset(local=str(folder), shuffle=True, batch_size=size, predownload=8192)
     return tensors(DataLoader(dataset, size, shuffle=way == "local", num_workers=workers, collate_fn=collate))
