@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 DEMO := build/demo
 
-.PHONY: demo test integration lint benchmark clean
+.PHONY: demo test integration lint benchmark benchmark-peers clean
 
 # torch goes in first and by its exact version, so that no other package chooses a larger build of it.
 $(VENV)/.installed: pyproject.toml
@@ -51,6 +51,9 @@ benchmark: $(VENV)/.integration
 	$(BIN)/python -m benchmarks.writing $(if $(CORPUS),"$(CORPUS)")
 	$(BIN)/python -m benchmarks.remote $(if $(CORPUS),"$(CORPUS)")
 	$(BIN)/python -m benchmarks.sources
+
+benchmark-peers: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.peers $(if $(CORPUS),"$(CORPUS)")
 
 clean:
 	rm -rf build
