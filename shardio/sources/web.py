@@ -5,7 +5,7 @@ import zlib
 from typing import Any
 
 from shardio.errors import InputError
-from shardio.storage.address import Address
+from shardio.storage.address import Address, on_loop
 
 _STEP = 1 << 20
 
@@ -98,6 +98,4 @@ def _coding(response: Any) -> str:
 
 
 def _call(address: Address, coroutine: Any, *arguments: Any) -> Any:
-    from fsspec.asyn import sync
-
-    return address.call("read", lambda fs, url: sync(fs.loop, coroutine, fs, url, *arguments))
+    return address.call("read", lambda fs, url: on_loop(fs, coroutine, fs, url, *arguments))

@@ -103,7 +103,7 @@ class Address:
     def stat(self) -> tuple[int, str]:
         """A file's size, and what changes when the file does: empty if the server tells nothing of the kind."""
         if self.is_http:
-            size, version = self.call("read", lambda fs, path: _run(fs, self._client().http.stat, path, self._visit))
+            size, version = self.call("read", lambda fs, path: on_loop(fs, self._client().http.stat, path, self._visit))
             return size, version
         info = self.call("read", lambda fs, path: fs.info(path))
         if info["type"] == "directory":
@@ -118,7 +118,7 @@ class Address:
 
     def _read(self, start: int, size: int | None, quick: bool, fs: Any, path: str) -> bytes:
         if self.is_http:
-            return bytes(_run(fs, self._client().http.read, path, start, size, self._visit))
+            return bytes(on_loop(fs, self._client().http.read, path, start, size, self._visit))
         signed = self._client().signed if quick else None
         if signed and (found := signed.read(path, start, size, self._visit)) is not None:
             return bytes(found)
@@ -192,7 +192,8 @@ class Address:
         )
 
 
-def _run(fs: Any, coroutine: Any, *arguments: Any) -> Any:
+def on_loop(fs: Any, coroutine: Any, *arguments: Any) -> Any:
+    """A client exists by now, so fsspec is loaded: threads that import it side by side can deadlock."""
     from fsspec.asyn import sync
 
     return sync(fs.loop, coroutine, *arguments)
