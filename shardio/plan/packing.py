@@ -5,6 +5,7 @@ import numpy as np
 from shardio.format.chunk import Array
 from shardio.plan.noise import Key, permutation
 from shardio.plan.options import Options
+from shardio.plan.window import template
 
 
 def arrange_packed(lengths: Array, options: Options, window: int, epoch: int) -> Array:
@@ -13,11 +14,11 @@ def arrange_packed(lengths: Array, options: Options, window: int, epoch: int) ->
     order = permutation(len(lengths), key)
     order = order[np.argsort(-lengths[order], kind="stable")]  # only examples of one length trade places
     if not options.bucket:
-        return order.take(_template(len(order), options, window))
+        return order.take(template(len(order), options, window))
     rows = _first_fit(lengths[order], options)
     sizes = np.bincount(rows)
     shuffled, places = permutation(len(sizes), ("packed", *key)), np.empty_like(sizes)
-    in_template = sizes[_template(len(sizes), options, window)]
+    in_template = sizes[template(len(sizes), options, window)]
     places[shuffled[np.argsort(sizes[shuffled], kind="stable")]] = np.argsort(in_template, kind="stable")
     return order.take(np.argsort(places[rows], kind="stable"))
 
@@ -27,11 +28,11 @@ def cut_packed(lengths: Array, options: Options, window: int) -> Array:
     assert options.pack_to is not None
     if options.shuffle and options.bucket:
         sizes = np.bincount(_first_fit(np.sort(lengths)[::-1], options))
-        sizes = sizes[_template(len(sizes), options, window)]
+        sizes = sizes[template(len(sizes), options, window)]
         starts = sizes.cumsum() - sizes
     else:
         if options.shuffle:
-            lengths = np.sort(lengths)[::-1][_template(len(lengths), options, window)]
+            lengths = np.sort(lengths)[::-1][template(len(lengths), options, window)]
         starts = np.flatnonzero(_begins_row(lengths, np.array([len(lengths)]), options.pack_to))
     return np.append(starts[:: options.batch_size], len(lengths))
 
@@ -73,7 +74,3 @@ def _first_fit(falling: Array, options: Options) -> Array:
         done += count
         used = max(used, int(rows[done - 1]) + 1)
     return rows
-
-
-def _template(count: int, options: Options, window: int) -> Array:
-    return permutation(count, ("template", options.seed, window))

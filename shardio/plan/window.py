@@ -19,7 +19,7 @@ def arrange(lengths: Array, options: Options, window: int, epoch: int) -> Array:
     key: Key = ("rows", options.seed, epoch, window)
     if options.max_tokens:
         order = _by_class(_classes(lengths), key)
-        return order if options.bucket else order[_template(count, options, window)]
+        return order if options.bucket else order[template(count, options, window)]
     classes = _classes(lengths) if options.bucket else np.ones(count, np.int64)
     whole, short = divmod(count, options.run)
     if short and options.drop_last:  # what is dropped is a random sample, of any length
@@ -39,7 +39,7 @@ def cut_budget(lengths: Array, options: Options, window: int) -> Array:
         falling = -_classes(ordered)
         lengths = ordered[np.searchsorted(falling, falling)]  # the longest of each one's class
         if not options.bucket:
-            lengths = lengths[_template(len(lengths), options, window)]
+            lengths = lengths[template(len(lengths), options, window)]
     widths, budget = np.maximum(widen(lengths, options.pad_to), 1), options.max_tokens
     bounds = [0]
     if options.shuffle and options.bucket:  # widths fall, so a batch's first example decides its size
@@ -89,6 +89,6 @@ def _by_class(classes: Array, key: Key) -> Array:
     return order
 
 
-def _template(count: int, options: Options, window: int) -> Array:
+def template(count: int, options: Options, window: int) -> Array:
     """Without buckets a budget still needs one order of lengths for all epochs, or the number of batches would vary."""
     return permutation(count, ("template", options.seed, window))

@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping
+from hashlib import sha256
 from itertools import compress
 
 import numpy as np
@@ -73,6 +74,11 @@ def translation(store: Store, column: Column, vocab: Vocab, ignore_unseen: bool)
             "With unseen_labels='ignore' they become -100, which losses skip"
         )
     return ids
+
+
+def digest(vocab: Vocab) -> str:
+    """Stands for a vocabulary's ids in checkpoints."""
+    return sha256(ascii(vocab.identity).encode()).hexdigest()[:16]
 
 
 def joint(vocabs: list[Vocab]) -> Vocab:

@@ -1,7 +1,6 @@
 """A column as one long text, read at many places side by side."""
 
 from collections.abc import Iterator, Mapping
-from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,8 @@ from shardio.format.chunk import Array, ranges
 from shardio.format.schema import CODES, INTS, STRINGS
 from shardio.format.vocab import Vocab
 from shardio.read import ids
-from shardio.read.ahead import Want, ahead
+from shardio.read.ahead import Want, ahead, in_order
+from shardio.read.fields import Conversion
 from shardio.read.store import Store, Vocabs
 from shardio.read.subset import Subset
 
@@ -34,7 +34,7 @@ class Text:
         self.vocab = Vocabs(store, self.given)
         if column.type == STRINGS and not self.given:
             raise UsageError(f"column {name!r} has too many distinct strings for a vocabulary of its own: give vocab")
-        self._ids = ids.translation(store, column, self.given[name], False) if self.given else None
+        self._conversion = Conversion.of(store, column, self.given.get(name), raw=False, ignore_unseen=False)
         counts = self._counts()
         self.tokens = int(counts.sum())
         blocks = np.flatnonzero(counts)
@@ -49,7 +49,7 @@ class Text:
         """All that the ids depend on, in plain JSON."""
         name, words = self.column.name, None
         if self.given and not (self.column.dictionary and self.given[name] == self.store.vocab(name)):
-            words = sha256(ascii(self.given[name].identity).encode()).hexdigest()[:16]
+            words = ids.digest(self.given[name])
         return {"dataset": self.store.manifest.digest, "subset": self.subset.key, "column": name, "vocab": words}
 
     def windows(self, firsts: Array, start: int, stop: int, width: int) -> Iterator[Array]:
@@ -91,17 +91,13 @@ class Text:
         for at in range(0, len(new), _DECODE):
             held.update(self._decode(np.array(new[at : at + _DECODE])))
         pieces = [held[block][start:stop] for block, start, stop in zip(blocks, starts, stops, strict=True)]
-        tokens = np.concatenate(pieces).reshape(len(firsts), length)
-        if self._ids is None:
-            return tokens
-        named = (tokens >= 0) & (tokens < len(self._ids))  # int labels such as -100 have no name
-        return np.where(named, self._ids.take(tokens, mode="clip"), tokens)
+        return np.concatenate(pieces).reshape(len(firsts), length)
 
     def _decode(self, blocks: Array) -> Iterator[tuple[int, Array]]:
         store, name = self.store, self.column.name
         for block, chunk in zip(blocks.tolist(), store.chunks(blocks, name, store.pages(blocks, [name])), strict=True):
-            values = (chunk.take(self._rows(block)) if self.subset.steps else chunk).values
-            yield block, np.array(self.given[name].encode(values)) if chunk.type == STRINGS else values
+            kept = chunk.take(self._rows(block)) if self.subset.steps else chunk
+            yield block, self._conversion.apply(store, kept).values
 
     def _counts(self) -> Array:
         """The tokens of each block. Lengths are read only where a subset takes a part of one."""
@@ -110,7 +106,7 @@ class Text:
         counts = store.items(name) * (examples > 0)
         parts = np.flatnonzero((counts > 0) & (examples < store.table.examples))
         jobs = (parts[at : at + _DECODE] for at in range(0, len(parts), _DECODE))
-        for blocks in ahead(jobs, lambda blocks: [Want(store, blocks, [])]):
+        for blocks in in_order(store, [], jobs):
             for block, page in zip(blocks.tolist(), store.pages(blocks, [name]), strict=True):
                 counts[block] = page[name][self._rows(block)].sum()
         return counts

@@ -12,7 +12,7 @@ from shardio.format.chunk import Array
 from shardio.format.index import Histogram
 from shardio.plan.layout import Corpus
 from shardio.plan.noise import permutation
-from shardio.read.ahead import Want, ahead
+from shardio.read.ahead import in_order
 from shardio.read.memory import Memory
 from shardio.read.mixture import Draw, Mixture, draw
 from shardio.read.store import Store
@@ -61,7 +61,7 @@ class Member:
             known, blocks = self.store.histogram(name).lengths, np.flatnonzero(self.sizes())
             counts = np.zeros_like(known)
             runs = (blocks[first : first + _SCAN_BLOCKS] for first in range(0, len(blocks), _SCAN_BLOCKS))
-            for run in ahead(runs, lambda run: [Want(self.store, run, [])]):
+            for run in in_order(self.store, [], runs):
                 sizes = self.store.table.examples[run]
                 rows = [self.rows(block) + at for block, at in zip(run.tolist(), sizes.cumsum() - sizes, strict=True)]
                 lengths = self.store.lengths(run, name).take(np.concatenate(rows))

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, replace
 from functools import partial
-from hashlib import sha256
 from itertools import chain, pairwise, repeat
 from typing import Any
 
@@ -18,6 +17,7 @@ from shardio.plan.epoch import Epoch, Job, in_turn
 from shardio.plan.layout import Layout
 from shardio.plan.options import Options, widen
 from shardio.plan.packing import place
+from shardio.read import ids
 from shardio.read.ahead import ahead
 from shardio.read.rows import Rows
 from shardio.read.view import View
@@ -116,7 +116,7 @@ class Feed:
         view, options = self.view, asdict(self.options)
         if isinstance(self.options.pad_to, tuple):
             options["pad_to"] = list(self.options.pad_to)
-        changed = {n: sha256(ascii(v.identity).encode()).hexdigest()[:16] for n, v in view.changed_vocabs().items()}
+        changed = {name: ids.digest(vocab) for name, vocab in view.changed_vocabs().items()}
         data = {"dataset": view.supply.key, "columns": sorted(view.fields), "length_column": view.length_column}
         return {**data, "vocab": changed, **options}
 
