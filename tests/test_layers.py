@@ -1,4 +1,8 @@
+"""Imports point down the layers, and never in a circle. One inside a function counts like any other."""
+
 import ast
+from graphlib import CycleError, TopologicalSorter
+from importlib.util import resolve_name
 
 import pytest
 
@@ -18,17 +22,59 @@ BELOW = {
     "torch": [*BASE, "storage", "format", "plan", "read"],
     "cli": [*BASE, "storage", "format", "plan", "read", "sources", "write"],
 }
-LAYERS = sorted(
-    path.stem for path in (ROOT / "shardio").iterdir() if path.stem not in ("py", "__main__") and "__" not in path.stem
+ONLY_IN = {"torch": "torch", **dict.fromkeys(["fsspec", "aiohttp", "botocore", "s3fs"], "storage")}
+
+
+def imports(path, package):
+    """Full names, such as shardio.errors.UsageError, however they are spelt."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            origin = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{origin}.{alias.name}" for alias in node.names)
+
+
+def faults(root):
+    modules = {}
+    for path in (root / "shardio").rglob("*.py"):
+        *package, stem = path.relative_to(root).with_suffix("").parts
+        modules[".".join([*package, stem]).removesuffix(".__init__")] = set(imports(path, ".".join(package)))
+    for top in ("shardio", "shardio.__main__"):  # these stand above all layers
+        modules.pop(top, None)
+    for module, names in modules.items():
+        layer = module.split(".")[1]
+        for name in names:
+            library, inner, *_ = f"{name}.".split(".")
+            upward = library == "shardio" and inner not in (layer, "__version__", *BELOW[layer])
+            if upward or ONLY_IN.get(library, layer) != layer:
+                yield f"{module} imports {name}"
+    graph = {module: {n if n in modules else n.rpartition(".")[0] for n in names} for module, names in modules.items()}
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        yield f"a cycle of {', '.join(sorted(set(error.args[1])))}"
+
+
+def test_imports_point_down_and_form_no_cycle():
+    assert list(faults(ROOT)) == []
+
+
+@pytest.mark.parametrize(
+    ("code", "fault"),
+    [
+        ("from shardio.write.b import B", "shardio.read.a imports shardio.write.b.B"),
+        ("from ..write import b", "shardio.read.a imports shardio.write.b"),
+        ("from .. import Loader", "shardio.read.a imports shardio.Loader"),
+        ("import shardio", "shardio.read.a imports shardio"),
+        ("def late():\n    import torch.nn", "shardio.read.a imports torch.nn"),
+        ("from fsspec import open", "shardio.read.a imports fsspec.open"),
+        ("import shardio.read.b", "a cycle of shardio.read.a, shardio.read.b"),
+        ("def late():\n    from . import c", "a cycle of shardio.read.a, shardio.read.b, shardio.read.c"),
+    ],
 )
-
-
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_point_down_and_only_one_layer_has_torch(layer):
-    for path in [*(ROOT / "shardio").glob(f"{layer}.py"), *(ROOT / "shardio" / layer).rglob("*.py")]:
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                for package, inner, *_ in (f"{prefix}{name.name}.".split(".") for name in node.names):
-                    assert package != "torch" or layer == "torch", path
-                    assert package != "shardio" or inner in (layer, "__version__", *BELOW[layer]), (path, inner)
+def test_a_wrong_import_is_found(tmp_path, code, fault):
+    (layer := tmp_path / "shardio" / "read").mkdir(parents=True)
+    for name, text in {"a": code, "b": "from shardio.read.a import A", "c": "from .b import B"}.items():
+        (layer / f"{name}.py").write_text(text)
+    assert list(faults(tmp_path)) == [fault]
