@@ -6,15 +6,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from shardio.derived.cache import Cache
 from shardio.derived.fingerprint import fingerprint, identity
 from shardio.derived.parts import Work
+from shardio.derived.results import Results
 from shardio.errors import ShardError, UsageError
+from shardio.read.opened import OpenSubset
 from shardio.read.reader import Record
-from shardio.read.store import Store
 from shardio.read.subset import Subset
 from shardio.sources.base import Place
-from shardio.storage.folders import StorageOptions, open_folder
+from shardio.storage.folders import StorageOptions
 from shardio.storage.local import PathLike
 from shardio.write.options import Labels, Options
 
@@ -43,30 +43,30 @@ def derive(
         version: Change it whenever the function would give other records. Until then, the result is reused.
         columns: The fields that the function gets. All by default.
         labels: More label columns, or orders for them. Those of the source keep their ids unless they are named here.
-        cache_dir: The folder or URL that holds results. By default shardio/derived under XDG_CACHE_HOME.
+        cache_dir: The folder or URL that holds results. By default `derived` in the folder of SHARDIO_CACHE.
         executor: Runs the function, in place of `workers` local processes.
     """
     if not callable(function):
         raise UsageError(f"function must be a function of one record, not {function!r:.60}")
     if type(version) not in (str, int):
         raise UsageError(f"version must be a string or a whole number, not {version!r:.60}")
-    cache, subset = Cache.of(cache_dir, workers, executor, storage_options), Subset.of(source)
-    store = Store(open_folder(subset.path, storage_options))
-    work = Work(store, subset, [column.name for column in store.select(columns)], partial(each_record, function))
+    results, data = Results.of(cache_dir, workers, executor, storage_options), OpenSubset.of(source, storage_options)
+    work = Work(data, [column.name for column in data.store.select(columns)], partial(each_record, function))
     options = like_source(work, Options.of(labels=labels))
-    name = cache.name(getattr(function, "__name__", "derived"), work, options, (version, identity(function)))
+    name = results.name(getattr(function, "__name__", "derived"), work, options, (version, identity(function)))
     now = fingerprint(function)
     now = _after_runs.get(name + now, now)
     try:
-        cache.make(name, work, options, made_by=now)
+        results.make(name, work, options, made_by=now)
     finally:
         _after_runs[name + fingerprint(function)] = now
-    return cache.path(name)
+    return results.path(name)
 
 
 def like_source(work: Work, options: Options) -> Options:
     """Columns that keep their names keep their pad values and label ids."""
-    store, columns = work.store, work.store.select(work.columns)
+    store = work.source.store
+    columns = store.select(work.columns)
     inherited = {
         column.name: (column, store.vocab(column.name).words if column.dictionary else None)
         for column in columns

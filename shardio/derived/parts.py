@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 
 from shardio.errors import UsageError
-from shardio.format.chunk import Array, fill
-from shardio.read.reader import Record
-from shardio.read.store import Store
-from shardio.read.subset import Subset
+from shardio.format.chunk import Array
+from shardio.read.opened import OpenSubset
+from shardio.read.reader import Record, as_records
 from shardio.sources.base import Place, Records, in_runs
 from shardio.sources.objects import snapshot
 
@@ -27,27 +26,22 @@ _LEAST_PARTS, _MOST_BLOCKS = 64, 16  # a function may be slow, so even a small s
 
 @dataclass(eq=False)
 class Work:
-    store: Store
-    subset: Subset
+    source: OpenSubset
     columns: list[str]
     step: Step
 
     def parts(self, key: str, forked: bool) -> list["BlockPart"]:
         """Where they are cut depends on the source alone, and so do the bytes of the result."""
-        counts = np.diff(self.subset.before(self.store.table.starts))
+        counts = self.source.sizes()
         blocks = np.flatnonzero(counts)
         each, parcel = min(max(len(blocks) // _LEAST_PARTS, 1), _MOST_BLOCKS), _Parcel(self, forked)
         runs = (blocks[first : first + each] for first in range(0, len(blocks), each))
         return [BlockPart(parcel, run, int(counts[run].sum()), key) for run in runs]
 
     def run(self, block: int) -> Iterable[tuple[Any, Place]]:
-        store = self.store
-        start, stop = store.table.starts[block : block + 2].tolist()
-        rows = self.subset.rows(start, stop)
-        records: list[Record] = [{} for _ in rows]
-        for name, chunk in store.read(np.array([block]), self.columns).items():
-            fill(records, name, chunk.take(rows), store.words(name))
-        return self.step(records, [Place(store.folder.label, start + row, "example") for row in rows.tolist()])
+        store, rows = self.source.store, self.source.rows(block)
+        places = [Place(store.folder.label, at, "example") for at in (store.table.starts[block] + rows).tolist()]
+        return self.step(as_records(store, store.read(np.array([block]), self.columns), rows), places)
 
 
 class _Parcel:

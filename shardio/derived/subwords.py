@@ -8,16 +8,17 @@ from functools import partial
 from typing import Any
 
 from shardio.derived.align import NO_WORD, Aligner, Pieces
-from shardio.derived.cache import Cache, extended
 from shardio.derived.derive import each_record, like_source
 from shardio.derived.fingerprint import fingerprint
 from shardio.derived.parts import Work
+from shardio.derived.results import Results, extended
 from shardio.errors import ShardWarning, UsageError, listing, whole_number
 from shardio.format import manifest
 from shardio.format.manifest import Column
 from shardio.format.schema import CODES, INTS, pick_length_column
 from shardio.format.vocab import Vocab
 from shardio.read import ids
+from shardio.read.opened import OpenSubset
 from shardio.read.reader import ShardReader
 from shardio.read.store import Store, Vocabs
 from shardio.read.subset import Subset
@@ -54,24 +55,24 @@ def tokenize(
     """
     if overlong not in ("error", "truncate", "split"):
         raise UsageError(f"overlong must be 'error', 'truncate' or 'split', not {overlong!r}")
-    cache, subset = Cache.of(cache_dir, workers, executor, storage_options), Subset.of(source)
-    store = Store(open_folder(subset.path, storage_options))
+    results, data = Results.of(cache_dir, workers, executor, storage_options), OpenSubset.of(source, storage_options)
+    store = data.store
     words, column = _words_column(store, words), _tags_column(store, tags)
     tags = column.name if column else None
     names, tag_ids = _labels(store, column, vocab)
     pieces = Pieces.of(tokenizer)
     limit = pieces.max_length if max_length is None else whole_number("max_length", max_length, pieces.specials + 1)
     aligner = Aligner(replace(pieces, max_length=limit), words, tags, tag_ids, overlong)
-    work = Work(store, subset, [words] if tags is None else [words, tags], aligner)
+    work = Work(data, [words] if tags is None else [words, tags], aligner)
     options = Options.of(labels={} if tags is None else {"labels": names})
     options = replace(options, pads={**pieces.pads, "word_ids": NO_WORD})
-    name = cache.name("tokenize", work, options, fingerprint([vars(aligner.pieces), tags, tag_ids, overlong]))
-    wrote = cache.make(name + _WORDS, work, options)
+    name = results.name("tokenize", work, options, fingerprint([vars(aligner.pieces), tags, tag_ids, overlong]))
+    wrote = results.make(name + _WORDS, work, options)
 
-    full = Store(open_folder(cache.path(name + _WORDS), storage_options))
-    inputs = [each for each in full.columns if each not in _WAY_BACK]
-    work = Work(full, Subset(full.folder.path), inputs, partial(each_record, dict))
-    cache.make(name, work, like_source(work, Options.of()))
+    full = OpenSubset.of(results.path(name + _WORDS), storage_options)
+    inputs = [each for each in full.store.columns if each not in _WAY_BACK]
+    work = Work(full, inputs, partial(each_record, dict))
+    results.make(name, work, like_source(work, Options.of()))
     if wrote and (lost := int(full.items("no_piece").sum())):
         warnings.warn(
             f"the tokenizer gives no piece for {lost:,} of the words in {store.folder.label}, such as empty or "
@@ -79,7 +80,7 @@ def tokenize(
             ShardWarning,
             stacklevel=2,
         )
-    return cache.path(name)
+    return results.path(name)
 
 
 def to_words(

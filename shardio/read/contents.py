@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from shardio.errors import CorruptError, UsageError
-from shardio.format.chunk import Array, Chunk, fill
+from shardio.format.chunk import Array, Chunk
 from shardio.format.manifest import Column
 from shardio.format.schema import CODES, INTS, is_label_name
 from shardio.read.ahead import in_order
+from shardio.read.reader import as_records
 from shardio.read.store import Store, Vocabs
 
 _MOST_WORDS, _MOST_LABELS = 20, 60
@@ -107,9 +108,5 @@ def sample(store: Store, wanted: int) -> list[dict[str, Any]]:
     homes = starts.searchsorted(positions, "right") - 1
     found: list[dict[str, Any]] = []
     for block in in_order(store, names, np.unique(homes)[:, None]):
-        rows = positions[homes == block] - starts[block]
-        records: list[dict[str, Any]] = [{} for _ in rows]
-        for name, chunk in store.read(block, names).items():
-            fill(records, name, chunk.take(rows), store.words(name))
-        found += records
+        found += as_records(store, store.read(block, names), positions[homes == block] - starts[block])
     return [{"position": at, "record": record} for at, record in zip(positions.tolist(), found, strict=True)]

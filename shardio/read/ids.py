@@ -56,6 +56,12 @@ def given_vocabs(
     return given
 
 
+def changed(store: Store, given: Mapping[str, Vocab]) -> dict[str, Vocab]:
+    """Those of the user's vocabularies that are not what the dataset has anyway."""
+    own = Vocabs(store)
+    return {name: vocab for name, vocab in given.items() if name not in own or vocab != own[name]}
+
+
 def translation(store: Store, column: Column, vocab: Vocab, ignore_unseen: bool) -> Array | None:
     """The id of each of a column's codes. None where there is nothing to translate."""
     if not column.dictionary:

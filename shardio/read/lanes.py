@@ -10,10 +10,10 @@ from shardio.format.chunk import Array, ranges
 from shardio.format.schema import CODES, INTS, STRINGS
 from shardio.format.vocab import Vocab
 from shardio.read import ids
-from shardio.read.ahead import Want, ahead, in_order
+from shardio.read.ahead import Want, ahead
 from shardio.read.fields import Conversion
-from shardio.read.store import Store, Vocabs
-from shardio.read.subset import Subset
+from shardio.read.opened import OpenSubset
+from shardio.read.store import Vocabs
 
 _STRETCH = 1024  # tokens of a lane that are cut at once
 _DECODE = 32  # blocks to a call
@@ -22,20 +22,21 @@ _DECODE = 32  # blocks to a call
 class Text:
     """The ids of one column, example after example. Opening reads the index alone."""
 
-    def __init__(self, store: Store, subset: Subset, name: str | None, vocab: Mapping[str, Vocab] | None) -> None:
+    def __init__(self, data: OpenSubset, name: str | None, vocab: Mapping[str, Vocab] | None) -> None:
+        store = data.store
         name = store.length_column() if name is None else name
         if name is None:
             raise UsageError(f"{store.folder.label} has no column of lists, so it has no tokens")
         (column,) = store.select([name])
         if column.type not in (CODES, INTS, STRINGS):
             raise UsageError(f"column {name!r} holds {column.type.describe()}, and tokens are lists of strings or ints")
-        self.store, self.subset, self.column = store, subset, column
+        self.store, self._data, self.column = store, data, column
         self.given = ids.given_vocabs(store, [column], vocab, ())
         self.vocab = Vocabs(store, self.given)
         if column.type == STRINGS and not self.given:
             raise UsageError(f"column {name!r} has too many distinct strings for a vocabulary of its own: give vocab")
         self._conversion = Conversion.of(store, column, self.given.get(name), raw=False, ignore_unseen=False)
-        counts = self._counts()
+        counts = data.items(name)
         self.tokens = int(counts.sum())
         blocks = np.flatnonzero(counts)
         self._blocks = np.append(blocks, blocks[:1])  # the first token follows the last
@@ -47,10 +48,9 @@ class Text:
 
     def fingerprint(self) -> dict[str, Any]:
         """All that the ids depend on, in plain JSON."""
-        name, words = self.column.name, None
-        if self.given and not (self.column.dictionary and self.given[name] == self.store.vocab(name)):
-            words = ids.digest(self.given[name])
-        return {"dataset": self.store.manifest.digest, "subset": self.subset.key, "column": name, "vocab": words}
+        name = self.column.name
+        words = ids.digest(self.given[name]) if ids.changed(self.store, self.given) else None
+        return {"dataset": self.store.manifest.digest, "subset": self._data.subset.key, "column": name, "vocab": words}
 
     def windows(self, firsts: Array, start: int, stop: int, width: int) -> Iterator[Array]:
         """Steps `start` to `stop` of the lanes that begin at the tokens `firsts`, as [lanes, width + 1] views.
@@ -96,20 +96,5 @@ class Text:
     def _decode(self, blocks: Array) -> Iterator[tuple[int, Array]]:
         store, name = self.store, self.column.name
         for block, chunk in zip(blocks.tolist(), store.chunks(blocks, name, store.pages(blocks, [name])), strict=True):
-            kept = chunk.take(self._rows(block)) if self.subset.steps else chunk
+            kept = chunk if self._data.is_whole else chunk.take(self._data.rows(block))
             yield block, self._conversion.apply(store, kept).values
-
-    def _counts(self) -> Array:
-        """The tokens of each block. Lengths are read only where a subset takes a part of one."""
-        store, name = self.store, self.column.name
-        examples = np.diff(self.subset.before(store.table.starts))
-        counts = store.items(name) * (examples > 0)
-        parts = np.flatnonzero((counts > 0) & (examples < store.table.examples))
-        jobs = (parts[at : at + _DECODE] for at in range(0, len(parts), _DECODE))
-        for blocks in in_order(store, [], jobs):
-            for block, page in zip(blocks.tolist(), store.pages(blocks, [name]), strict=True):
-                counts[block] = page[name][self._rows(block)].sum()
-        return counts
-
-    def _rows(self, block: int) -> Array:
-        return self.subset.rows(*self.store.table.starts[block : block + 2].tolist())

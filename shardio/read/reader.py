@@ -88,7 +88,12 @@ class ShardReader:
             # Nested values are handed out as they are, so a cached one could come back changed by the caller.
             if all(chunk.type.item != "json" for chunk in chunks.values()):
                 self._last = block, chunks
-        records: list[Record] = [{} for _ in range(len(rows))]
-        for name, chunk in chunks.items():
-            fill(records, name, chunk.take(rows), self._store.words(name))
-        return records
+        return as_records(self._store, chunks, rows)
+
+
+def as_records(store: Store, chunks: dict[str, Chunk], rows: Array) -> list[Record]:
+    """Some rows of decoded columns, as they were written."""
+    records: list[Record] = [{} for _ in range(len(rows))]
+    for name, chunk in chunks.items():
+        fill(records, name, chunk.take(rows), store.words(name))
+    return records

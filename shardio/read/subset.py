@@ -48,10 +48,10 @@ class Subset:
     steps: tuple[_Head | _Side, ...] = ()
 
     @classmethod
-    def of(cls, data: "PathLike | Subset") -> "Subset":
-        if isinstance(data, Subset):
-            return data
-        return cls(path_text(data, "the path of a folder, or a part of one from split or head"))
+    def of(cls, path: "PathLike | Subset") -> "Subset":
+        if isinstance(path, Subset):
+            return path
+        return cls(path_text(path, "the path of a folder, or a part of one from split or head"))
 
     def __repr__(self) -> str:
         return f"<{'part' if self.steps else 'all'} of {redact(self.path)!r}>"
@@ -75,17 +75,17 @@ class Subset:
         return replace(self, steps=(*self.steps, step))
 
 
-def head(data: PathLike | Subset, examples: int) -> Subset:
+def head(path: PathLike | Subset, examples: int) -> Subset:
     """The first examples of a dataset, or all if it has fewer."""
-    return Subset.of(data)._then(_Head(min(whole_number("the number of examples", examples, 0), 2**62)))
+    return Subset.of(path)._then(_Head(min(whole_number("the number of examples", examples, 0), 2**62)))
 
 
-def split(data: PathLike | Subset, *shares: float, seed: int = 0) -> list[Subset]:
+def split(path: PathLike | Subset, *shares: float, seed: int = 0) -> list[Subset]:
     """Deal a dataset's examples at random to parts of these shares, such as 0.9 and 0.1.
 
     An example's part depends only on its position, the shares and the seed, so it stays when the dataset grows.
     """
-    rest, seed = Subset.of(data), whole_number("seed", seed, None)
+    rest, seed = Subset.of(path), whole_number("seed", seed, None)
     valid = len(shares) > 1 and all(isinstance(share, Real) and 1e-8 <= share < 1 for share in shares)
     if not valid or not math.isclose(sum(shares), 1, abs_tol=1e-6):
         raise UsageError(f"split takes two or more shares that add up to 1, as in split(path, 0.9, 0.1), not {shares}")

@@ -9,19 +9,17 @@ import numpy as np
 
 from shardio.errors import UsageError, listing
 from shardio.format.chunk import Array
-from shardio.format.index import Histogram
 from shardio.plan.layout import Corpus
 from shardio.plan.noise import permutation
-from shardio.read.ahead import in_order
 from shardio.read.memory import Memory
 from shardio.read.mixture import Draw, Mixture, draw
+from shardio.read.opened import OpenSubset
 from shardio.read.store import Store
 from shardio.read.subset import Subset
 from shardio.storage.folders import StorageOptions, open_folder
 from shardio.storage.local import PathLike
 
 Data = PathLike | Subset | Mixture
-_SCAN_BLOCKS = 256
 
 
 class Stored(NamedTuple):
@@ -36,42 +34,8 @@ class Stored(NamedTuple):
         return zip(members.tolist(), (slice(*ends) for ends in pairwise([*firsts, len(self.member)])), strict=True)
 
 
-class Member:
-    """One dataset, or a part of it."""
-
-    def __init__(self, store: Store, subset: Subset) -> None:
-        self.store, self.subset = store, subset
-        self.examples = int(subset.before(np.array([store.manifest.examples]))[0])
-        self.is_whole = self.examples == store.manifest.examples
-        self._histograms: dict[str | None, Histogram] = {}
-
-    def sizes(self) -> Array:
-        """How many of its examples each stored block holds."""
-        return np.diff(self.subset.before(self.store.table.starts))
-
-    def rows(self, block: int) -> Array:
-        start, stop = self.store.table.starts[block : block + 2].tolist()
-        return np.arange(stop - start) if self.is_whole else self.subset.rows(start, stop)
-
-    def histogram(self, name: str | None) -> Histogram:
-        """Of a part, it takes a pass over the index."""
-        if self.is_whole:
-            return self.store.histogram(name)
-        if name not in self._histograms:
-            known, blocks = self.store.histogram(name).lengths, np.flatnonzero(self.sizes())
-            counts = np.zeros_like(known)
-            runs = (blocks[first : first + _SCAN_BLOCKS] for first in range(0, len(blocks), _SCAN_BLOCKS))
-            for run in in_order(self.store, [], runs):
-                sizes = self.store.table.examples[run]
-                rows = [self.rows(block) + at for block, at in zip(run.tolist(), sizes.cumsum() - sizes, strict=True)]
-                lengths = self.store.lengths(run, name).take(np.concatenate(rows))
-                counts += np.bincount(known.searchsorted(lengths), minlength=len(known))
-            self._histograms[name] = Histogram(known[counts > 0], counts[counts > 0])
-        return self._histograms[name]
-
-
 class Supply:
-    def __init__(self, members: list[Member], mixture: Mixture) -> None:
+    def __init__(self, members: list[OpenSubset], mixture: Mixture) -> None:
         self.members, self.stores = members, [member.store for member in members]
         self.quotas = mixture.quotas([member.examples for member in members])
         self.examples = sum(self.quotas)
@@ -89,12 +53,12 @@ class Supply:
         mixture = data if isinstance(data, Mixture) else Mixture((Subset.of(data),))
         paths = dict.fromkeys(subset.path for subset in mixture.members)
         stores = {path: Store(open_folder(path, storage_options), memory) for path in paths}
-        return cls([Member(stores[subset.path], subset) for subset in mixture.members], mixture)
+        return cls([OpenSubset(stores[subset.path], subset) for subset in mixture.members], mixture)
 
     @classmethod
     def whole(cls, store: Store) -> "Supply":
         subset = Subset(store.folder.label)
-        return cls([Member(store, subset)], Mixture((subset,)))
+        return cls([OpenSubset(store, subset)], Mixture((subset,)))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_draws": None}

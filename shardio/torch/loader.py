@@ -17,7 +17,7 @@ from shardio.torch.feed import Item, Stage
 from shardio.torch.passes import begin_epoch
 from shardio.torch.prefetch import MOST_BYTES, Prefetcher
 from shardio.torch.run import Run
-from shardio.torch.state import Position
+from shardio.torch.state import Position, warn_of_lost_resume
 from shardio.torch.transform import CollateFunction
 from shardio.torch.workers import CLOSED, Workers
 
@@ -168,12 +168,7 @@ class Loader:
                 clock.begin()
                 return position, epoch
         elif self._loaded and last and not reading.held and world == 1:  # on several ranks, begin_epoch warns
-            warnings.warn(
-                f"the resumed pass over epoch {last.epoch} was not finished, and this one is epoch {reading.next}. "
-                f"To go on from the loaded state after a peek, call set_epoch({last.epoch})",
-                ShardWarning,
-                stacklevel=3,
-            )
+            warn_of_lost_resume(last.epoch, reading.next)
         self._loaded = None
         position = Position(begin_epoch(clock, world, self._batches.feed.options.shuffle), world)
         if last and last.epoch + 1 == position.epoch:

@@ -1,10 +1,11 @@
 """Saved positions: what they hold, and how one from elsewhere is refused."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardio.errors import UsageError
+from shardio.errors import ShardWarning, UsageError
 
 VERSION = 1  # of the state and of the planner: a change in the order of an epoch needs a new one
 
@@ -65,3 +66,12 @@ def check_state(state: Mapping[str, Any], fingerprint: Mapping[str, Any]) -> Non
     ]
     if differences:
         raise UsageError(f"the state was saved with other data or options: {'; '.join(differences)}")
+
+
+def warn_of_lost_resume(loaded: int, epoch: int) -> None:
+    warnings.warn(
+        f"the resumed pass over epoch {loaded} was not finished, and this one is epoch {epoch}. "
+        f"To go on from the loaded state after a peek, call set_epoch({loaded})",
+        ShardWarning,
+        stacklevel=4,
+    )

@@ -1,6 +1,5 @@
 """TokenStream: language-model batches from contiguous lanes of one long text."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,17 +8,17 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shardio.errors import ShardWarning, UsageError, whole_number
+from shardio.errors import UsageError, whole_number
 from shardio.format.vocab import Vocab
 from shardio.read.lanes import Text
-from shardio.read.store import Store
+from shardio.read.opened import OpenSubset
 from shardio.read.subset import Subset
-from shardio.storage.folders import StorageOptions, open_folder
+from shardio.storage.folders import StorageOptions
 from shardio.storage.local import PathLike
 from shardio.torch import prepared
 from shardio.torch.clock import EpochClock
 from shardio.torch.ranks import Ranks
-from shardio.torch.state import Position
+from shardio.torch.state import Position, warn_of_lost_resume
 
 
 class TokenStream(IterableDataset[tuple[Tensor, Tensor]]):
@@ -54,8 +53,7 @@ class TokenStream(IterableDataset[tuple[Tensor, Tensor]]):
     ) -> None:
         self.batch_size, self.bptt = whole_number("batch_size", batch_size), whole_number("bptt", bptt)
         self._ranks = Ranks.of(rank, world_size, distributed, shuffle=True)
-        subset = Subset.of(path)
-        text = self._text = Text(Store(open_folder(subset.path, storage_options)), subset, column, vocab)
+        text = self._text = Text(OpenSubset.of(path, storage_options), column, vocab)
         self._jump()  # refuses too short a text now
         self._clock = EpochClock()
         # A loaded step must reach persistent workers, as the epoch does. Both read 0 while there is none.
@@ -184,12 +182,7 @@ class TokenStream(IterableDataset[tuple[Tensor, Tensor]]):
         if epoch == loaded.epoch:
             return loaded
         if 0 < loaded.steps < len(self) and not clock.held:
-            warnings.warn(
-                f"the resumed pass over epoch {loaded.epoch} was not finished, and this one is epoch {epoch}. "
-                f"To go on from the loaded state after a peek, call set_epoch({loaded.epoch})",
-                ShardWarning,
-                stacklevel=3,
-            )
+            warn_of_lost_resume(loaded.epoch, epoch)
         self._loaded_step.set(0, hold=True)
         return Position(epoch, 1)
 

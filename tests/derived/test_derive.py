@@ -175,6 +175,12 @@ def test_a_bad_function_is_explained_and_leaves_no_dataset(numbered, cache, func
     assert not list(cache.glob("*/manifest.json"))
 
 
+def test_results_go_where_downloads_go(numbered, cache, tmp_path, monkeypatch):
+    for value, folder in ((tmp_path / "scratch", tmp_path / "scratch" / "derived"), ("off", cache)):
+        monkeypatch.setenv("SHARDIO_CACHE", str(value))
+        assert derive(numbered, dict, version=1, workers=1).startswith(f"{folder}/")
+
+
 def test_bad_arguments_are_refused(numbered):
     with pytest.raises(UsageError, match="version must be"):
         run(numbered, dict, version=None)

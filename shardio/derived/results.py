@@ -17,6 +17,7 @@ from shardio.pool import cores
 from shardio.storage.folders import StorageOptions, open_folder
 from shardio.storage.local import Folder, PathLike
 from shardio.storage.remote import RemoteFolder
+from shardio.storage.settings import cache_folder
 from shardio.storage.urls import is_url
 from shardio.write.convert import convert
 from shardio.write.observer import Observer
@@ -25,7 +26,7 @@ from shardio.write.output import BusyError, OccupiedError
 
 
 @dataclass(frozen=True)
-class Cache:
+class Results:
     """A folder of results, and the means to make those that it lacks."""
 
     folder: Folder
@@ -37,19 +38,18 @@ class Cache:
     @classmethod
     def of(
         cls, path: PathLike | None, workers: int | None, executor: Executor | None, storage_options: StorageOptions
-    ) -> "Cache":
-        if path is None:
-            path = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardio", "derived")
+    ) -> "Results":
+        path = cache_folder("derived") if path is None else path
         workers = cores() if workers is None else max(whole_number("workers", workers, 0), 1)
         folder = open_folder(path, storage_options)
         return cls(folder, os.fspath(path) if folder.remote else folder.path, workers, executor, storage_options)
 
     def name(self, title: str, work: Work, options: Options, recipe: object) -> str:
         """A result's name holds all that shapes it, so there is nothing to check or to replace."""
-        source = work.store.folder
-        if (self.folder.path + "/").startswith(source.path + "/"):
-            raise UsageError(f"cache_dir is inside the source, {source.label}: choose a folder apart from it")
-        key = ascii((work.store.manifest.digest, work.subset.key, work.columns, options, recipe))
+        store = work.source.store
+        if (self.folder.path + "/").startswith(store.folder.path + "/"):
+            raise UsageError(f"cache_dir is inside the source, {store.folder.label}: choose a folder apart from it")
+        key = ascii((store.manifest.digest, work.source.subset.key, work.columns, options, recipe))
         return f"{re.sub(r'[^A-Za-z0-9_]', '', title)[:40]}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
 
     def path(self, name: str) -> str:
@@ -79,8 +79,9 @@ class Cache:
     def _write(self, name: str, work: Work, options: Options, made_by: str) -> None:
         # The parts of a broken run serve only the same function, or a result could be half of each.
         parts = work.parts(name + made_by, forked=self.executor is None and sys.platform == "linux")
+        label = work.source.store.folder.label
         if not parts:
-            raise InputError(f"the source, {work.store.folder.label}, gives no examples to derive from")
+            raise InputError(f"the source, {label}, gives no examples to derive from")
         convert(
             parts,
             self.path(name),
@@ -88,7 +89,7 @@ class Cache:
             workers=self.workers,
             executor=self.executor,
             storage_options=self.storage_options,
-            observer=_NotEmpty(len(parts), work.store.folder.label),
+            observer=_NotEmpty(len(parts), label),
         )
 
 
