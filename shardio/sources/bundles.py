@@ -12,7 +12,8 @@ from shardio.errors import InputError
 from shardio.sources import detect, files, tables
 from shardio.sources.base import MAX_RECORD, PART_BYTES, Bad, Part, Place, Records, Uncut, in_runs
 from shardio.sources.compression import SUFFIXES
-from shardio.sources.conll import FEW_LINES, Conll, Conllu
+from shardio.sources.conll import FEW_LINES, Conll
+from shardio.sources.conllu import Conllu
 from shardio.sources.files import File
 from shardio.sources.jsonl import parse_value
 from shardio.sources.options import SourceOptions

@@ -1,6 +1,5 @@
-"""One token to a line, and a blank line after each sentence: CoNLL in its dialects, and CoNLL-U."""
+"""CoNLL, whose columns and separators differ from file to file, and are learnt from its first lines."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,42 +7,13 @@ from functools import cache, partial
 from itertools import dropwhile
 from typing import Any, ClassVar
 
-from shardio.errors import InputError, listing
-from shardio.sources.base import Bad, Place, Records, in_runs
+from shardio.errors import InputError
+from shardio.sources.base import Bad, Records
 from shardio.sources.columns import Roles, guessed, is_capitals, is_pos, is_row_number, is_span, is_tag, named, share
 from shardio.sources.encoding import text_lines
+from shardio.sources.sentences import BLANK, COMMENT, METADATA, SENTENCE_END, blocks, cells, choose, records_of, sample
 
-CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
-_COLUMNS_2009 = (
-    *("id", "form", "lemma", "plemma", "pos", "ppos", "feat", "pfeat"),
-    *("head", "phead", "deprel", "pdeprel", "fillpred", "pred"),
-)  # and one more for each predicate of the sentence
 FEW_LINES = 200  # a file of fewer may not show its dialect
-_BLANK = " \t\r\f\v"  # other whitespace, such as a no-break space, can be a token
-_SENTENCE_END = re.compile(rb"\n[ \t\r]{0,64}\n")
-_SPACES = re.compile(r"[ \t]+")
-_DOCUMENT = re.compile(r"-DOCSTART-(?:[ \t]|$)|###(?:[A-Z]+:)?[0-9]+\s*$")
-_COMMENT = re.compile(r"#(?:[ \t]|begin |end |[\w.]+ = |#+ |#*$)")
-_METADATA = re.compile(r"# ?([\w.:-]+(?: \w+)?) =(?: (.*)|$)")
-_EXTRA_ID = re.compile(r"[0-9]+[-.][0-9]+")  # a range of words, or an empty node
-
-
-def blocks(lines: Sequence[str]) -> Iterator[range]:
-    """The indices of each sentence's lines, comments included."""
-    start = 0
-    for index, line in enumerate([*lines, ""]):
-        if not line.strip(_BLANK) or (line[0] in "-#" and _DOCUMENT.match(line)):
-            if start < index:
-                yield range(start, index)
-            start = index + 1
-
-
-def cells(line: str, tabs: bool) -> list[str]:
-    if not tabs:
-        found = line.strip(_BLANK).split(" ")
-        return _SPACES.split(line.strip(_BLANK)) if "" in found or "\t" in line else found
-    found = line.rstrip(_BLANK).split("\t")
-    return [cell.strip(" ") or cell for cell in found] if " " in line else found
 
 
 @dataclass(frozen=True)
@@ -54,14 +24,14 @@ class Conll:
     header: str | None  # a first row that names the columns
     indented: bool
     fields: tuple[str, ...]
-    record_end: ClassVar = _SENTENCE_END
+    record_end: ClassVar = SENTENCE_END
 
     @classmethod
     def learn(cls, lines: Sequence[str], fields: tuple[str, ...]) -> "Conll":
         """The dialect that most of these lines are in."""
         sentences = sample(lines)
         every = [line for sentence in sentences for line in sentence]
-        tabs = 2 * sum("\t" in line.strip(_BLANK) or line[0] == "\t" for line in every) >= len(every)
+        tabs = 2 * sum("\t" in line.strip(BLANK) or line[0] == "\t" for line in every) >= len(every)
         split = [[cells(line, tabs) for line in sentence] for sentence in sentences]
         rows = [row for sentence in split for row in sentence]
         widths = Counter(map(len, rows))
@@ -103,12 +73,12 @@ class Conll:
             raise InputError(f"{source}: {doubt}")
         known = {"token": token} | ({} if tag is None else {"tag": tag})
         known |= {f"col{number + 1}": number for number in range(self.width)}
-        columns = _choose([name for name in self.fields if name != "tag" or tag is not None], known, source)
+        columns = choose([name for name in self.fields if name != "tag" or tag is not None], known, source)
         lines, faults = text_lines(data)
         if self.header:  # joined files repeat it
             lines = ["" if line == self.header else line for line in lines]
         tags = cache(partial(self._tags, lines))  # only odd lines need them
-        return _records(lines, faults, source, partial(self._sentence, columns, tags))
+        return records_of(lines, faults, source, partial(self._sentence, columns, tags))
 
     def _sentence(self, columns: dict[str, int], tags: Callable[[], set[str]], lines: list[str]) -> Any:
         rows: list[list[str]] = []
@@ -135,9 +105,9 @@ class Conll:
         if self.width == 1:
             return False
         if not first and not line.startswith("#end "):
-            return self.tabs and len(row) == 1 and bool(_METADATA.match(line)) and not self._mended(line, tags)
-        marked = bool(_COMMENT.match(line))  # or else a word follows the #, as in a hashtag
-        if marked and (self.roles.token or _METADATA.match(line)):
+            return self.tabs and len(row) == 1 and bool(METADATA.match(line)) and not self._mended(line, tags)
+        marked = bool(COMMENT.match(line))  # or else a word follows the #, as in a hashtag
+        if marked and (self.roles.token or METADATA.match(line)):
             return True
         if len(row) != self.width:
             if marked:
@@ -175,7 +145,7 @@ class Conll:
     def _tags(self, lines: list[str]) -> set[str]:
         """Those of the lines that cannot be comments."""
         inside = (dropwhile(lambda line: line[0] == "#", lines[block.start : block.stop]) for block in blocks(lines))
-        rows = (cells(line, self.tabs) for sentence in inside for line in sentence if not _COMMENT.match(line))
+        rows = (cells(line, self.tabs) for sentence in inside for line in sentence if not COMMENT.match(line))
         return {row[-1 if self.roles.tag is None else self.roles.tag] for row in rows if len(row) == self.width}
 
     def _tags_read(self, lines: list[str]) -> list[str] | None:
@@ -186,101 +156,3 @@ class Conll:
         if any(isinstance(record, Bad) for record in records):
             return None
         return [tag for record in records if record for tag in record["tag"]]
-
-
-@dataclass(frozen=True)
-class Conllu:
-    columns: tuple[str, ...]
-    tag: str
-    fields: tuple[str, ...]
-    record_end: ClassVar = _SENTENCE_END
-
-    @classmethod
-    def learn(cls, lines: Sequence[str], fields: tuple[str, ...]) -> "Conllu":
-        """CoNLL-U Plus names its own columns on its first line."""
-        declared = lines[0].partition("# global.columns =")[2].lower().split() if lines else []
-        if declared:
-            return cls(tuple(declared), "upos", fields)
-        rows = [cells(line, "\t" in line) for sentence in sample(lines) for line in sentence]
-        if share(is_2009, rows) > 0.5:
-            return cls(_COLUMNS_2009, "pos", fields)
-        upos, xpos = ({row[column] for row in rows if len(row) == 10} - {"_"} for column in (3, 4))
-        return cls(CONLLU_COLUMNS, "xpos" if xpos and not upos else "upos", fields)
-
-    @property
-    def notice(self) -> str:
-        if self.tag == "upos" or "tag" not in self.fields:
-            return ""
-        why = "column 4 is empty" if self.tag == "xpos" else "this is CoNLL-2009"
-        return f"{why}, so tags are from column 5, {self.tag}; --rename deprel=tag, for one, takes another"
-
-    def parse(self, data: bytes, source: str) -> Iterator[Records]:
-        known = {name: number for number, name in enumerate(self.columns)}
-        known |= {name: known[column] for name, column in (("token", "form"), ("tag", self.tag)) if column in known}
-        columns = _choose(self.fields, known | {"sent_id": -1, "text": -1}, source)
-        return _records(*text_lines(data), source, partial(self._sentence, columns))
-
-    def _sentence(self, columns: dict[str, int], lines: list[str]) -> Any:
-        rows: list[list[str]] = []
-        notes = {}
-        width, numbered = len(self.columns), self.columns[0] == "id"
-        for below, line in enumerate(lines):
-            line = line.strip(_BLANK)
-            if line[0] == "#" and (numbered or line.count("\t") != width - 1):
-                if match := _METADATA.match(line):
-                    notes[match[1]] = match[2]
-                continue
-            row = line.split("\t") if "\t" in line else cells(line, tabs=False)
-            if len(row) < width or (len(row) > width and self.columns != _COLUMNS_2009):
-                return Bad(f"expected {width} columns with tabs between, found {len(row)}: {line[:60]!r}", below)
-            if not numbered or row[0] == str(len(rows) + 1):
-                rows.append(row)
-            elif not _EXTRA_ID.fullmatch(row[0]):
-                return Bad(f"expected word {len(rows) + 1}, found {row[0][:20]!r}: is a line missing?", below)
-        record: dict[str, Any] = {
-            name: notes.get(name) if column < 0 else [row[column] for row in rows] for name, column in columns.items()
-        }
-        for name in record.keys() & {"id", "head"}:  # an unparsed sentence has _ for its heads
-            whole = all(cell.isdecimal() and len(cell) < 19 for cell in record[name])
-            record[name] = list(map(int, record[name])) if whole else None
-        return record if rows else None
-
-
-def sample(lines: Sequence[str]) -> list[list[str]]:
-    """Sentences to judge a file by, without the lines that may be comments."""
-    found = ([lines[index] for index in block if not _may_be_comment(lines[index])] for block in blocks(lines))
-    return list(filter(None, found))
-
-
-def is_2009(row: list[str]) -> bool:
-    return len(row) >= 14 and row[0].isdecimal() and row[12] in ("Y", "_") and (row[8].isdecimal() or row[8] == "_")
-
-
-def _may_be_comment(line: str) -> bool:
-    if line[0] != "#":
-        return False
-    words = cells(line, tabs=False)
-    if _COMMENT.match(line):
-        return not (len(words) == 2 and is_span(words[1]))
-    return "\t" not in line and not is_tag(words[-1])
-
-
-def _records(
-    lines: list[str], faults: dict[int, Bad], source: str, parse: Callable[[list[str]], Any]
-) -> Iterator[Records]:
-    def entries() -> Iterator[tuple[Any, int, Place]]:
-        for block in blocks(lines):
-            inside = lines[block.start : block.stop]
-            odd = next((index for index in block if index in faults), None) if faults else None
-            record = parse(inside) if odd is None else faults[odd]._replace(below=odd - block.start)
-            if record is not None:
-                below = record.below if isinstance(record, Bad) else 0
-                yield record, sum(map(len, inside)), Place(source, block.start + below + 1)
-
-    return in_runs(entries(), len(lines))
-
-
-def _choose(fields: Sequence[str], known: dict[str, int], source: str) -> dict[str, int]:
-    if unknown := [name for name in fields if name not in known]:
-        raise InputError(f"{source} has no field {listing(unknown)}; its fields are {listing(known, 40)}")
-    return {name: known[name] for name in fields}

@@ -1,16 +1,18 @@
 """Tell a file's format from its first bytes. Its name settles only what the content leaves open."""
 
 import codecs
-import csv
 import os
 import re
-from contextlib import suppress
 
 from shardio.errors import InputError
-from shardio.sources import compression, conll
+from shardio.sources import compression, foreign
 from shardio.sources.columns import is_capitals, is_named_span, is_pos, is_span, is_tag, share
+from shardio.sources.conll import Conll
+from shardio.sources.conllu import is_conllu
 from shardio.sources.encoding import text_lines
+from shardio.sources.foreign import EXPORT
 from shardio.sources.jsonl import parse_value
+from shardio.sources.sentences import cells, sample
 
 TABLES = ("parquet", "arrow")
 _SUFFIXES = {
@@ -22,42 +24,9 @@ _SUFFIXES = {
     "arrow": (".arrow", ".arrows", ".feather"),
 }
 _HINTS = {suffix: format for format, suffixes in _SUFFIXES.items() for suffix in suffixes}
-_EXPORT, _UNPACK = "export it as JSONL or Parquet", "unpack it first"
-_BINARY = (
-    (rb"PK\x03\x04.*(?:xl/(?:workbook|worksheets|_rels)|opendocument\.spreadsheet)", "a spreadsheet", _EXPORT),
-    (rb"PK\x03\x04.*(?:word/(?:document|_rels)|opendocument\.text)", "a word processor's document", _EXPORT),
-    (rb"PK(?:\x03\x04|\x05\x06)", "a zip archive", _UNPACK),
-    (rb"\xd0\xcf\x11\xe0", "an Excel spreadsheet or a Word document", _EXPORT),
-    (rb".{257}ustar(?:\0|  \0)", "a tar archive", _UNPACK),
-    (rb"7z\xbc\xaf|Rar!\x1a", "a 7z or RAR archive", _UNPACK),
-    (rb"\x04\x22\x4d\x18", "compressed with LZ4", _UNPACK),
-    (rb"%PDF-\d", "a PDF document", _EXPORT),
-    (rb"\{\\rtf", "an RTF document", "save it as plain text"),
-    (rb"SQLite format 3\0", "an SQLite database", _EXPORT),
-    (rb"\x93NUMPY", "a NumPy array", _EXPORT),
-    (rb"\x89HDF", "an HDF5 file", _EXPORT),
-    (rb"Obj\x01", "an Avro file", _EXPORT),
-    (rb"\x80[\x02-\x05][\x95\]}(c]", "a Python pickle", _EXPORT),
-    (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "an image", "leave it out"),
-    (rb"version https://git-lfs", "a Git LFS pointer", "fetch the data with `git lfs pull`"),
-)
-_OTHER_TEXT = {
-    ".csv": "a CSV table",
-    **dict.fromkeys((".xml", ".html", ".htm"), "XML or HTML"),
-    **dict.fromkeys((".yaml", ".yml", ".toml", ".ini", ".cfg"), "a settings file"),
-    **dict.fromkeys((".py", ".sh"), "a script"),
-    ".md": "Markdown",
-}
-_MARKUP = re.compile(  # in text, <s> and <unk> are words
-    rb"(?is)<(?:\?xml|!doctype|html)"
-    rb"|(?!<(?:s|unk)>\s+<s>\s)<[\w:]+[^<>]*>\s*<([\w:]+)(?:\s+[\w:]+=|\s*/>|>.*</\1>)"
-)
-_PROSE_COMMA = re.compile(r",(?:$|[\u2019\u201d])|[ $]\d{1,3}(?:,\d{3})+\b")  # as in "Dear Ed," and "about 1,200"
-_UNSPACED_COMMA = re.compile("[\u0e00-\u0eff\u3000-\u9fff][,;][\u0e00-\u0eff\u3000-\u9fff]")  # Thai, Chinese, Japanese
 _JSON = re.compile(
     rb"""(?:\[\s*)*\{\s*(?:["']|\w+:|\}\s*(?:[,\]{]|$))|\[\s*(?:\]\s*$|\[\s*["\d\[-]|(?:"[^"]*"|-?[\d.]+)\s*,)"""
 )
-_WORD_ID = re.compile(r"\d+(?:[-.]\d+)?")
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
 
@@ -85,11 +54,8 @@ def binary_format(head: bytes, name: str) -> str | None:
         return "parquet"
     if head.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
         return "arrow"
-    for magic, what, advice in _BINARY:
-        if re.match(magic, head, re.DOTALL):
-            if suffix(name) in (".xlsx", ".xlsm", ".xls", ".ods"):
-                what, advice = f"a spreadsheet ({suffix(name)})", _EXPORT
-            raise Foreign(f"{name} is {what}, which shardio does not read: {advice}")
+    if known := foreign.binary(head, suffix(name)):
+        raise Foreign(f"{name} is {known[0]}, which shardio does not read: {known[1]}")
     return None
 
 
@@ -109,19 +75,19 @@ def text_format(head: bytes, name: str, given: str | None) -> str:
     if not given and len(_CONTROL.findall(head)) > len(head) // 50:
         raise Foreign(f"{name} holds binary data that shardio does not read; if it is text, give its --encoding")
     lines = head_lines(head)
-    if _is_conllu(lines):
+    if is_conllu(lines):
         return "conllu"
     if share(_is_tagged_sentence, [line for line in lines[:200] if line.strip()]) > 0.5:
         raise (Unsure if suffix(name) == ".txt" else Foreign)(
-            f"{name} has a sentence and its tags on each line (ATIS-style TSV), which shardio does not read: {_EXPORT}"
+            f"{name} has a sentence and its tags on each line (ATIS-style TSV), which shardio does not read: {EXPORT}"
         )
     if given:
         return given
     if _is_jsonl(start, None):  # but for its first line
         return "jsonl"
     if start.startswith(b"#begin document"):
-        raise Foreign(f"{name} is CoNLL-2012, whose columns vary, and shardio does not read it: {_EXPORT}")
-    if hinted == "conllu" and conll.Conll.learn(lines, ()).width > 5:  # damaged, so its last column is no tag
+        raise Foreign(f"{name} is CoNLL-2012, whose columns vary, and shardio does not read it: {EXPORT}")
+    if hinted == "conllu" and Conll.learn(lines, ()).width > 5:  # damaged, so its last column is no tag
         return hinted
     if _is_conll(lines, name):
         return "conll"
@@ -129,9 +95,9 @@ def text_format(head: bytes, name: str, given: str | None) -> str:
         raise InputError(f"{name} is named as {hinted}, but does not begin like it")
     if hinted:
         return hinted
-    if what := _OTHER_TEXT.get(suffix(name)) or _other_text(start, lines):
+    if what := foreign.text(start, lines, suffix(name)):
         raise (Unsure if suffix(name) == ".txt" else Foreign)(  # a .txt file in a folder is likely to be data
-            f"{name} looks like {what}, which shardio does not read: {_EXPORT}, or say what it is with --format"
+            f"{name} looks like {what}, which shardio does not read: {EXPORT}, or say what it is with --format"
         )
     if not start and len(head) >= compression.HEAD:
         raise Unsure(f"{name} begins with too much blank space to tell its format: give --format")
@@ -154,18 +120,6 @@ def is_object(line: bytes) -> bool:
     return line.lstrip().startswith(b"{") and isinstance(parse_value(line), dict)
 
 
-def _is_conllu(lines: list[str]) -> bool:
-    if lines[0].startswith("# global.columns ="):
-        return True
-    sentences = conll.sample(lines)
-    rows = [conll.cells(line, "\t" in line) for sentence in sentences for line in sentence]
-    fitting = sum(
-        conll.is_2009(row) or (len(row) == 10 and bool(_WORD_ID.fullmatch(row[0]) and re.fullmatch(r"\d+|_", row[6])))
-        for row in rows
-    )
-    return 2 * fitting >= len(rows) > 0 and re.match(r"\s*1[-\s]|0\.", sentences[0][0]) is not None
-
-
 def _is_tagged_sentence(line: str) -> bool:
     words, _, tags = (part.split() for part in line.partition("\t"))
     return line.count("\t") == 1 and len(words) > 1 and len(tags) > 1 and share(is_span, tags) >= 0.5
@@ -173,13 +127,13 @@ def _is_tagged_sentence(line: str) -> bool:
 
 def _is_conll(lines: list[str], name: str) -> bool:
     """Rows of one width, with a column whose cells look like tags or repeat like them."""
-    dialect = conll.Conll.learn(lines, ())
+    dialect = Conll.learn(lines, ())
     if any(line.startswith("-DOCSTART-") for line in lines):
         return True
     if dialect.width < 2:
         return False
-    sentences = conll.sample([line for line in lines if line != dialect.header])
-    every = [conll.cells(line, dialect.tabs) for sentence in sentences for line in sentence]
+    sentences = sample([line for line in lines if line != dialect.header])
+    every = [cells(line, dialect.tabs) for sentence in sentences for line in sentence]
     rows = [row for row in every if len(row) == dialect.width]
     token, tag = dialect.roles.token, -1 if dialect.roles.tag is None else dialect.roles.tag
     tokens, tags = [row[token] for row in rows], [row[tag] for row in rows]
@@ -226,27 +180,3 @@ def _is_lone_row(row: list[str]) -> bool:
         return True
     last = row[-1] == "O" or is_pos(row[-1]) or is_named_span(row[-1])
     return len(row) > 1 and bool(last) and all(map(is_tag, row[1:]))
-
-
-def _other_text(start: bytes, lines: list[str]) -> str | None:
-    if _MARKUP.match(start[:4096]):
-        return "XML or HTML"
-    lines = [line.strip() for line in lines if line.strip()][:200]
-    if 2 * sum("\t" in line for line in lines) > len(lines):
-        return "a table with tabs (TSV)"
-    for mark in ",;":
-        with suppress(csv.Error):
-            rows = list(csv.reader(lines, delimiter=mark))
-            # Prose has a space after its commas, and not the same number on every line.
-            tight = len(rows) > 1 and len(rows[0]) > 1 and not any(cell[:1] == " " for cell in rows[0])
-            even = tight and sum(len(row) == len(rows[0]) for row in rows) >= 0.9 * len(rows)
-            if even and mark in _PROSE_COMMA.sub("", lines[0]) and not _is_unspaced_prose(lines, mark):
-                return "a CSV table"
-    return None
-
-
-def _is_unspaced_prose(lines: list[str], mark: str) -> bool:
-    """Some scripts put no space after a comma. A table in them has a column that repeats, or many columns."""
-    rows = [line.split(mark) for line in set(lines)]
-    repeats = any(2 * len({row[column] for row in rows}) <= len(rows) > 3 for column in (0, -1))
-    return share(_UNSPACED_COMMA.search, lines) > 0.5 and lines[0].count(mark) < 3 and not repeats

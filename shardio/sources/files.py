@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 from shardio.errors import InputError
 from shardio.format import manifest
 from shardio.sources.compression import HEAD
-from shardio.sources.remote import Remote
+from shardio.sources.remotefile import RemoteFile
 from shardio.storage import tasks
 from shardio.storage.local import reporting
 
@@ -29,7 +29,7 @@ class File(NamedTuple):
     size: int | None  # None for a pipe, or a download, which can be read only from its start
     version: tuple[int | str, ...] = ()
     home: str = ""  # where a relative path starts: a worker may be somewhere else
-    remote: Remote | None = None
+    remote: RemoteFile | None = None
 
     @property
     def name(self) -> str:

@@ -8,7 +8,7 @@ from functools import cache, partial
 from itertools import chain, islice
 
 from shardio.errors import InputError, ShardError
-from shardio.sources import detect, files, folders, looks, tablefiles, tables
+from shardio.sources import detect, files, looks, tablefiles, tables, walk
 from shardio.sources.base import Bad, Place, Records, in_runs
 from shardio.sources.compression import SUFFIXES
 from shardio.sources.files import File, Tree
@@ -54,11 +54,9 @@ def find(paths: Sequence[Located], options: SourceOptions, out: str | None, noti
             yield from _checked(
                 _data_files(tree, path, options, out, notice), path if tree.is_folder(path) else "", notice
             )
-        elif several and folders.is_dataset_file(tree, path):
+        elif several and walk.is_dataset_file(tree, path):
             notice(f"{path} is part of a shardio dataset")
-        elif (
-            several and not (options.format or detect.hint(path)) and (folders.is_stray(path) or folders.is_about(path))
-        ):
+        elif several and not (options.format or detect.hint(path)) and (walk.is_stray(path) or walk.is_about(path)):
             notice(f"{path} is not data")
         else:
             yield _look_up(tree, path)
@@ -103,7 +101,7 @@ def _look_up(tree: Tree, path: str) -> Found:
 def _data_files(tree: Tree, path: str, options: SourceOptions, out: str | None, notice: Notice) -> Iterator[Found]:
     """Anything can be read as text, so text counts as data only where there is nothing else."""
     about: list[str] = []
-    found = looks.of(_without_about(tree, folders.expand(tree, path, out, notice), about), options)
+    found = looks.of(_without_about(tree, walk.expand(tree, path, out, notice), about), options)
     first = list(islice(found, _SAMPLE))
     if not first:
         raise InputError(f"{path} holds no data files" if tree.is_folder(path) else f"no file matches {path}")
@@ -145,7 +143,7 @@ def _data_files(tree: Tree, path: str, options: SourceOptions, out: str | None, 
 def _without_about(tree: Tree, paths: Iterator[str], about: list[str]) -> Iterator[Found]:
     """Sets aside READMEs and the like. Those that could pass for plain text data are added to `about`."""
     for path in paths:
-        if not folders.is_about(path):
+        if not walk.is_about(path):
             yield _look_up(tree, path)
         elif detect.suffix(path) == ".txt":
             about.append(path)

@@ -9,9 +9,11 @@ from itertools import chain
 from typing import BinaryIO, Protocol
 
 from shardio.errors import InputError
-from shardio.sources import conll, cuts, detect, files, tablefiles, tables
+from shardio.sources import cuts, detect, files, tablefiles, tables
 from shardio.sources.base import PART_BYTES, Records, Uncut, in_runs
 from shardio.sources.compression import HEAD, SUFFIXES, decompressed
+from shardio.sources.conll import Conll
+from shardio.sources.conllu import Conllu
 from shardio.sources.encoding import recoded
 from shardio.sources.files import File
 from shardio.sources.jsondocs import JsonDocuments
@@ -105,7 +107,7 @@ def _by_first_line(chunks: Iterator[bytes]) -> tuple[str, Iterator[bytes]]:
 
 
 def split(
-    file: File, options: SourceOptions, labels: tables.LabelNames, usual: conll.Conll | None = None
+    file: File, options: SourceOptions, labels: tables.LabelNames, usual: Conll | None = None
 ) -> Iterator[FileRange | Piece]:
     """Files and streams are cut at the same places, so both give the same dataset."""
     with file.open() as stream:
@@ -113,7 +115,7 @@ def split(
 
 
 def described(
-    file: File, options: SourceOptions, labels: tables.LabelNames, usual: conll.Conll | None
+    file: File, options: SourceOptions, labels: tables.LabelNames, usual: Conll | None
 ) -> Iterator[FileRange | Piece | Uncut]:
     """Tasks that give the parts of `split` between them, found with no more than a head, a footer and probes."""
     if (file.size or 0) > PART_BYTES and not file.path.lower().endswith(SUFFIXES):
@@ -139,7 +141,7 @@ def _split(
     content: Content,
     options: SourceOptions,
     labels: tables.LabelNames,
-    usual: conll.Conll | None,
+    usual: Conll | None,
 ) -> Iterator[FileRange | Piece]:
     if options.eos is not None and content.format != "text":
         raise InputError(f"{file.name} is read as {content.format}, and --eos is only for --format text")
@@ -190,9 +192,7 @@ def _parse(parser: Parser, data: bytes, name: str) -> Iterator[Records]:
     return in_runs([], data.count(b"\n")) if data.isspace() else parser.parse(data, name)
 
 
-def line_parser(
-    content: Content, options: SourceOptions, usual: conll.Conll | None
-) -> JsonLines | Text | conll.Conll | conll.Conllu:
+def line_parser(content: Content, options: SourceOptions, usual: Conll | None) -> JsonLines | Text | Conll | Conllu:
     if content.format == "jsonl":
         return JsonLines()
     if content.format == "text":
@@ -201,5 +201,5 @@ def line_parser(
     fields = options.fields or tuple(dict.fromkeys([*given, *options.rename]))
     lines = detect.head_lines(content.head)
     if content.format == "conllu":
-        return conll.Conllu.learn(lines, fields)
-    return conll.Conll.learn(lines, fields).among(usual if len(content.head) < HEAD else None, lines)
+        return Conllu.learn(lines, fields)
+    return Conll.learn(lines, fields).among(usual if len(content.head) < HEAD else None, lines)

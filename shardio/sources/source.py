@@ -7,10 +7,10 @@ from itertools import chain, groupby, islice
 from typing import Any, cast
 
 from shardio.errors import UsageError, listing
-from shardio.sources import files, objects, paths, tables, urls
+from shardio.sources import files, objects, paths, tables, urltree
 from shardio.sources.base import Part
 from shardio.sources.bundles import bundled
-from shardio.sources.fields import chosen, chosen_labels
+from shardio.sources.chosen import chosen, chosen_labels
 from shardio.sources.options import SourceOptions
 from shardio.sources.pieces import Piece
 from shardio.storage.urls import path_text
@@ -67,9 +67,9 @@ class Source:
     def _of_paths(
         cls, names: Sequence[str], options: SourceOptions, out: str, notice: paths.Notice, note: paths.Notice
     ) -> "Source":
-        located = [urls.locate(name, options.storage_options) for name in names]
+        located = [urltree.locate(name, options.storage_options) for name in names]
         size = paths.total_size(located)
-        labels, found = paths.first_labels(paths.find(located, options, urls.identity(out), notice), options)
+        labels, found = paths.first_labels(paths.find(located, options, urltree.identity(out), notice), options)
         return cls(chosen(_parts(found, options, labels, note), options), chosen_labels(labels, options), size)
 
 

@@ -17,7 +17,7 @@ def examples(folder, names):
 
 @pytest.mark.parametrize("at_once", [2, 1000])
 def test_files_come_in_natural_order(tmp_path, monkeypatch, at_once):
-    monkeypatch.setattr("shardio.sources.folders._SORT_AT_ONCE", at_once)
+    monkeypatch.setattr("shardio.sources.walk._SORT_AT_ONCE", at_once)
     names = ["1.json", "2.JSON", "03", "10.json.txt", "a9/2.json", "a9/11.json", "A10/1.json", "b.json", "readme.json"]
     records = examples(tmp_path, names)
     assert converted(tmp_path) == records

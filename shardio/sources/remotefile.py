@@ -31,7 +31,7 @@ def stat_of(info: dict[str, Any]) -> Stat | None:
 
 
 @dataclass(frozen=True)
-class Remote:
+class RemoteFile:
     """One version of a file. Nothing here is fit for a key, since the address may hold credentials."""
 
     root: Address = field(repr=False)  # shared by the files of a folder, so that it is pickled once
@@ -78,7 +78,7 @@ class Remote:
 class _Ranges(io.RawIOBase):
     """Reads further ahead the longer it is read in sequence, so that a probe is small and a long read is few."""
 
-    def __init__(self, file: Remote, size: int) -> None:
+    def __init__(self, file: RemoteFile, size: int) -> None:
         self._file, self._size = file, size
         self._held = b""
         self._start = self._at = self._run = 0  # where the held bytes start, the position, and bytes in sequence

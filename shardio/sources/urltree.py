@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any
 
 from shardio.format import manifest
-from shardio.sources import files, remote
+from shardio.sources import files, remotefile
 from shardio.sources.files import File, Tree
-from shardio.sources.remote import Remote, Stat, stat_of
+from shardio.sources.remotefile import RemoteFile, Stat, stat_of
 from shardio.storage.address import Address, MissingError, StorageOptions
 from shardio.storage.urls import is_url, redact
 
@@ -64,7 +64,9 @@ class UrlTree(Tree):
             raise MissingError(f"{path}: cannot read: it is a folder")
         size, version = stat
         # Without a version nothing tells whether the file has changed, so no part of it is resumed.
-        return File(path, size, (version or secrets.token_hex(8), self._salt), remote=Remote(self._root, name, *stat))
+        return File(
+            path, size, (version or secrets.token_hex(8), self._salt), remote=RemoteFile(self._root, name, *stat)
+        )
 
     def exists(self, path: str) -> bool:
         with suppress(MissingError):
@@ -134,7 +136,7 @@ class UrlTree(Tree):
                 raise MissingError(f"{self._address(name).label}: cannot read: no such file")
             return inside.get(last)
         if name not in self._stats:
-            self._stats[name] = remote.stat(self._address(name))
+            self._stats[name] = remotefile.stat(self._address(name))
         return self._stats[name]
 
     def _list(self, folder: str, deep: bool) -> _Listing:
