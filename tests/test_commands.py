@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support import cat, cli, files, sentences, write_jsonl
+from tests.support import cat, cli, files, sentences, write, write_jsonl
 
 GOOD = '{"token": ["a"], "tag": ["X"]}\n'
 
@@ -118,11 +118,10 @@ def test_cat_into_a_closed_pipe_is_quiet(shards):
         assert process.stderr.read() == b""
 
 
-def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(tmp_path, records):
-    source = write_jsonl(tmp_path / "in.jsonl", records)
-    assert cli("write", source, tmp_path / "piped").stderr == ""
+def on_a_terminal(*args):
+    """What a command prints into a pipe, and what it shows on stderr."""
     screen, terminal = pty.openpty()
-    command, shown = [sys.executable, "-m", "shardio", "write", source, tmp_path / "out"], b""
+    command, shown = [sys.executable, "-m", "shardio", *args], b""
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=terminal, env=os.environ | {"TERM": "xterm"}
     ) as process:
@@ -130,5 +129,20 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(tmp_path, records):
         with suppress(OSError), open(screen, "rb", buffering=0) as file:
             while data := file.read(4096):
                 shown += data
-        assert process.stdout.read().startswith(b"Wrote 1,000 examples")
+        return process.stdout.read(), shown
+
+
+def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(tmp_path, records):
+    source = write_jsonl(tmp_path / "in.jsonl", records)
+    assert cli("write", source, tmp_path / "piped").stderr == ""
+    printed, shown = on_a_terminal("write", source, tmp_path / "out")
+    assert printed.startswith(b"Wrote 1,000 examples")
     assert b"100%" in shown and b"1,000 examples" in shown
+
+
+def test_a_scan_shows_its_progress_beside_clean_json(tmp_path):
+    out = write(tmp_path / "out", [{"token": ["a"], "label": 1}])
+    piped = cli("inspect", out, "--scan", "--json")
+    printed, shown = on_a_terminal("inspect", out, "--scan", "--json")
+    assert b"Counting values" in shown and b"Planning batches" in shown
+    assert (printed.decode(), "") == (piped.stdout, piped.stderr)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 import orjson
 
-from shardio.cli.options import dataset_argument, storage_option
+from shardio.cli.options import dataset_argument, split, storage_option
 
 
 @click.command()
@@ -18,9 +18,7 @@ def cat(dataset: str, columns: str | None, storage_options: dict[str, Any]) -> N
     """Print a dataset's records as JSONL, in stored order."""
     from shardio.read.reader import ShardReader
 
-    records = ShardReader(
-        dataset, columns=None if columns is None else columns.split(","), storage_options=storage_options
-    )
+    records = ShardReader(dataset, columns=None if columns is None else split(columns), storage_options=storage_options)
     sys.stdout.buffer.writelines(map(_line, records))
 
 

@@ -1,5 +1,6 @@
 """shardio inspect"""
 
+import json
 from typing import Any
 
 import click
@@ -40,8 +41,7 @@ def inspect(
 
     Only --samples and --scan read its shards.
     """
-    import json
-
+    from shardio.cli.progress import tracked
     from shardio.cli.report import show
     from shardio.plan.options import Options
     from shardio.read.store import Store
@@ -53,7 +53,7 @@ def inspect(
     options = Options(batch_size, max_tokens, "alone" if max_tokens else "error") if batch_size or max_tokens else None
     store = Store(open_folder(dataset, storage_options), cache=False)
     other = None if vocab is None else Store(open_folder(vocab, storage_options), cache=False)
-    summary = summarise(store, options, length_column, other, samples=samples, scan=scan)
+    summary = summarise(store, options, length_column, other, samples=samples, scan=scan, track=tracked)
     if as_json:
         click.echo(json.dumps(summary, indent=2))
     else:

@@ -8,6 +8,7 @@ import click
 
 from shardio import __version__
 from shardio.cli import cat, inspect, merge, verify, write
+from shardio.cli.wording import printable
 from shardio.errors import ShardError
 from shardio.storage.urls import redact
 
@@ -23,8 +24,6 @@ class _Commands(click.Group):
                 raise click.UsageError(safe, error.ctx) from None
             raise
         except ShardError as error:
-            from shardio.cli.report import printable
-
             raise click.ClickException(printable(str(error))) from error
         except OSError as error:  # all other I/O is reported as a ShardError, so this is stdout's
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits

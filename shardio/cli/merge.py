@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from shardio.cli.options import labels_option, out_argument, shard_size_option, storage_option
+from shardio.cli.wording import count, printable
 from shardio.cli.write import cluster_option
 
 
@@ -31,7 +32,6 @@ def merge(
     from rich.filesize import decimal
 
     from shardio.cli.progress import WriteProgress
-    from shardio.cli.report import count, printable
     from shardio.pool import cores
     from shardio.write.cluster import dask_executor
     from shardio.write.merge import merge

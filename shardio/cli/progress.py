@@ -1,15 +1,23 @@
-"""Progress and notices of a write, on stderr."""
+"""Progress and notices, on stderr."""
 
-from typing import Self
+from collections.abc import Iterable
+from typing import Self, TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn, track
 
-from shardio.cli.report import count, printable
+from shardio.cli.wording import count, printable
 from shardio.sources.base import Place
 from shardio.write.observer import Observer
 
 MOST_NOTICES = 1000
+T = TypeVar("T")
+
+
+def tracked(steps: Iterable[T], total: int, title: str) -> Iterable[T]:
+    """The steps, with a bar if stderr is a terminal."""
+    console = Console(stderr=True)
+    return track(steps, title, total, console=console, transient=True) if console.is_terminal else steps
 
 
 class WriteProgress(Observer):

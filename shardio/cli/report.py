@@ -1,7 +1,6 @@
 """The summary of a dataset, laid out for people."""
 
 import json
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,14 +11,9 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+from shardio.cli.wording import count, printable
+
 _MOST_SHARDS, _BAR, _WORD = 20, 40, 24
-
-
-def printable(text: str) -> str:
-    """Names come from the data, and must not reach a terminal as control codes, or outside its encoding."""
-    encoding = sys.stdout.encoding or "utf-8"
-    escaped = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-    return escaped.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def show(summary: dict[str, Any]) -> None:
@@ -59,10 +53,6 @@ def show(summary: dict[str, Any]) -> None:
         _sample(console, sample["position"], sample["record"], summary["length_column"])
     if summary["examples"] and not summary.keys() & {"samples", "batch_table"}:
         console.print("\nAdd --samples 3 to see records, or --scan to compare batch sizes and budgets.", style="dim")
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _column(entry: tuple[str, dict[str, Any]]) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from shardio.cli.options import dataset_argument, storage_option
+from shardio.cli.wording import count, printable
 
 _REMOTE_WORKERS = 8  # they mostly wait
 
@@ -16,7 +17,6 @@ def verify(dataset: str, storage_options: dict[str, Any]) -> None:
     """Check every byte of a dataset. Names each damaged file, and then exits with 1."""
     from rich.filesize import decimal
 
-    from shardio.cli.report import count, printable
     from shardio.pool import cores
     from shardio.read.store import Store
     from shardio.read.verify import faults

@@ -64,7 +64,7 @@ def write(
     from rich.filesize import decimal
 
     from shardio.cli.progress import MOST_NOTICES, WriteProgress
-    from shardio.cli.report import count, printable
+    from shardio.cli.wording import count, printable
     from shardio.write.cluster import dask_executor
     from shardio.write.convert import BadRecordError
     from shardio.write.options import Options

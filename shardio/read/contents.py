@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,12 @@ from shardio.read.ahead import in_order
 from shardio.read.reader import as_records
 from shardio.read.store import Store, Vocabs
 
+Track = Callable[[Iterable[Any], int, str], Iterable[Any]]  # passes on so many steps, and may show them under a title
 _MOST_WORDS, _MOST_LABELS = 20, 60
 _QUICK_BYTES = 2 << 20  # of dictionaries, decoded: about 200,000 words, which load in less time than Python starts in
 
 
-def count_values(store: Store, scan: bool) -> dict[str, Any]:
+def count_values(store: Store, scan: bool, track: Track) -> dict[str, Any]:
     """The `counts` of words and labels, and why any are `uncounted`. Without `scan`, from small dictionaries alone."""
     columns = [column for column in store.columns.values() if _has_labels(store, column) or _has_words(store, column)]
     sizes = {c.name: c.dictionary.raw for c in columns if c.dictionary and c.type == CODES}
@@ -35,7 +36,7 @@ def count_values(store: Store, scan: bool) -> dict[str, Any]:
                     raise
                 uncounted[name] = str(error)
     if scan:
-        tallies = _scan(store, [column.name for column in columns if column.name not in sizes])
+        tallies = _scan(store, [column.name for column in columns if column.name not in sizes], track)
         found |= {name: (list(tally), list(tally.values())) for name, tally in tallies.items()}
     return {
         "counts": {c.name: _commonest(*found[c.name], _has_labels(store, c)) for c in columns if c.name in found},
@@ -57,9 +58,10 @@ def _stands_in(store: Store, column: Column, strings: str) -> bool:
     return column.name == f"{strings}_idx" and column.type == INTS and strings not in store.columns
 
 
-def _scan(store: Store, names: list[str]) -> dict[str, Counter[Any]]:
+def _scan(store: Store, names: list[str], track: Track) -> dict[str, Counter[Any]]:
     tallies: dict[str, Counter[Any]] = {name: Counter() for name in names}
-    for blocks in in_order(store, names, store.batches_of_blocks()) if names else ():
+    batches = list(store.batches_of_blocks())
+    for blocks in track(in_order(store, names, batches), len(batches), "Counting values") if names else ():
         for name, chunk in store.read(blocks, names).items():
             tallies[name].update(_tally(chunk))
     for name in set(names) & set(Vocabs(store)):  # ints that have names

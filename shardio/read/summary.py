@@ -29,6 +29,7 @@ def summarise(
     *,
     samples: int = 0,
     scan: bool = False,
+    track: contents.Track,
 ) -> dict[str, Any]:
     """Plain JSON, from the manifest, the index and small dictionaries unless `samples` or a `scan` is asked for.
 
@@ -47,12 +48,13 @@ def summarise(
         "lengths": _lengths(histogram) if view.length_column is not None and store.manifest.examples else None,
         "columns": {name: _column(store, name) for name in store.columns},
         "shards": _shards(store, view.length_column),
-        **contents.count_values(store, scan),
+        **contents.count_values(store, scan, track),
     }
     if samples:
         summary["samples"] = contents.sample(store, samples)
     if scan:
-        summary["batch_table"] = [_batches(view, each) for each in _usual_options(histogram)]
+        usual = _usual_options(histogram)
+        summary["batch_table"] = [_batches(view, each) for each in track(usual, len(usual), "Planning batches")]
     if options is not None:
         summary["batches"] = _batches(view, options)
     if other is not None:
