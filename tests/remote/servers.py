@@ -69,7 +69,7 @@ def moto(folder):
 
 @contextmanager
 def _running(command, port, folder):
-    """Yields the endpoint, once the bucket named "bucket" takes a write."""
+    """Yields the endpoint, once the bucket named "bucket" takes writes."""
     from botocore.exceptions import BotoCoreError, ClientError
 
     endpoint, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 120
@@ -82,7 +82,8 @@ def _running(command, port, folder):
             try:
                 if not s3.list_buckets()["Buckets"]:
                     s3.create_bucket(Bucket="bucket")
-                s3.put_object(Bucket="bucket", Key="ready", Body=b"ready")
+                for _ in range(2):  # SeaweedFS takes one, and then stalls or fails the next for 15 s while it warms up
+                    s3.put_object(Bucket="bucket", Key="ready", Body=b"ready")
                 break
             except (BotoCoreError, ClientError):
                 assert server.poll() is None and time.monotonic() < deadline, (folder / "log").read_text()[-3000:]

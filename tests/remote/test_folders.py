@@ -33,13 +33,24 @@ def test_files_are_written_read_listed_and_deleted(any_s3):
     assert any_s3.names() == ["a[1]/deeper", "a[1]/digits"]
 
 
-def test_one_of_many_rivals_creates_a_file(s3, monkeypatch):
-    monkeypatch.setenv("SHARDIO_RETRIES", "0")  # a refusal must not leave its connection unusable
+def test_one_of_many_rivals_creates_a_file(s3):
+    """With the usual retries: SeaweedFS makes each rival that meets another wait longer, at worst past the timeout."""
     folder = open_folder(s3.url)
     with ThreadPoolExecutor(8) as threads:
         for name in "abcde":
             won = list(threads.map(folder.write_new, name * 8, [bytes([rival]) for rival in range(8)]))
             assert sum(won) == 1 and s3.get(name) == bytes([won.index(True)])
+
+
+def test_a_write_that_is_refused_needs_no_retry(s3, monkeypatch):
+    monkeypatch.setenv("SHARDIO_RETRIES", "0")
+    folder = open_folder(s3.url)
+    sent = []
+    events = folder.address.call("look", lambda fs, path: fs.s3.meta.events)
+    events.register("before-send.s3", lambda request, **_: sent.extend(request.headers))
+    assert [folder.write_new("a", bytes([turn])) for turn in range(8)] == [True] + [False] * 7
+    assert folder.read("a") == b"\0"
+    assert "If-None-Match" in sent and "Expect" not in sent  # a refusal in place of "100 Continue" can stall the next
 
 
 def test_a_mistyped_bucket_is_not_made(any_s3):
