@@ -1,0 +1,83 @@
+"""Runs the examples of a page as its reader would: in order, in a folder that looks like a clone."""
+
+import gzip
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from textwrap import indent
+
+import zstandard
+
+from tests.support import ROOT, cli, sentences
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# A block like this needs a server, an extra, a model or some seconds, so only the integration tests run it.
+HEAVY = re.compile(r"://|tokenize\(|torchrun|tools\.train_")
+# These make an environment, run the tests themselves or take timings. Every other line of every block is run.
+SET_UP = re.compile(r"(python3 -m venv|pip|make|dask|\S* ?pytest|python -m benchmarks\S*)( |$)")
+RECIPES = [path.read_text() for path in (ROOT / "tools" / "recipes").glob("*.py")]
+
+
+def blocks(page):
+    """The (language, code) of each fenced block."""
+    return re.findall(r"^ *```(\w*)\n(.*?)^ *```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def examples(page):
+    """Those that run here. A quotation from a recipe runs within its script, in tests/distributed."""
+    return [
+        (language, code)
+        for language, code in blocks(page)
+        if language != "text" and not any(code in script or indent(code, "    ") in script for script in RECIPES)
+    ]
+
+
+def run(page, chosen, environment=None):
+    names = {"__name__": "__main__"}
+    for language, code in chosen:
+        assert all(host == "127.0.0.1" for host in re.findall(r"(?:https?|tcp)://([\w.-]+)", code)), code
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        else:
+            for line in code.splitlines():
+                if not SET_UP.match(line):
+                    shell(line, environment or {})
+
+
+def shell(line, environment):
+    if line.startswith("shardio ") and not re.search(r"[|&;<>$]", re.sub(r"'.*?'", "", line)):
+        result = cli(*shlex.split(line, comments=True)[1:])  # in this process, which is quicker
+        assert result.exit_code == 0, (line, result.stderr)
+    else:
+        env = os.environ | environment | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+        done = subprocess.run(["bash", "-c", line], env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        assert done.returncode == 0 and not re.search("Error|ShardWarning", done.stderr), (line, done.stderr)
+
+
+def own_files():
+    """What the pages expect a reader to bring, by name."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    records = sentences(40)
+    rows = [list(enumerate(zip(record["token"], record["tag"], strict=True), 1)) for record in records]
+    conll = "\n".join("".join(f"{word}\t{tag}\n" for _, (word, tag) in row) for row in rows)
+    conllu = "\n".join(
+        "".join(f"{n}\t{word}\t{word}\t{tag}\tNN\t_\t0\troot\t_\t_\n" for n, (word, tag) in row) for row in rows
+    )
+    text = "".join(" ".join(record["token"]) + "\n" for record in records)
+    jsonl = "".join(json.dumps(record) + "\n" for record in records).encode()
+    pq.write_table(pa.Table.from_pylist(records), parquet := pa.BufferOutputStream())
+    return {
+        "train.conll": conll.encode(),
+        "en_ewt-ud-train.conllu": conllu.encode(),
+        "parts/a/0.jsonl.zst": zstandard.compress(jsonl),
+        "raw/0.jsonl.gz": gzip.compress(jsonl),
+        "extra.json": json.dumps(records).encode(),
+        "train.parquet": parquet.getvalue().to_pybytes(),
+        **{f"ptb.{part}.txt": text.encode() for part in ("train", "valid", "test")},
+    }
