@@ -39,7 +39,8 @@ def examples(page):
 def run(page, chosen, environment=None):
     names = {"__name__": "__main__"}
     for language, code in chosen:
-        assert all(host == "127.0.0.1" for host in re.findall(r"(?:https?|tcp)://([\w.-]+)", code)), code
+        for scheme, host in re.findall(r"(\w+)://([\w.-]*)", code):  # s3 goes to the server in the environment
+            assert scheme in ("s3", "file", "memory") or host == "127.0.0.1", f"no local server stands in for {host}"
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
         else:
