@@ -53,14 +53,14 @@ _HOMES = {
     "ShardDataset": "torch.dataset",
     "ShardReader": "read.reader",
     "ShardWriter": "write.writer",
-    "Vocab": "format.vocab",
-    "head": "read.subset",
-    "split": "read.subset",
     "TokenStream": "torch.stream",
+    "Vocab": "format.vocab",
     "derive": "derived.derive",
+    "head": "read.subset",
+    "mix": "read.mixture",
+    "split": "read.subset",
     "to_words": "derived.subwords",
     "tokenize": "derived.subwords",
-    "mix": "read.mixture",
     "write_shards": "write.write_shards",
 }
 

@@ -1,37 +1,33 @@
 """Many small files as one part."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 from shardio.errors import InputError
-from shardio.sources import detect, files, tables
+from shardio.sources import detect, files
 from shardio.sources.base import MAX_RECORD, PART_BYTES, Bad, Part, Place, Records, Uncut, in_runs
 from shardio.sources.compression import SUFFIXES
-from shardio.sources.conll import FEW_LINES, Conll
+from shardio.sources.conll import Conll
 from shardio.sources.conllu import Conllu
+from shardio.sources.dialects import dialects
 from shardio.sources.files import File
 from shardio.sources.jsonl import parse_value
-from shardio.sources.options import SourceOptions
-from shardio.sources.pieces import Content, FileRange, Piece, described, line_parser, split
+from shardio.sources.pieces import Context, FileRange, Piece, described, split
 
 _SMALL = 1 << 20
 _SAMPLE = 100  # files
 _LEAST_WEIGHT = 2 << 10  # opening a file takes as long as parsing this much
 _Member = File | FileRange | Piece  # a whole file: not yet opened, or already cut into its one piece
-_Dialects = tuple[Conll | None, list[tuple[str, object]]]
 
 
 @dataclass(frozen=True)
 class Bundle:
     members: list[_Member]
-    options: SourceOptions
-    labels: tables.LabelNames
-    usual: Conll | None
+    context: Context
     continues = False
 
     @property
@@ -40,7 +36,7 @@ class Bundle:
 
     def key(self) -> str:
         keys = [member if isinstance(member, File) else member.key() for member in self.members]
-        return hashlib.sha256(ascii((keys, self.options, self.labels, self.usual)).encode()).hexdigest()
+        return hashlib.sha256(ascii((keys, self.context)).encode()).hexdigest()
 
     def read(self) -> Iterator[Records]:
         return in_runs(self._entries())
@@ -54,7 +50,7 @@ class Bundle:
                 continue
             first_line = 0
             try:
-                parts = split(member, self.options, self.labels, self.usual) if isinstance(member, File) else [member]
+                parts = split(member, self.context) if isinstance(member, File) else [member]
                 for part in parts:
                     if isinstance(member, File) and (expanded := expanded + _weight(part)) > MAX_RECORD:
                         raise InputError(f"{member.name} is compressed: end its name with .gz, .zst, .bz2 or .xz")
@@ -71,7 +67,7 @@ class Bundle:
 
     def _one_record(self, file: File) -> tuple[Any, int, Place] | None:
         """The short way for a file that is one example."""
-        options = self.options
+        options = self.context.options
         if detect.hint(file.path) != "json" or options.encoding or options.eos or options.format not in (None, "json"):
             return None
         data = file.read()
@@ -82,12 +78,7 @@ class Bundle:
         return None
 
 
-def bundled(
-    found: Iterable[File],
-    options: SourceOptions,
-    labels: tables.LabelNames,
-    note: Callable[[str], None],
-) -> Iterator[Part]:
+def bundled(found: Iterable[File], context: Context, note: Callable[[str], None]) -> Iterator[Part]:
     """The parts of some files: a large file's own, and bundles of the small ones between."""
     said = {""}
 
@@ -96,21 +87,22 @@ def bundled(
             said.add(parser.notice)
             note(f"{name}: {parser.notice}")
 
-    found = iter(found)
+    found, options = iter(found), context.options
     first = list(islice(found, _SAMPLE))
-    usual, parsers = _dialects(first, options)
+    usual, parsers = dialects(first, options)
+    context = replace(context, usual=usual)
     for name, parser in parsers:  # here, because workers open the small ones
         announce(name, parser)
     for group in _groups(chain(first, found)):
         if not options.executor or group[0].is_pipe:
-            yield from _cut(group, options, labels, usual, announce)
+            yield from _cut(group, context, announce)
             continue
-        for name, parser in _dialects([file for file in group if not _is_small_text(file)], options, [usual])[1]:
+        for name, parser in dialects([file for file in group if not _is_small_text(file)], options, [usual])[1]:
             announce(name, parser)
         if _is_small(group[0]):
-            yield Uncut(sum(file.size or 0 for file in group), partial(_cut, group, options, labels, usual))
+            yield Uncut(sum(file.size or 0 for file in group), partial(_cut, group, context))
         else:
-            yield from described(group[0], options, labels, usual)
+            yield from described(group[0], context)
 
 
 def _groups(found: Iterable[File]) -> Iterator[list[File]]:
@@ -131,69 +123,31 @@ def _groups(found: Iterable[File]) -> Iterator[list[File]]:
         yield group
 
 
-def _cut(
-    group: list[File],
-    options: SourceOptions,
-    labels: tables.LabelNames,
-    usual: Conll | None,
-    announce: Callable[[str, object], None] | None = None,
-) -> Iterator[Part]:
+def _cut(group: list[File], context: Context, announce: Callable[[str, object], None] | None = None) -> Iterator[Part]:
     members: list[_Member] = []
     weight = 0
     for file in files.each(_fetched_to_cut, group):
-        for member, whole in _members(file, options, labels, usual):
+        for member, whole in _members(file, context):
             if announce and not isinstance(member, File):
                 announce(file.name, member.parser)
             if members and (not whole or weight >= PART_BYTES):
-                yield _part(members, options, labels, usual)
+                yield _part(members, context)
                 members, weight = [], 0
             if whole:
                 members.append(member)
                 weight += max(_weight(member), _LEAST_WEIGHT)
             else:
-                yield _part([member], options, labels, usual)
+                yield _part([member], context)
     if members:
-        yield _part(members, options, labels, usual)
+        yield _part(members, context)
 
 
-def _dialects(found: list[File], options: SourceOptions, known: Sequence[Conll | None] = ()) -> _Dialects:
-    """The usual CoNLL dialect, unless it is known, and the name and parser of each CoNLL file."""
-    found = [file for file in found if not file.is_pipe and detect.hint(file.path) in (None, "conll", "conllu")]
-    return options.run(_read_dialects, found, options, known) if found else (None, [])
-
-
-def _read_dialects(found: list[File], options: SourceOptions, known: Sequence[Conll | None]) -> _Dialects:
-    heads = {
-        file: head
-        for file, head in zip(found, files.each(partial(_conll_head, options=options), found), strict=True)
-        if head
-    }
-    usual = known[0] if known else _usual_dialect(heads.values())
-    return usual, [(file.name, line_parser(head, options, usual)) for file, head in heads.items()]
-
-
-def _conll_head(file: File, options: SourceOptions) -> Content | None:
-    with suppress(InputError), file.open(checked=False) as stream:  # a fault is reported when the file's turn comes
-        if (content := Content.of(file, stream, options)).format in ("conll", "conllu"):
-            return replace(content, chunks=iter(()))
-    return None
-
-
-def _usual_dialect(heads: Iterable[Content]) -> Conll | None:
-    """That of some CoNLL files taken as one."""
-    starts = [detect.head_lines(content.head)[:FEW_LINES] for content in heads if content.format == "conll"]
-    starts = [lines for lines in starts if not Conll.learn(lines, ()).header]
-    return Conll.learn([line for lines in starts for line in (*lines, "")], ()) if len(starts) > 1 else None
-
-
-def _members(
-    file: File, options: SourceOptions, labels: tables.LabelNames, usual: Conll | None
-) -> Iterator[tuple[_Member, bool]]:
+def _members(file: File, context: Context) -> Iterator[tuple[_Member, bool]]:
     """Each with whether it is a whole small file."""
     if _is_small_text(file):
         yield file, True
         return
-    parts = split(file, options, labels, usual)
+    parts = split(file, context)
     for part in parts:
         if part.continues or _weight(part) >= _SMALL:
             yield part, False
@@ -222,10 +176,10 @@ def _is_small_text(file: File) -> bool:
     return is_text and _is_small(file)
 
 
-def _part(members: list[_Member], options: SourceOptions, labels: tables.LabelNames, usual: Conll | None) -> Part:
+def _part(members: list[_Member], context: Context) -> Part:
     if len(members) == 1 and not isinstance(members[0], File):
         return members[0]
-    return Bundle(members, options, labels, usual)
+    return Bundle(members, context)
 
 
 def _weight(member: _Member) -> int:

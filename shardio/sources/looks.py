@@ -16,7 +16,7 @@ from shardio.sources import detect, files
 from shardio.sources.files import File
 from shardio.sources.jsonl import parse_value
 from shardio.sources.options import SourceOptions
-from shardio.sources.pieces import Content, split
+from shardio.sources.pieces import Content, Context, split
 
 _AT_ONCE = 256  # files
 _LONG_NOTE, _LONG_METADATA = 64 << 10, 4 << 20
@@ -107,7 +107,7 @@ def _lone_object(file: File) -> dict[str, object] | None:
 
 def _first_records(file: File, options: SourceOptions) -> list[dict[str, object]]:
     with suppress(ShardError):  # it is reported when the file is read
-        for part in split(file, options, {}):
+        for part in split(file, Context(options, {})):
             return [record for run in islice(part.read(), 1) for record in run.records if isinstance(record, dict)]
     return []
 

@@ -47,7 +47,7 @@ def total_size(paths: Sequence[Located]) -> int | None:
     return None if None in sizes else sum(filter(None, sizes))
 
 
-def find(paths: Sequence[Located], options: SourceOptions, out: str | None, notice: Notice) -> Iterator[Found]:
+def find(paths: Sequence[Located], options: SourceOptions, out: str, notice: Notice) -> Iterator[Found]:
     several = len(paths) > 1  # as the shell gives for data/*
     for tree, path in paths:
         if tree.is_many(path):
@@ -98,7 +98,7 @@ def _look_up(tree: Tree, path: str) -> Found:
     return file
 
 
-def _data_files(tree: Tree, path: str, options: SourceOptions, out: str | None, notice: Notice) -> Iterator[Found]:
+def _data_files(tree: Tree, path: str, options: SourceOptions, out: str, notice: Notice) -> Iterator[Found]:
     """Anything can be read as text, so text counts as data only where there is nothing else."""
     about: list[str] = []
     found = looks.of(_without_about(tree, walk.expand(tree, path, out, notice), about), options)

@@ -68,6 +68,15 @@ class Piece:
 
 
 @dataclass(frozen=True)
+class Context:
+    """What decides a file's records, apart from its own bytes."""
+
+    options: SourceOptions
+    labels: tables.LabelNames  # the names that the first table has for its int labels
+    usual: Conll | None = None  # the dialect of the CoNLL files around it
+
+
+@dataclass(frozen=True)
 class Content:
     """A file under its compression and encoding."""
 
@@ -106,50 +115,41 @@ def _by_first_line(chunks: Iterator[bytes]) -> tuple[str, Iterator[bytes]]:
     return "jsonl" if rest.strip() and detect.is_object(first) else "json", chain(taken, chunks)
 
 
-def split(
-    file: File, options: SourceOptions, labels: tables.LabelNames, usual: Conll | None = None
-) -> Iterator[FileRange | Piece]:
+def split(file: File, context: Context) -> Iterator[FileRange | Piece]:
     """Files and streams are cut at the same places, so both give the same dataset."""
     with file.open() as stream:
-        yield from _split(file, stream, Content.of(file, stream, options), options, labels, usual)
+        yield from _split(file, stream, Content.of(file, stream, context.options), context)
 
 
-def described(
-    file: File, options: SourceOptions, labels: tables.LabelNames, usual: Conll | None
-) -> Iterator[FileRange | Piece | Uncut]:
+def described(file: File, context: Context) -> Iterator[FileRange | Piece | Uncut]:
     """Tasks that give the parts of `split` between them, found with no more than a head, a footer and probes."""
+    options = context.options
     if (file.size or 0) > PART_BYTES and not file.path.lower().endswith(SUFFIXES):
         with file.open() as stream:
             content = Content.of(file, stream, options)
             if content.plain and content.format in detect.TABLES and options.eos is None:
                 with tablefiles.opened(stream, content.format, file.name) as table:
-                    table.check_labels(options.fields, labels)
+                    table.check_labels(options.fields, context.labels)
                     sections = table.sections()
                 for section in sections:
                     cut = partial(_read_section, file, content.format, section, options.fields)
                     yield Uncut(section.size, cut, section.groups.start > 0)
                 return
             if content.plain and content.format != "json":
-                yield from _split(file, stream, content, options, labels, usual)
+                yield from _split(file, stream, content, context)
                 return
-    yield Uncut(file.size or 0, partial(split, file, options, labels, usual))
+    yield Uncut(file.size or 0, partial(split, file, context))
 
 
-def _split(
-    file: File,
-    stream: BinaryIO,
-    content: Content,
-    options: SourceOptions,
-    labels: tables.LabelNames,
-    usual: Conll | None,
-) -> Iterator[FileRange | Piece]:
+def _split(file: File, stream: BinaryIO, content: Content, context: Context) -> Iterator[FileRange | Piece]:
+    options = context.options
     if options.eos is not None and content.format != "text":
         raise InputError(f"{file.name} is read as {content.format}, and --eos is only for --format text")
     parser: Parser
     cut: Iterator[bytes]
     if content.format in detect.TABLES:
         with tablefiles.opened(stream if content.plain else content.chunks, content.format, file.name) as table:
-            table.check_labels(options.fields, labels)
+            table.check_labels(options.fields, context.labels)
             for section in table.sections():
                 yield from _section(file, table, content.format, section, options.fields)
         return
@@ -158,7 +158,7 @@ def _split(
         parser = JsonDocuments("record" if b"[" in start[:4] and b"\n" not in start else "line")
         cut = cuts.checked(parser.cut(content.chunks), file.name)
     else:
-        parser = lines = line_parser(content, options, usual)
+        parser = lines = line_parser(content, options, context.usual)
         if content.plain:
             yield from (FileRange(file, *span, parser) for span in cuts.spans(file, stream, lines.record_end))
             return

@@ -12,7 +12,7 @@ from shardio.sources.base import Part
 from shardio.sources.bundles import bundled
 from shardio.sources.chosen import chosen, chosen_labels
 from shardio.sources.options import SourceOptions
-from shardio.sources.pieces import Piece
+from shardio.sources.pieces import Context, Piece
 from shardio.storage.urls import path_text
 
 _NAME = "the source"
@@ -70,15 +70,14 @@ class Source:
         located = [urltree.locate(name, options.storage_options) for name in names]
         size = paths.total_size(located)
         labels, found = paths.first_labels(paths.find(located, options, urltree.identity(out), notice), options)
-        return cls(chosen(_parts(found, options, labels, note), options), chosen_labels(labels, options), size)
+        parts = _parts(found, Context(options, labels), note)
+        return cls(chosen(parts, options), chosen_labels(labels, options), size)
 
 
-def _parts(
-    found: Iterator[paths.Found], options: SourceOptions, labels: tables.LabelNames, note: paths.Notice
-) -> Iterator[Part]:
+def _parts(found: Iterator[paths.Found], context: Context, note: paths.Notice) -> Iterator[Part]:
     for readable, group in groupby(found, lambda file: isinstance(file, files.File)):
         if readable:
-            yield from bundled(cast(Iterator[files.File], group), options, labels, note)
+            yield from bundled(cast(Iterator[files.File], group), context, note)
         else:
             yield from cast(Iterator[paths.Unreadable], group)
 

@@ -22,8 +22,8 @@ _Listing = tuple[dict[str, Stat], set[str]]  # the files and the folders in a fo
 
 def locate(name: str, options: StorageOptions) -> tuple[Tree, str]:
     """Where to look for what the user named, and its path there."""
-    if not is_url(name) or name.startswith("file://"):
-        return Tree(), name.removeprefix("file://")
+    if not is_url(name):
+        return Tree(), name
     root, rest = _at_last_folder(name)
     tree = UrlTree(Address(root, options), "" if rest else hashlib.sha256(name.encode()).hexdigest())
     return tree, tree.top + rest
@@ -42,9 +42,7 @@ def _at_last_folder(url: str) -> tuple[str, str]:
 
 def identity(name: str) -> str:
     """What `Tree.identity` gives for a folder, wherever it is."""
-    if is_url(name) and not name.startswith("file://"):
-        return _spelt(redact(name))
-    return Tree().identity(name.removeprefix("file://"))
+    return _spelt(redact(name)) if is_url(name) else Tree().identity(name)
 
 
 class UrlTree(Tree):

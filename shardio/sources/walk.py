@@ -43,12 +43,12 @@ def is_dataset_file(tree: Tree, path: str) -> bool:
     return bool(name == manifest.NAME or re.fullmatch(manifest.DATA_FILE, name)) and tree.is_dataset(folder)
 
 
-def expand(tree: Tree, path: str, out: str | None, notice: Callable[[str], None]) -> Iterator[str]:
+def expand(tree: Tree, path: str, out: str, notice: Callable[[str], None]) -> Iterator[str]:
     """The files under a folder, or that fit a glob, in natural order. `out` is the folder being written."""
     return _walk(tree, path, out, notice, ()) if tree.is_folder(path) else _matches(tree, path, out, notice)
 
 
-def _matches(tree: Tree, pattern: str, out: str | None, notice: Callable[[str], None]) -> Iterator[str]:
+def _matches(tree: Tree, pattern: str, out: str, notice: Callable[[str], None]) -> Iterator[str]:
     """Each file once, though a glob may match it in several ways, and its folders too."""
     spelt = pattern.split(os.sep)
     walked: set[str] = set()
@@ -79,9 +79,7 @@ def _matches(tree: Tree, pattern: str, out: str | None, notice: Callable[[str], 
             yield found
 
 
-def _walk(
-    tree: Tree, folder: str, out: str | None, notice: Callable[[str], None], above: tuple[str, ...]
-) -> Iterator[str]:
+def _walk(tree: Tree, folder: str, out: str, notice: Callable[[str], None], above: tuple[str, ...]) -> Iterator[str]:
     identity = tree.identity(folder)
     if identity in above or (above and identity == out):  # a link that loops, or our own output
         return

@@ -11,14 +11,12 @@ from shardio.storage.urls import is_url, path_text
 
 def open_folder(path: PathLike, storage_options: StorageOptions = None) -> Folder:
     """A local folder, or one at any URL that fsspec knows. Nothing is read yet."""
-    url = path_text(path)
-    if not is_url(url) or url.startswith("file://"):
-        return Folder(url.removeprefix("file://"))
-    return RemoteFolder(Address(url, storage_options))
+    name = path_text(path)
+    return RemoteFolder(Address(name, storage_options)) if is_url(name) else Folder(name)
 
 
 def read_file(path: PathLike, storage_options: StorageOptions = None) -> bytes:
-    name = _file_name(path)
+    name = path_text(path, "the path of a file")
     if is_url(name):
         return Address(name, storage_options).read()
     with reporting("read", name):
@@ -26,13 +24,9 @@ def read_file(path: PathLike, storage_options: StorageOptions = None) -> bytes:
 
 
 def write_file(path: PathLike, data: bytes, storage_options: StorageOptions = None) -> None:
-    name = _file_name(path)
+    name = path_text(path, "the path of a file")
     if is_url(name):
         writable(Address(name, storage_options)).call("write", lambda fs, path: fs.pipe_file(path, data))
         return
     with reporting("write", name):
         Path(name).write_bytes(data)
-
-
-def _file_name(path: PathLike) -> str:
-    return path_text(path, "the path of a file").removeprefix("file://")

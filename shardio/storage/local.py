@@ -74,9 +74,8 @@ class Folder:
         with reporting("read", self.place(name)), open(self.locate(name), "rb", buffering=0) as file:
             found, end = [], os.fstat(file.fileno()).st_size
             for start, stop, inside in joined(ranges):
-                data = (
-                    os.pread(file.fileno(), min(stop, end) - start, start) if start < end else b""
-                )  # it allocates first
+                # Not past the end, since pread allocates all that is asked for.
+                data = os.pread(file.fileno(), min(stop, end) - start, start) if start < end else b""
                 found += [data[offset - start : offset - start + size] for offset, size in inside]
             return found
 

@@ -22,12 +22,12 @@ def is_url(path: object) -> bool:
 
 
 def path_text(path: object, expected: str = "the path of a folder") -> str:
-    """A path or URL as a string. What is refused is not quoted, since it may hold credentials."""
+    """A local path or a remote URL, as a string. What is refused is not quoted, since it may hold credentials."""
     if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)):
         raise UsageError(f"expected {expected}, not {'an empty one' if path == '' else 'a ' + type(path).__name__}")
     if re.match(r"(s3a?|gs|gcs|az|abfss?|https?):/(?!/)", text):
         raise UsageError("a URL needs two slashes after its colon. Give it as a str: pathlib drops one of them")
-    return text
+    return text.removeprefix("file://")
 
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
