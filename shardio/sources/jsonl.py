@@ -4,9 +4,12 @@ import codecs
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from io import BytesIO
-from typing import Any, ClassVar
+from operator import itemgetter
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import orjson
@@ -28,23 +31,40 @@ class JsonLines:
     def parse(self, data: bytes, source: str) -> Iterator[Records]:
         lines = BytesIO(data).readlines()  # splits on LF alone: U+2028 may stand raw inside a string
         sizes = list(map(len, lines))
-        offset = 0
         for start, stop in runs(sizes):
-            run, size = lines[start:stop], sum(sizes[start:stop])
-            careful, offset = _may_hold_long_int(data[offset : offset + size]), offset + size
-            kept: Sequence[int] = range(start, stop)
-            try:
-                records = None if careful else list(map(orjson.loads, run))
-            except orjson.JSONDecodeError:
-                records = None
-            if records is None:
-                kept = [index for index in kept if lines[index].removeprefix(codecs.BOM_UTF8).strip(BLANK)]
-                records = [parse_value(lines[index]) for index in kept]
-            yield _records(records, sizes, kept, source, len(run))
+            run = lines[start:stop]
+            if set(map(itemgetter(0), run)) == {ord("{")}:
+                yield _records(run, sizes[start:stop], range(start, stop), source, len(run))
+            else:
+                kept = [at for at in range(start, stop) if lines[at].removeprefix(codecs.BOM_UTF8).strip(BLANK)]
+                yield _records([lines[at] for at in kept], [sizes[at] for at in kept], kept, source, len(run))
 
 
-def _records(records: list[Any], sizes: list[int], kept: Sequence[int], source: str, lines: int) -> Records:
-    return Records(records, list(map(sizes.__getitem__, kept)), lambda index: Place(source, kept[index] + 1), lines)
+class Lines(Sequence[Any]):
+    """Records that are parsed when they are first asked for, which a scanner may spare them."""
+
+    def __init__(self, texts: list[bytes]) -> None:
+        self.texts = texts
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._parsed[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._parsed)
+
+    @cached_property
+    def _parsed(self) -> list[Any]:
+        if not may_hold_long_int(b"".join(self.texts)):
+            with suppress(orjson.JSONDecodeError):
+                return list(map(orjson.loads, self.texts))
+        return list(map(parse_value, self.texts))
+
+
+def _records(texts: list[bytes], sizes: list[int], kept: Sequence[int], source: str, lines: int) -> Records:
+    return Records(cast(list[Any], Lines(texts)), sizes, lambda index: Place(source, kept[index] + 1), lines)
 
 
 def parse_value(text: bytes) -> Any:
@@ -77,7 +97,7 @@ def _finite(text: str) -> float:
     return value
 
 
-def _may_hold_long_int(data: bytes) -> bool:
+def may_hold_long_int(data: bytes) -> bool:
     """orjson silently rounds an int beyond 64 bits to a float.
 
     Its 19 or more digits fill some aligned 8 bytes, and looking for that is far cheaper than the search itself.

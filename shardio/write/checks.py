@@ -1,7 +1,7 @@
 """What makes a record bad. Each rule is stated for one record, and has a quick test for a whole run of them."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -42,21 +42,21 @@ def limit_columns(count: int, name: str, where: object) -> None:
         )
 
 
-def looks_sound(chunks: Mapping[str, Chunk], run: Records, shapes: Shapes) -> bool:
-    """True only if `fault` would pass every record of the run. Then the shapes of new columns are learnt too."""
+def looks_sound(chunks: Mapping[str, Chunk], runs: Sequence[Records], shapes: Shapes) -> bool:
+    """True only if `fault` would pass every record of the runs. Then the shapes of new columns are learnt too."""
     if _unstorable(list(chunks)) or any(c.type == JSON and _unstorable(c.values.tolist()) for c in chunks.values()):
         return False
     aligned = {name: chunk for name, chunk in chunks.items() if is_aligned_name(name)}
     lists = [(chunk.lengths, chunk.missing) for chunk in aligned.values() if chunk.lengths is not None]
     longest = reduce(np.maximum, (lengths for lengths, _ in lists)) if lists else 0
-    if not all(np.all((lengths == longest) | (missing is not None and missing > 0)) for lengths, missing in lists):
+    if not all(((lengths == longest) | (missing is not None and missing > 0)).all() for lengths, missing in lists):
         return False
     found = {name: _chunk_shape(chunk) for name, chunk in aligned.items() if chunk.type.item != "none"}
     if any(aligned[name].type == JSON or shapes.get(name, [shape])[0] != shape for name, shape in found.items()):
         return False
     for name in (name for name in found if name not in shapes):
-        first = next(index for index, record in enumerate(run.records) if _shape(record.get(name)))
-        shapes[name] = found[name], run.place(first)
+        places = (run.place(at) for run in runs for at, record in enumerate(run.records) if _shape(record.get(name)))
+        shapes[name] = found[name], next(places)
     return True
 
 

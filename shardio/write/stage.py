@@ -3,6 +3,8 @@
 import hashlib
 import json
 import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import chain, repeat
@@ -23,6 +25,7 @@ from shardio.format.vocab import Vocab
 from shardio.read.store import Store
 from shardio.read.verify import check_file
 from shardio.sources.base import Part, Place, Records, pieces
+from shardio.sources.scan import Scanner
 from shardio.storage.local import Folder
 from shardio.write import checks
 from shardio.write.builder import Builder, DataFile, Entries
@@ -59,13 +62,24 @@ class Stage:
         self._options = options
         self._runs: list[tuple[int, dict[str, Chunk]]] = []
         self._sizes: list[int] = []
-        self._coders: dict[str, Coder] = {}
+        self._coders: defaultdict[str, Coder] = defaultdict(Coder)
+
+    def read(self, runs: Iterable[Records]) -> None:
+        """Add runs, up to the first whose fault ends the write."""
+        for batch, chunks in Scanner(self._coders.__getitem__).batches(runs):
+            if chunks is not None and checks.looks_sound(chunks, batch, self.report.shapes):
+                self._keep(chunks, [size for run in batch for size in run.sizes], sum(run.lines for run in batch))
+                continue
+            for run in batch:
+                self.add(run)
+                if self.report.faults and not self._options.skip_bad:
+                    return
 
     def add(self, run: Records) -> None:
         """Take the good records of a run, and report the others."""
-        records, sizes = run.records, run.sizes
+        records, sizes = list(run.records), run.sizes
         chunks = self._columns(records, run) if set(map(type, records)) == {dict} else None
-        if chunks is None or not checks.looks_sound(chunks, run, self.report.shapes):
+        if chunks is None or not checks.looks_sound(chunks, [run], self.report.shapes):
             checks.learn_shapes(run, self.report.shapes)
             faults = [checks.fault(record, self.report.shapes) for record in records]
             self.report.faults += [(run.place(index), fault) for index, fault in enumerate(faults) if fault]
@@ -73,10 +87,7 @@ class Stage:
                 good = [index for index, fault in enumerate(faults) if not fault]
                 records, sizes = [records[index] for index in good], [sizes[index] for index in good]
                 chunks = self._columns(records, run)
-        self._runs.append((len(records), chunks))
-        self._sizes += sizes
-        self.report.examples += len(records)
-        self.report.lines += run.lines
+        self._keep(chunks, sizes, run.lines)
 
     def write(self, folder: Folder) -> None:
         columns, chunks, vocabs = [], [], {}
@@ -97,12 +108,17 @@ class Stage:
         shards = [ShardFile(*shard.publish(0, "shard"), len(self._sizes), len(entries.examples))]
         folder.write(manifest.NAME, builder.finish(shards, vocabs).encode())
 
+    def _keep(self, chunks: dict[str, Chunk], sizes: Sequence[int], lines: int) -> None:
+        self._runs.append((len(sizes), chunks))
+        self._sizes += sizes
+        self.report.examples += len(sizes)
+        self.report.lines += lines
+
     def _columns(self, records: list[dict[str, Any]], run: Records) -> dict[str, Chunk]:
         chunks = {}
         for name in dict.fromkeys(chain.from_iterable(records)):
             if name not in self._coders:
                 checks.limit_columns(len(self._coders) + 1, name, run.place(0).source)
-                self._coders[name] = Coder()
             chunks[name] = infer(list(map(dict.get, records, repeat(name), repeat(ABSENT))), self._coders[name])
         return chunks
 
@@ -153,10 +169,9 @@ def _stage_piece(part: Part, number: int, piece: int, staging: Folder, options: 
     if report := _staged_earlier(folder):
         return replace(report, size=part.size, continues=part.continues, resumed=True)
     stage = Stage(options)
-    for run in part.read():
-        stage.add(run)
-        if stage.report.faults and not options.skip_bad:
-            return replace(stage.report, continues=part.continues)
+    stage.read(part.read())
+    if stage.report.faults and not options.skip_bad:
+        return replace(stage.report, continues=part.continues)
     folder.make()
     if stage.report.examples:
         stage.write(folder)
