@@ -1,11 +1,12 @@
-# Every target sets up what it needs in $(VENV).
+# Every target sets up what it needs, in $(VENV) or under build/.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 DEMO := build/demo
+OLDEST := build/oldest
 
-.PHONY: demo test integration lint benchmark benchmark-peers clean
+.PHONY: demo test integration test-oldest lint benchmark benchmark-peers clean
 
 # torch goes in first and by its exact version, so that no other package chooses a larger build of it.
 $(VENV)/.installed: pyproject.toml
@@ -20,6 +21,14 @@ $(VENV)/.dev: $(VENV)/.installed
 
 $(VENV)/.integration: $(VENV)/.dev
 	$(PIP) --editable '.[integration]'
+	touch $@
+
+# Each lower bound of pyproject.toml becomes a pin. These releases need Python 3.11, and their torch takes 5 GB.
+$(OLDEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(OLDEST)
+	sed -n '/^dependencies/,$$p' $< | grep -oE '[A-Za-z0-9_.-]+>=[0-9.]+' | sed 's/>=/==/' > $(OLDEST)/pins.txt
+	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/pins.txt \
+		--editable '.[arrow,dask,http,s3,subwords,dev]' 'aiobotocore[boto3]' build 'moto[s3,server]'
 	touch $@
 
 demo: $(VENV)/.installed
@@ -38,6 +47,10 @@ test: $(VENV)/.dev
 
 integration: $(VENV)/.integration
 	$(BIN)/python -m pytest -m integration
+
+# Every test but those of the training frameworks, which are no dependencies.
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/python -m pytest $(patsubst %,--ignore tests/distributed/test_%.py,accelerate lightning torchdata trainer)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.support import ROOT, python, sentences, write_jsonl
+from tests.support import ROOT, files, python, sentences, write_jsonl
 
 pytestmark = pytest.mark.integration
 EPOCH = """
@@ -14,6 +14,10 @@ import shardio
 from torch.utils.data import DataLoader
 print(shardio.__file__, sum(batch.size for batch in DataLoader(shardio.ShardDataset("out/"), batch_size=24)))
 """
+
+
+def package_files(parent):
+    return {name for name in files(parent / "shardio") if "__pycache__" not in name}
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
@@ -29,7 +33,7 @@ def test_the_three_uses_work_once_installed(tmp_path, origin):
         target = f"git+{source.as_uri()}"
     python("-m", "pip", "install", "--no-deps", "--target", site, target, timeout=280)
     assert sorted(path.name.split("-")[0] for path in site.iterdir()) == ["bin", "shardio", "shardio"]
-    assert (site / "shardio" / "py.typed").exists()
+    assert package_files(site) == package_files(source) >= {"__init__.py", "py.typed"}
 
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     write_jsonl(tmp_path / "corpus.jsonl", sentences(100))
