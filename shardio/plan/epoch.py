@@ -1,6 +1,6 @@
 """One epoch: the batches that one worker of one rank delivers, and when."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, count, filterfalse
 from math import gcd
 from typing import NamedTuple, TypeVar
@@ -120,17 +120,17 @@ def _strand_jobs(deal: Deal, origin: int, hop: int, end: int, stops: dict[int, i
             yield Job(int(deal.window[strand]), pieces, ((slots - origin) // hop).tolist())
 
 
-def in_turn(jobs: Iterable[Job], run: Callable[[Job], Iterator[T]]) -> Iterator[T]:
+def in_turn(jobs: Iterable[tuple[Job, Iterator[T]]]) -> Iterator[T]:
     """Interleave the items of lazy iterators, one for each job. Each is dropped, with its window, after its last."""
-    return chain.from_iterable(_stretches(jobs, run))
+    return chain.from_iterable(_stretches(jobs))
 
 
-def _stretches(jobs: Iterable[Job], run: Callable[[Job], Iterator[T]]) -> Iterator[Iterator[T]]:
+def _stretches(jobs: Iterable[tuple[Job, Iterator[T]]]) -> Iterator[Iterator[T]]:
     """Each time a job is added, the turns that have no gap before them."""
     due: dict[int, Iterator[T]] = {}
     turn = 0
-    for job in jobs:
-        due.update(dict.fromkeys(job.turns, run(job)))
+    for job, items in jobs:
+        due.update(dict.fromkeys(job.turns, items))
         gap = next(filterfalse(due.__contains__, count(turn)))
         yield map(next, map(due.pop, range(turn, gap)))
         turn = gap

@@ -22,6 +22,7 @@ from shardio.read.ahead import ahead
 from shardio.read.rows import Rows
 from shardio.read.view import View
 from shardio.torch.collate import Collate
+from shardio.torch.decoders import Decoders
 from shardio.torch.example import Example, Schema
 from shardio.torch.group import Group, Single
 from shardio.torch.transform import BatchTransform, CollateFunction, Maker, Task, Transform
@@ -131,14 +132,15 @@ class Feed:
         collate: CollateFunction,
         stage: Stage = iter,
         run: Making | None = None,
+        decoders: Decoders | None = None,
     ) -> Iterator[Item]:
         """The jobs' batches. `stage` gets each group once, before any of its batches is delivered.
 
         Off the tuned path, `run` turns tasks into batches, as `maker.batch` does.
         """
         if self.is_tuned(collate):
-            return self._items(epoch, jobs, collate, stage)
-        return self._made(self._items(epoch, jobs, collate, None), collate, stage, run)
+            return self._items(epoch, jobs, collate, stage, decoders)
+        return self._made(self._items(epoch, jobs, collate, None, decoders), collate, stage, run)
 
     def is_tuned(self, collate: CollateFunction) -> bool:
         """Whether none of the user's code runs for a batch."""
@@ -164,10 +166,17 @@ class Feed:
             yield stage(Single(batch)), *begun.popleft()[1:]
 
     def _items(
-        self, epoch: Epoch, jobs: Iterable[Job], collate: CollateFunction | None, stage: Stage | None
+        self,
+        epoch: Epoch,
+        jobs: Iterable[Job],
+        collate: CollateFunction | None,
+        stage: Stage | None,
+        decoders: Decoders | None = None,
     ) -> Iterator[Item]:
         """With a `stage`, items that give batches; else items that give tasks."""
-        return in_turn(ahead(jobs, partial(self.view.wants, epoch)), partial(self._job_items, epoch, collate, stage))
+        fetched = ahead(jobs, partial(self.view.wants, epoch))
+        lazy = ((job, self._job_items(epoch, collate, stage, job)) for job in fetched)
+        return in_turn(decoders(lazy) if decoders else lazy)
 
     def _job_items(
         self, epoch: Epoch, collate: CollateFunction | None, stage: Stage | None, job: Job

@@ -12,6 +12,7 @@ from shardio.errors import ShardWarning, UsageError, whole_number
 from shardio.plan.epoch import Epoch
 from shardio.torch.clock import Reading
 from shardio.torch.dataset import ShardDataset
+from shardio.torch.decoders import Decoders
 from shardio.torch.device import Mover, choose
 from shardio.torch.feed import Item, Stage
 from shardio.torch.passes import begin_epoch
@@ -29,7 +30,7 @@ class Loader:
         collate: A `Collate`, or any function of a list of examples.
         device: Where batches are delivered. A copy to a GPU runs on a side stream while the model works.
         pin_memory: Whether to pin; by default, when `device` is a GPU. Without a GPU nothing is pinned.
-        workers: How many threads run transforms and collate functions. 0 does everything in the caller's.
+        workers: How many threads run transforms and collate functions. 0 does all work in the caller's, decoding too.
         processes: Make those workers processes. Threads help only code that releases the GIL.
         prefetch: How many batches to hold ready, or "auto" for as many as keep the consumer busy, up to 64 MB.
     """
@@ -200,7 +201,8 @@ class Loader:
         if not (is_tuned := feed.is_tuned(collate)):
             run.workers = Workers(feed.maker, collate, self.workers, self.processes)
         stage: Stage = Mover(self.device, self.pin_memory) if self.device or self.pin_memory else iter
-        items = feed.batches(epoch, epoch.jobs(rank, run.position.steps), collate, stage, run.workers)
+        run.decoders = Decoders() if self.workers else None
+        items = feed.batches(epoch, epoch.jobs(rank, run.position.steps), collate, stage, run.workers, run.decoders)
         if not self.workers:
             return run.timed(items)
         run.prefetcher = Prefetcher(items, self._depth, math.inf if self._depth else MOST_BYTES, quick=is_tuned)

@@ -6,6 +6,7 @@ import time
 import weakref
 from collections.abc import Iterator
 
+from shardio.torch.decoders import Decoders
 from shardio.torch.feed import Item
 from shardio.torch.prefetch import Prefetcher
 from shardio.torch.state import Position
@@ -18,6 +19,7 @@ class Run:
     def __init__(self, position: Position) -> None:
         self.position, self.open = position, True
         self.prefetcher: Prefetcher | None = None
+        self.decoders: Decoders | None = None
         self.workers: Workers | None = None
         self.examples = self.tokens = self.cells = 0
         self._first, self._consumer = position.steps, threading.current_thread()
@@ -48,7 +50,7 @@ class Run:
 
     def close(self, wait: bool = True) -> None:
         self.open, self._ended = False, self._ended or time.perf_counter()
-        parts = [part for part in (self.prefetcher, self.workers) if part]
+        parts = [part for part in (self.prefetcher, self.decoders, self.workers) if part]
         for part in parts:
             part.stop()
         for part in reversed(parts):

@@ -13,7 +13,7 @@ import torch
 
 from shardio import Collate, CorruptError, Loader, ShardDataset, ShardError, ShardWarning, head
 from tests.loading.forms import plain
-from tests.support import python
+from tests.support import python, sentences, write
 
 
 def threads():
@@ -72,10 +72,22 @@ def test_damage_found_in_the_background_names_the_file(shards, tmp_path):
     assert not threads()
 
 
+def test_damage_in_a_window_that_is_decoded_early_waits_for_its_turn(tmp_path):
+    shard = sorted(write(tmp_path / "data", sentences(5000), shard_size="20KB").glob("*.shard"))[-2]
+    shard.write_bytes(shard.read_bytes()[::-1])
+    steps = []
+    for workers in (0, 1):
+        loader = Loader(ShardDataset(tmp_path / "data", batch_size=10, shuffle=False, window=200), workers=workers)
+        with pytest.raises(CorruptError, match=shard.name):
+            list(loader)
+        steps.append(loader.step)
+    assert steps[0] == steps[1] > 100 and not threads()
+
+
 @pytest.mark.parametrize("leave", ["break", "error", "close", "last batch"])
 @pytest.mark.parametrize(("transform", "processes"), [(None, False), (fail_at_500, False), (fail_at_500, True)])
 def test_leaving_a_pass_ends_its_workers(shards, leave, transform, processes):
-    dataset = ShardDataset(head(shards, 400), batch_size=10, transform=transform)
+    dataset = ShardDataset(head(shards, 400), batch_size=10, window=40, transform=transform)
     loader, before = Loader(dataset, workers=3, processes=processes, prefetch=4), set(multiprocessing.active_children())
     if leave == "break":
         for _ in loader:
