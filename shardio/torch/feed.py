@@ -192,11 +192,13 @@ class Feed:
         values = rows.cells(sizes, cells if pack_to else None)
         stored = int(epoch.layout.example_bytes)  # stands in for what cannot be counted in values: text, objects
         tallies = (sizes, np.add.reduceat(lengths, starts), cells, 8 * values + sizes * stored)
-        del selection, lengths
-        groups = (
-            repeat(self._group(group, counts, epoch.number, collate, stage), len(counts))
-            for group, counts in rows.groups(sizes, values, _LARGE_GROUP if stage is iter else _SMALL_GROUP)
-        )
+        waiting = deque(rows.groups(sizes, values, _LARGE_GROUP if stage is iter else _SMALL_GROUP))
+        del rows, selection, lengths  # so the decoded window goes as soon as its last group is padded
+
+        def group(rows: Rows, sizes: Array) -> Iterator[Iterator[Any]]:
+            return repeat(self._group(rows, sizes, epoch.number, collate, stage), len(sizes))
+
+        groups = (group(*waiting.popleft()) for _ in range(len(waiting)))
         yield from zip(chain.from_iterable(groups), *(tally.tolist() for tally in tallies), strict=True)
 
     def _group(
