@@ -5,29 +5,14 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from datetime import datetime
-from typing import Any, BinaryIO, cast
+from typing import BinaryIO, cast
 
 from shardio.errors import InputError
-from shardio.sources import web
 from shardio.sources.base import PART_BYTES
 from shardio.sources.compression import HEAD
 from shardio.storage.address import Address
-
-_VERSIONS = ("ETag", "etag", "generation", "md5Hash", "LastModified", "last_modified", "mtime", "created")
-Stat = tuple[int | None, str]  # size and version
-
-
-def stat(address: Address) -> Stat | None:
-    """None for a folder."""
-    return web.stat(address) if address.is_http else stat_of(address.call("read", lambda fs, path: fs.info(path)))
-
-
-def stat_of(info: dict[str, Any]) -> Stat | None:
-    """From what fsspec tells of a file, which it may spell in one way in a listing and in another alone."""
-    version = next((info[key] for key in _VERSIONS if info.get(key)), "")
-    version = str(version.timestamp() if isinstance(version, datetime) else version).strip('"')
-    return None if info["type"] == "directory" else (int(info["size"]), version)
+from shardio.storage.download import Download
+from shardio.storage.stats import Stat
 
 
 @dataclass(frozen=True)
@@ -40,6 +25,11 @@ class RemoteFile:
     version: str
     data: bytes | None = field(default=None, repr=False)  # if it was fetched ahead
 
+    @classmethod
+    def of(cls, root: Address, name: str, stat: Stat) -> "RemoteFile":
+        """An ETag may come with its quotes in a listing and without them alone, or the other way round."""
+        return cls(root, name, stat.size, stat.version.strip('"')) if stat.has_ranges else cls(root, name, None, "")
+
     @property
     def address(self) -> Address:
         return self.root.child(self.name) if self.name else self.root
@@ -47,7 +37,7 @@ class RemoteFile:
     @contextmanager
     def open(self, checked: bool) -> Iterator[BinaryIO]:
         if self.size is None or self.data is not None:
-            with web.Download(self.address) if self.data is None else io.BytesIO(self.data) as whole:
+            with Download(self.address) if self.data is None else io.BytesIO(self.data) as whole:
                 yield cast(BinaryIO, whole)
             return
         stream = _Ranges(self, self.size)
@@ -67,8 +57,8 @@ class RemoteFile:
         return data
 
     def _check(self) -> None:
-        size, version = stat(self.address) or (None, "")
-        if size != self.size or self.version not in ("", version):
+        now = self.of(self.root, self.name, self.address.stat())
+        if now.size != self.size or self.version not in ("", now.version):
             raise self._changed()
 
     def _changed(self) -> InputError:

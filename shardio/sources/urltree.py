@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any
 
 from shardio.format import manifest
-from shardio.sources import files, remotefile
+from shardio.sources import files
 from shardio.sources.files import File, Tree
-from shardio.sources.remotefile import RemoteFile, Stat, stat_of
+from shardio.sources.remotefile import RemoteFile
 from shardio.storage.address import Address, MissingError, StorageOptions
+from shardio.storage.stats import FOLDER, Stat
 from shardio.storage.urls import is_url, redact
 
 _Listing = tuple[dict[str, Stat], set[str]]  # the files and the folders in a folder
@@ -54,17 +54,15 @@ class UrlTree(Tree):
         self._root, self._salt = root, salt  # which tells apart URLs that differ only in their queries
         self.top = root.label if root.label.endswith("://") else root.label.rstrip("/")
         self._listings: dict[str, _Listing] = {}
-        self._stats: dict[str, Stat | None] = {}  # None for a folder
+        self._stats: dict[str, Stat] = {}
 
     def file(self, path: str) -> File:
         name = self._name(path)
-        if (stat := self._stat(name)) is None:
+        if (stat := self._stat(name)).is_folder:
             raise MissingError(f"{path}: cannot read: it is a folder")
-        size, version = stat
+        remote = RemoteFile.of(self._root, name, stat)
         # Without a version nothing tells whether the file has changed, so no part of it is resumed.
-        return File(
-            path, size, (version or secrets.token_hex(8), self._salt), remote=RemoteFile(self._root, name, *stat)
-        )
+        return File(path, remote.size, (remote.version or secrets.token_hex(8), self._salt), remote=remote)
 
     def exists(self, path: str) -> bool:
         with suppress(MissingError):
@@ -73,7 +71,7 @@ class UrlTree(Tree):
         return False
 
     def is_folder(self, path: str) -> bool:
-        return not self._root.is_http and self.exists(path) and self._stat(self._name(path)) is None
+        return not self._root.is_http and self.exists(path) and self._stat(self._name(path)).is_folder
 
     def is_many(self, path: str) -> bool:
         return not self._root.is_http and super().is_many(path)
@@ -126,15 +124,15 @@ class UrlTree(Tree):
         yield from ((name, False) for name in inside)
         yield from ((name, True) for name in folders)
 
-    def _stat(self, name: str) -> Stat | None:
+    def _stat(self, name: str) -> Stat:
         folder, _, last = name.rpartition("/")
         if name and folder in self._listings:
             inside, folders = self._listings[folder]
             if last not in inside and last not in folders:
                 raise MissingError(f"{self._address(name).label}: cannot read: no such file")
-            return inside.get(last)
+            return inside.get(last, FOLDER)
         if name not in self._stats:
-            self._stats[name] = remotefile.stat(self._address(name))
+            self._stats[name] = self._address(name).stat()
         return self._stats[name]
 
     def _list(self, folder: str, deep: bool) -> _Listing:
@@ -142,10 +140,10 @@ class UrlTree(Tree):
         if folder not in self._listings or (deep and not self._is_known(folder)):
             listings: dict[str, _Listing] = {folder: ({}, set())}
             with suppress(MissingError):
-                for name, stat in self._address(folder).call("list the folder", partial(_listed, deep)):
+                for name, stat in self._address(folder).entries(deep):
                     above, _, last = _join(folder, name).rpartition("/")
                     inside, folders = _listing(listings, above)
-                    if stat and last:
+                    if last and not stat.is_folder:
                         inside[last] = stat
                     elif last:
                         folders.add(last)
@@ -164,14 +162,6 @@ def _listing(listings: dict[str, _Listing], folder: str) -> _Listing:
         _listing(listings, above)[1].add(last)
         listings[folder] = {}, set()
     return listings[folder]
-
-
-def _listed(deep: bool, fs: Any, path: str) -> list[tuple[str, Stat | None]]:
-    """Some tools mark a folder with an empty file, whose name ends in a slash."""
-    infos = fs.find(path, detail=True).values() if deep else fs.ls(path, detail=True)
-    start = f"{path.strip('/')}/".lstrip("/")
-    named = ((info["name"].lstrip("/"), info) for info in infos)
-    return [(name.removeprefix(start), stat_of(info)) for name, info in named if name.startswith(start)]
 
 
 def _join(folder: str, name: str) -> str:

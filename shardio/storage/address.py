@@ -8,7 +8,7 @@ import random
 import re
 import secrets
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -17,6 +17,7 @@ from urllib.parse import quote
 from shardio.errors import ShardError, StorageError, UsageError
 from shardio.storage import tasks
 from shardio.storage.settings import Settings
+from shardio.storage.stats import Stat, listed
 from shardio.storage.urls import redact, secrets_of
 
 T = TypeVar("T")
@@ -100,16 +101,26 @@ class Address:
         """One request. A range past the end comes back short. `quick` is for bytes that the caller will check."""
         return self.call("read", partial(self._read, start, size, quick)) if size != 0 else b""
 
-    def stat(self) -> tuple[int, str]:
-        """A file's size, and what changes when the file does: empty if the server tells nothing of the kind."""
+    def stat(self) -> Stat:
         if self.is_http:
-            size, version = self.call("read", lambda fs, path: on_loop(fs, self._client().http.stat, path, self._visit))
-            return size, version
-        info = self.call("read", lambda fs, path: fs.info(path))
-        if info["type"] == "directory":
+            stat: Stat = self.over_http(lambda http, url: http.stat(url))
+            return stat
+        return self.call("read", lambda fs, path: Stat.of(fs.info(path)))
+
+    def size(self) -> int:
+        if (stat := self.stat()).is_folder:
             raise MissingError(f"{self.label}: cannot read: it is a folder")
-        keys = ("ETag", "etag", "generation", "md5Hash", "LastModified", "last_modified", "mtime", "created")
-        return int(info["size"]), next((str(info[key]) for key in keys if info.get(key)), "")
+        return self.over_http(lambda http, url: http.measure(url, self._visit)) if stat.size is None else stat.size
+
+    def entries(self, deep: bool) -> list[tuple[str, Stat]]:
+        """What is in a folder, by name. If `deep`, the files below it, by their paths from it."""
+        return self.call("list the folder", partial(listed, deep))
+
+    def over_http(self, work: Callable[[Any, str], Coroutine[Any, Any, T]]) -> T:
+        """`call`, for a coroutine of the `Http` client and the URL."""
+        http = self._client().http
+        result: T = self.call("read", lambda fs, url: http.run(work(http, url)))
+        return result
 
     def forget(self) -> None:
         """Make the next read go to the server, even if that one sends only whole files."""
@@ -117,8 +128,8 @@ class Address:
             client.http.forget(self._path(client), self._visit)
 
     def _read(self, start: int, size: int | None, quick: bool, fs: Any, path: str) -> bytes:
-        if self.is_http:
-            return bytes(on_loop(fs, self._client().http.read, path, start, size, self._visit))
+        if http := self._client().http:
+            return bytes(http.run(http.read(path, start, size, self._visit)))
         signed = self._client().signed if quick else None
         if signed and (found := signed.read(path, start, size, self._visit)) is not None:
             return bytes(found)
@@ -190,13 +201,6 @@ class Address:
         return _Client(
             fs, root, nullcontext(), signed=Signed(fs, Http(self.settings, {"encoded": True}), self._options)
         )
-
-
-def on_loop(fs: Any, coroutine: Any, *arguments: Any) -> Any:
-    """A client exists by now, so fsspec is loaded: threads that import it side by side can deadlock."""
-    from fsspec.asyn import sync
-
-    return sync(fs.loop, coroutine, *arguments)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -6,13 +6,15 @@ import os
 import re
 import tempfile
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from typing import IO, Any
 
 import aiohttp
+from fsspec.asyn import sync
 from fsspec.implementations.http import HTTPFileSystem
 
 from shardio.storage.settings import Settings
+from shardio.storage.stats import Stat
 
 _MOST_FILES = 256
 
@@ -28,6 +30,10 @@ class Http:
         self._whole: OrderedDict[tuple[str, str], IO[bytes]] = OrderedDict()
         self._downloading = asyncio.Lock()
         self._warned = False
+
+    def run(self, work: Coroutine[Any, Any, Any]) -> Any:
+        """Wait for it, from any thread but the loop's."""
+        return sync(self.fs.loop, lambda: work)
 
     async def read(self, url: str, start: int, size: int | None, visit: str) -> bytes:
         """Whole files are reused only within one `visit`, so a later one sees the server's."""
@@ -45,26 +51,36 @@ class Http:
         file = self._whole[key]
         return os.pread(file.fileno(), max(0, min(file.tell() if size is None else size, file.tell() - start)), start)
 
-    async def stat(self, url: str, visit: str) -> tuple[int, str]:
+    async def stat(self, url: str) -> Stat:
         """Not by HEAD, which a signed URL does not allow."""
-        async with await self._get(url, 0, 1) as response:
-            version = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
+        async with await self._get(url, 0, 1, decompress=False) as response:
+            if response.status == 416 or response.content_length == 0:
+                return Stat(0)
             total = response.headers.get("Content-Range", "").rpartition("/")[2]
-            if response.status == 416:
-                return 0, version
-            if response.status == 206 and total.isdigit():
-                await response.read()  # so that the connection is used again
-                return int(total), version
-            if response.status == 200 and (size := _length(response)) is not None:
-                return size, version
+            if response.status != 206 or not total.isdecimal():
+                return Stat(_length(response) if response.status == 200 else None, has_ranges=False)
+            await response.read()  # so that the connection is used again
+            version = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
+            return Stat(int(total), version, has_ranges=_coding(response) == "identity")
+
+    async def measure(self, url: str, visit: str) -> int:
+        """The size of a file whose server does not tell it."""
         await self._download((url, visit))
-        return self._whole[url, visit].tell(), version
+        return self._whole[url, visit].tell()
+
+    async def open(self, url: str) -> Any:
+        """A response with the whole file. gzip and zstd are left for the caller to undo, as in any file."""
+        response = await self._get(url, decompress=False)
+        if _coding(response) in ("deflate", "br"):
+            response.close()
+            return await self._get(url)
+        return response
 
     def forget(self, url: str, visit: str) -> None:
         self.fs.loop.call_soon_threadsafe(lambda: (file := self._whole.pop((url, visit), None)) and file.close())
 
-    async def _get(self, url: str, start: int = 0, size: int | None = None) -> Any:
-        options = dict(self.fs.kwargs)
+    async def _get(self, url: str, start: int = 0, size: int | None = None, decompress: bool = True) -> Any:
+        options = {**self.fs.kwargs, "auto_decompress": decompress}
         headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
         if start or size is not None:
             headers["Range"] = f"bytes={start}-{'' if size is None else start + size - 1}"
@@ -101,9 +117,12 @@ class Http:
                 logging.getLogger("shardio").warning("%s ignores Range, so whole files are fetched", response.url.host)
 
 
+def _coding(response: Any) -> str:
+    return str(response.headers.get("Content-Encoding", "identity")).lower()
+
+
 def _length(response: Any) -> int | None:
-    plain = response.headers.get("Content-Encoding", "identity") == "identity"
-    return response.content_length if plain else None
+    return response.content_length if _coding(response) == "identity" else None
 
 
 async def _range(response: Any, start: int, size: int | None) -> bytes:

@@ -26,31 +26,25 @@ class RemoteFolder(Folder):
         return RemoteFolder(self.address.child(name), durable=False)
 
     def exists(self, name: str = "") -> bool:
-        address = self.address.child(name) if name else self.address
         with suppress(MissingError):
-            return bool(address.call("read", lambda fs, path: fs.info(path)) if self.listable else address.stat())
+            return bool((self.address.child(name) if name else self.address).stat())
         return False
 
     def is_folder(self) -> bool:
         with suppress(MissingError):
-            return self.listable and self.address.call("read", lambda fs, path: fs.info(path))["type"] == "directory"
+            return self.listable and self.address.stat().is_folder
         return False
 
     def names(self) -> list[str]:
         """Empty if nothing is there: in an object store, a folder is only the start of its files' names."""
         if not self.listable:
             raise StorageError(f"{self.label}: cannot list a folder over HTTP")
-
-        def inside(fs: Any, path: str) -> set[str]:
-            found = (name.strip("/") for name in fs.ls(path, detail=False))
-            return {name.rpartition("/")[2] for name in found if name != path.strip("/")}
-
         with suppress(MissingError):
-            return sorted(self.address.call("list the folder", inside))
+            return sorted({name.strip("/") for name, _ in self.address.entries(deep=False)} - {""})
         return []
 
     def size(self, name: str) -> int:
-        return self.address.child(name).stat()[0]
+        return self.address.child(name).size()
 
     def read(self, name: str, most: int = -1) -> bytes:
         file = self.address.child(name)
@@ -99,13 +93,9 @@ class RemoteFolder(Folder):
             self._writable().child(name).call("delete", lambda fs, path: fs.rm_file(path))
 
     def remove_all(self) -> None:
-        def inside(fs: Any, path: str) -> list[str]:
-            # One by one, because fsspec's recursive delete would take a * or [ in the folder's name for a pattern.
-            root = path.strip("/") + "/"
-            return [name.lstrip("/").removeprefix(root) for name in fs.find(path) if name.lstrip("/").startswith(root)]
-
+        """One by one, because fsspec's recursive delete would take a * or [ in the folder's name for a pattern."""
         with suppress(MissingError):
-            each(self.remove, self._writable().call("list the folder", inside))
+            each(self.remove, [name for name, _ in self._writable().entries(deep=True)])
             self.address.call("delete", _remove_folders)
 
     def remove_if_empty(self) -> None:

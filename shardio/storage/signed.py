@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import aiohttp
-from fsspec.asyn import sync
 
 from shardio.storage.http import Http
 
@@ -31,7 +30,7 @@ class Signed:
             return None
         try:
             if url := self._url(path):
-                return bytes(sync(self._http.fs.loop, self._http.read, url, start, size, visit))
+                return bytes(self._http.run(self._http.read(url, start, size, visit)))
         except aiohttp.ClientResponseError as error:
             if error.status in (404, 408, 429) or error.status >= 500:
                 raise

@@ -197,6 +197,12 @@ def test_an_object_stored_with_a_content_encoding(any_s3):
     assert converted(f"{any_s3.url}/a.jsonl") == LONG[:50]
 
 
+@pytest.mark.parametrize("status", [204, 302, 304])
+def test_an_answer_that_is_not_the_file_is_refused(web, status):
+    web.fail("b.jsonl", status, forever=True)
+    assert f"HTTP {status}" in refusal(served(web, "a.jsonl", example(1)), served(web, "b.jsonl", example(2)))
+
+
 def test_a_server_that_gives_no_length(web, headers):
     web.ranges, headers["Content-Length"] = False, None
     assert converted(served(web, "a", conll(LONG[:50]))) == LONG[:50]
