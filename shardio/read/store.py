@@ -20,7 +20,7 @@ from shardio.format.schema import pick_length_column
 from shardio.format.vocab import Vocab, decode_dictionary
 from shardio.read.commits import read_manifest
 from shardio.read.memory import Memory
-from shardio.read.remote import RemoteFrames
+from shardio.read.remoteframes import RemoteFrames
 from shardio.storage.address import MissingError
 from shardio.storage.fetch import Request
 from shardio.storage.local import Folder

@@ -14,7 +14,7 @@ from shardio.errors import InputError
 from shardio.format import manifest
 from shardio.sources.compression import HEAD
 from shardio.sources.remotefile import RemoteFile
-from shardio.storage import tasks
+from shardio.storage import threads
 from shardio.storage.local import reporting
 
 STDIN = "-"
@@ -92,7 +92,7 @@ def together(function: Callable[[Any], T], items: Iterable[Any], remote: bool) -
     """Like `map`, with many requests at once. None is under way between results, when the caller may fork."""
     items = iter(items)
     while remote and (batch := list(islice(items, _AT_ONCE))):
-        yield from tasks.each(function, batch)
+        yield from threads.each(function, batch)
     yield from map(function, items)
 
 

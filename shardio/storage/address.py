@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 from shardio.errors import ShardError, StorageError, UsageError
-from shardio.storage import tasks
+from shardio.storage import threads
 from shardio.storage.settings import Settings
 from shardio.storage.stats import Stat, listed
 from shardio.storage.urls import redact, secrets_of
@@ -83,7 +83,7 @@ class Address:
         path = self._path(client)
         for attempt in range(self.settings.retries + 1):
             if attempt:  # the jitter is from the system: the user's generator must not move
-                tasks.pause(min(0.05 * 2**attempt, 10) * random.SystemRandom().uniform(0.5, 1.5))
+                threads.pause(min(0.05 * 2**attempt, 10) * random.SystemRandom().uniform(0.5, 1.5))
             try:
                 with client.turn:
                     return work(client.fs, path)
@@ -190,7 +190,7 @@ class Address:
         options["config_kwargs"] = {
             "connect_timeout": self.settings.timeout,
             "read_timeout": self.settings.timeout,
-            "max_pool_connections": 2 * tasks.THREADS,
+            "max_pool_connections": 2 * threads.THREADS,
             "retries": {"total_max_attempts": 1},
             **self._options.get("config_kwargs", {}),
         }

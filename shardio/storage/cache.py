@@ -17,7 +17,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
-from shardio.storage.tasks import pause
+from shardio.storage.threads import pause
 
 _FOLDER, _ENTRY = re.compile(r"[0-9a-f]{32}"), re.compile(r"\d+-\d+(\.[0-9a-f]{8})?")
 _BLOCK = 4096  # what the smallest file takes on a disk

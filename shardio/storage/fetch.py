@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from shardio.errors import UsageError
 from shardio.storage.address import Address
 from shardio.storage.cache import Cache, cache_at
-from shardio.storage.tasks import Task
+from shardio.storage.threads import Task
 
 _MOST_JOINED = 1 << 20
 _MOST_WASTE = 1 / 3  # unwanted bytes between joined ranges, for each wanted one

@@ -9,7 +9,7 @@ from typing import Any
 from shardio.errors import StorageError
 from shardio.storage.address import Address, ExistsError, MissingError
 from shardio.storage.local import Folder, NewFile, joined, reporting
-from shardio.storage.tasks import each
+from shardio.storage.threads import each
 
 
 class RemoteFolder(Folder):

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import TypeVar
 
 from shardio.plan.epoch import Job
-from shardio.storage.tasks import dismiss
+from shardio.storage.threads import dismiss
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from operator import itemgetter
 
-from shardio.storage.tasks import dismiss
+from shardio.storage.threads import dismiss
 from shardio.torch.feed import Item
 
 MOST_BYTES = 64 << 20

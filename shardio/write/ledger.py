@@ -13,7 +13,7 @@ from shardio.format import manifest
 from shardio.format.manifest import COMMITS, Manifest
 from shardio.storage.address import ExistsError, MissingError
 from shardio.storage.remote import RemoteFolder
-from shardio.storage.tasks import each
+from shardio.storage.threads import each
 from shardio.write.target import is_data_file, listed
 
 _ENTRY = re.compile(r"([0-9]+)(?:-[0-9a-f]{16})?\.(commit|writer|sweeper)")

@@ -9,7 +9,7 @@ from shardio.errors import ShardError, StorageError
 from shardio.format import manifest
 from shardio.format.manifest import STAGING, Manifest
 from shardio.storage.remote import RemoteFolder
-from shardio.storage.tasks import each
+from shardio.storage.threads import each
 from shardio.write import target
 from shardio.write.ledger import Commit, Ledger, files_of, fingerprint
 from shardio.write.target import BusyError, Output, listed

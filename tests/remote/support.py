@@ -4,7 +4,7 @@ import shutil
 import time
 
 from shardio.read.store import Store
-from shardio.storage import tasks
+from shardio.storage import threads
 from shardio.storage.local import Folder
 
 
@@ -43,4 +43,4 @@ def until(condition):
 
 
 def fetching():
-    return tasks._pool.unfinished > 0
+    return threads._pool.unfinished > 0

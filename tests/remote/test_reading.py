@@ -10,8 +10,8 @@ import pytest
 from torch.utils.data import DataLoader
 
 from shardio import Loader, ShardDataset, ShardReader, StorageError, TokenStream
-from shardio.read import ahead, remote
-from shardio.storage import tasks
+from shardio.read import ahead, remoteframes
+from shardio.storage import threads
 from tests.remote.support import column_bytes, contents, fetching, serve, until
 from tests.remote.web import in_sequence
 from tests.support import cat, cli, python
@@ -118,7 +118,7 @@ def test_ranks_fetch_little_more_than_their_columns(web, many, monkeypatch, colu
 
 
 def test_a_large_index_is_read_by_the_page(web, many, monkeypatch):
-    monkeypatch.setattr(remote, "SMALL_INDEX", 0)
+    monkeypatch.setattr(remoteframes, "SMALL_INDEX", 0)
     options = {"shuffle": False, "rank": 0, "world_size": 1, "window": 1000}
     url = serve(web, many[0])
     assert ShardReader(url)[5000] == many[1][5000]
@@ -152,7 +152,7 @@ def test_fetching_runs_ahead_but_not_far(web, many, monkeypatch):
 
 def test_a_closed_pass_stops_fetching(web, many, monkeypatch):
     until(lambda: not fetching())
-    monkeypatch.setattr(tasks, "THREADS", 1)
+    monkeypatch.setattr(threads, "THREADS", 1)
     monkeypatch.setenv("SHARDIO_RETRIES", "1000")
     web.fail(r"\.shard", None, None, *[503] * 1000)
     options = {"columns": ["token_idx"], "shuffle": False, "batch_size": 512, "window": 1024}
@@ -171,7 +171,7 @@ def test_a_dismissed_thread_stops_waiting_for_a_dead_server(web, many, monkeypat
     with ThreadPoolExecutor(1) as pool:
         thread, reading = pool.submit(threading.current_thread).result(), pool.submit(list, reader)
         until(lambda: web.requests(r"\.shard"))
-        tasks.dismiss(thread)
+        threads.dismiss(thread)
         assert "cancelled" in str(reading.exception(60))
     until(lambda: not fetching())
 

@@ -10,7 +10,7 @@ import pytest
 
 from shardio import ShardWarning, ShardWriter, StorageError
 from shardio.format.manifest import Manifest
-from shardio.storage import tasks
+from shardio.storage import threads
 from shardio.storage.address import Address
 from shardio.storage.folders import open_folder
 from shardio.write.output import BusyError, OccupiedError
@@ -51,7 +51,7 @@ def intercepting(hook):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Address, "call", intercepted)
-        patch.setattr(tasks, "pause", lambda seconds: None)
+        patch.setattr(threads, "pause", lambda seconds: None)
         yield
 
 
