@@ -20,8 +20,9 @@ from shardio.format.vocab import Vocab
 from shardio.read import ids
 from shardio.read.opened import OpenSubset
 from shardio.read.reader import ShardReader
-from shardio.read.store import Store, Vocabs
+from shardio.read.store import Store
 from shardio.read.subset import Subset
+from shardio.read.vocabs import Vocabs
 from shardio.storage.folders import StorageOptions, open_folder
 from shardio.storage.local import PathLike
 from shardio.write.options import Options

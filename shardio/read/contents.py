@@ -13,7 +13,8 @@ from shardio.format.manifest import Column
 from shardio.format.schema import CODES, INTS, is_label_name
 from shardio.read.ahead import in_order
 from shardio.read.reader import as_records
-from shardio.read.store import Store, Vocabs
+from shardio.read.store import Store
+from shardio.read.vocabs import Vocabs
 
 Track = Callable[[Iterable[Any], int, str], Iterable[Any]]  # passes on so many steps, and may show them under a title
 _MOST_WORDS, _MOST_LABELS = 20, 60

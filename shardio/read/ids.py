@@ -13,7 +13,8 @@ from shardio.format.chunk import Array
 from shardio.format.manifest import Column
 from shardio.format.schema import CODES, INTS
 from shardio.format.vocab import Vocab, by_count
-from shardio.read.store import Store, Vocabs
+from shardio.read.store import Store
+from shardio.read.vocabs import Vocabs
 
 # For each column name: the first dataset that this process opened with it, and that dataset's vocabularies.
 _first_opened: dict[str, tuple[str, str, Mapping[str, Vocab], bool]] = {}

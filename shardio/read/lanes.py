@@ -13,7 +13,7 @@ from shardio.read import ids
 from shardio.read.ahead import Want, ahead
 from shardio.read.fields import Conversion
 from shardio.read.opened import OpenSubset
-from shardio.read.store import Vocabs
+from shardio.read.vocabs import Vocabs
 
 _STRETCH = 1024  # tokens of a lane that are cut at once
 _DECODE = 32  # blocks to a call

@@ -9,7 +9,8 @@ import numpy as np
 from shardio.errors import UsageError
 from shardio.format.chunk import Array, Chunk, fill
 from shardio.read.ahead import in_order
-from shardio.read.store import Store, Vocabs
+from shardio.read.store import Store
+from shardio.read.vocabs import Vocabs
 from shardio.storage.folders import StorageOptions, open_folder
 from shardio.storage.local import PathLike
 

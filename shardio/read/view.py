@@ -16,8 +16,8 @@ from shardio.read import ids
 from shardio.read.ahead import Want
 from shardio.read.fields import Conversion, joint_field, joint_vocab
 from shardio.read.rows import Origins, Rows
-from shardio.read.store import Vocabs
 from shardio.read.supply import Stored, Supply
+from shardio.read.vocabs import Vocabs
 
 CHARS = "chars"
 _OBJECT_COST = 8  # about how much larger Python objects are than their msgpack
@@ -74,9 +74,7 @@ class View:
 
     def changed_vocabs(self) -> dict[str, Vocab]:
         """Those that the user gave, unless they are what the data has anyway."""
-        store = self.supply.stores[0]
-        own = [] if self._is_mixed else [name for name, column in store.columns.items() if column.dictionary]
-        return {name: vocab for name, vocab in self.given.items() if name not in own or vocab != store.vocab(name)}
+        return self.given if self._is_mixed else ids.changed(self.supply.stores[0], self.given)
 
     def corpus(self) -> Corpus:
         sizes = [np.zeros_like(store.table.examples) for store in self.supply.stores]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from shardio.errors import InputError, ShardWarning, UsageError
+from shardio.errors import ShardWarning, UsageError
 from shardio.format.chunk import Array
 from shardio.format.schema import STRINGS
 from shardio.plan.epoch import Epoch, Job, in_turn
@@ -19,6 +19,7 @@ from shardio.plan.options import Options, widen
 from shardio.plan.packing import place
 from shardio.read import ids
 from shardio.read.ahead import ahead
+from shardio.read.budget import check_budget
 from shardio.read.rows import Rows
 from shardio.read.view import View
 from shardio.torch.collate import Collate
@@ -59,7 +60,7 @@ class Feed:
         )
         self._layouts: dict[int, Layout] = {}
         if options.budget:
-            self._check_budget()
+            check_budget(view, options)
 
     def __getstate__(self) -> dict[str, Any]:
         """Only a budget's layout is costly to make again."""
@@ -215,34 +216,3 @@ class Feed:
             values = ({name: chunks[index] for name, chunks in columns.items()} for index in range(len(sizes)))
         origins = (rows.origins.select(slice(*ends)) for ends in pairwise(bounds))
         return map(Task, values, origins, repeat(rows.filler), repeat((self.options.seed, epoch)))
-
-    def _check_budget(self) -> None:
-        options, supply, name = self.options, self.view.supply, self.view.length_column
-        option, size = ("pack_to", options.pack_to) if options.pack_to else ("max_tokens", options.max_tokens)
-        if name is None:
-            raise UsageError(f"{option} needs a list column, and {supply.label} has none")
-        if not (limit := options.longest_allowed):
-            raise UsageError(f"no width of pad_to={options.pad_to} fits in max_tokens={options.max_tokens}")
-        if any(quota < member.examples for member, quota in zip(supply.members, supply.quotas, strict=True)):
-            raise UsageError(
-                f"batches under {option} are planned once, so a mixture with a set number of examples would give the "
-                "same ones in every epoch and never the rest: leave out examples, and stop after a number of steps"
-            )
-        if options.pack_to:
-            self._check_packing(name)
-        if options.overlong == "error" and (found := supply.longer_than(limit, name))[0]:
-            padded = f" with pad_to={options.pad_to}" * (options.pad_to is not None)
-            alone = " or overlong='alone'" * (not options.pack_to)
-            raise InputError(
-                f"{supply.label}: {found[0]:,} example(s) do not fit in {option}={size}{padded}; the longest has "
-                f"{found[1]} tokens in {name!r}. Raise {option}, or choose overlong='truncate'{alone}"
-            )
-
-    def _check_packing(self, name: str) -> None:
-        if name not in self.view.fields:
-            raise UsageError(f"pack_to packs by the lengths of {name!r}, which columns leaves out")
-        if "attention_mask" in self.view.fields:
-            raise UsageError(
-                "packed, the stored attention_mask would let the examples of a row attend to each other: leave it out "
-                "of columns, and give the model batch.attention_bias(causal=...) in its place"
-            )
