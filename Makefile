@@ -62,6 +62,7 @@ benchmark: $(VENV)/.integration
 	$(BIN)/python -m benchmarks.planning $(if $(CORPUS),"$(CORPUS)")
 	$(BIN)/python -m benchmarks.pipeline $(if $(CORPUS),"$(CORPUS)")
 	$(BIN)/python -m benchmarks.writing $(if $(CORPUS),"$(CORPUS)")
+	$(BIN)/python -m benchmarks.scaling $(if $(CORPUS),"$(CORPUS)")
 	$(BIN)/python -m benchmarks.remote $(if $(CORPUS),"$(CORPUS)")
 	$(BIN)/python -m benchmarks.sources
 

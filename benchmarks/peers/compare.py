@@ -7,7 +7,7 @@ import platform
 import shutil
 import tempfile
 from importlib import import_module
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +23,7 @@ from tools.make_corpus import make_corpus
 
 LIBRARIES = ["litdata", "mosaicml-streaming", "webdataset", "datasets", "grain"]
 PACKAGES = [*LIBRARIES, "array-record", "pylance", "pyarrow", "numpy", "torch"]
+SLOW_WRITE = 20  # seconds; a slower one is not repeated
 LAZY = ["numpy.random", "pandas", "pyarrow.compute"]  # or their first use would time their import
 
 
@@ -60,6 +61,8 @@ def compare(source: Path, scratch: Path, args: argparse.Namespace) -> Result:
     for turn in range(args.repeats):
         print(f"{source.name}: writing, turn {turn + 1}", flush=True)
         for name, peer in peers.items():
+            if turn and peer["writes"][0]["seconds"] > SLOW_WRITE:
+                continue
             shutil.rmtree(scratch / name, ignore_errors=True)
             peer["writes"].append(measure.alone(log, name, measure.write, corpus, scratch / name))
             os.sync()  # or the kernel would still be writing during the next measurement
@@ -68,10 +71,12 @@ def compare(source: Path, scratch: Path, args: argparse.Namespace) -> Result:
             settings = peer["settings"]
             trials = [speed(name, size, setting)["rate"] for setting in settings] if len(settings) > 1 else []
             best = settings[trials.index(max(trials)) if trials else 0]
+            for setting, rate in zip(settings, trials, strict=False):
+                print(f"{source.name}: batch {size}, {name} with {setting}: {rate:,.0f} a second in one trial")
             found = measure.alone(log, name, measure.content, scratch / name, size, best)
             if any(found[key] != truth[key] for key in ("examples", "checksum")):
                 raise SystemExit(f"{name} with {best} gave other examples: {found}, and the corpus has {truth}")
-            print(f"{source.name}: batch {size}, {name} gives the right examples {best or ''}", flush=True)
+            print(f"{source.name}: batch {size}, {name} gives the right examples", flush=True)
             peer["batch"][str(size)] = {
                 "trials": trials,
                 "setting": best,
@@ -100,10 +105,10 @@ def lead(corpus: Result, size: str, rivals: list[str], least: float, what: str) 
 
 def main() -> None:
     others = [name for name in MODULES if name != "shardio"]
-    parser = arguments(__doc__, examples=300_000)
+    parser = arguments(__doc__)
     parser.prog = "python -m benchmarks.peers"
     parser.set_defaults(repeats=3)
-    parser.add_argument("--documents", type=int, default=10_000, help="how many long documents")
+    parser.add_argument("--documents", type=int, default=30_000, help="how many long documents")
     parser.add_argument("--seconds", type=float, default=3, help="after which a timed epoch is cut short")
     parser.add_argument("--peers", nargs="+", choices=others, default=others)
     parser.add_argument("--out", type=Path, default=Path("build/peers/results"), help="for the JSON, table and chart")
@@ -118,7 +123,7 @@ def main() -> None:
         documents = compare(scratch / "documents.jsonl", scratch / "long", args)
     results = {
         "machine": f"{platform.machine()}, {cores()} cores, Python {platform.python_version()}",
-        "versions": {name: version(name) for name in PACKAGES},
+        "versions": {found.name: found.version for name in PACKAGES for found in distributions(name=name)},
         "repeats": args.repeats,
         "seconds": args.seconds,
         "corpora": {"Sentences": sentences, "Documents": documents},

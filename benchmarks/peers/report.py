@@ -6,11 +6,16 @@ from typing import Any
 Result = dict[str, Any]
 SIZES = ("24", "256")
 NOTES = """\
-{machine}. Medians of {repeats} turns, with the range; files are in the page cache, and imports are not timed.
-A rate is that of a whole epoch, opening included; ~ marks one projected from the first {seconds:g} s of batches.
-Padding and memory come from one untimed epoch. Memory is the sampled peak above the level after imports, with
-workers and mapped files. Sizes are blocks on disk. All store token_idx and tag_idx only; only shardio makes buckets.
-Writes start from JSONL; that of shardio includes starting its command.
+# Side by side with the peers
+
+`make benchmark-peers` writes this page and its chart. [Benchmarks](benchmarks.md#peers) explains the method.
+
+![Examples a second of each loader](peers.svg)
+
+{machine}. Medians of {repeats} turns, with the range; a slow write is timed once. Files were just written, and imports
+are not timed. A rate is that of a whole epoch, opening included; ~ marks one projected from the first {seconds:g} s of
+batches. Padding and memory come from one untimed epoch. Memory is the sampled peak above the level after imports, with
+workers and mapped files. Sizes are blocks on disk. Writes start from JSONL; shardio's includes starting it.
 """
 PANEL, LABELS, BARS, ROW = 440, 130, 230, 20
 
@@ -20,7 +25,7 @@ def values(peer: Result, size: str, key: str) -> list[float]:
 
 
 def spread(numbers: list[float], form: str) -> str:
-    return f"{median(numbers):{form}} ({min(numbers):{form}} to {max(numbers):{form}})"
+    return f"{median(numbers):{form}}" + f" ({min(numbers):{form}} to {max(numbers):{form}})" * (len(numbers) > 1)
 
 
 def table(rows: list[dict[str, str]]) -> str:
@@ -53,7 +58,7 @@ def tables(results: Result) -> str:
     parts = [NOTES.format(**results), ", ".join(" ".join(pair) for pair in results["versions"].items()) + ".\n"]
     for title, corpus in results["corpora"].items():
         peers = corpus["peers"].items()
-        parts.append(f"### {title}: {corpus['examples']:,} examples, {corpus['tokens']:,} tokens\n")
+        parts.append(f"## {title}: {corpus['examples']:,} examples, {corpus['tokens']:,} tokens\n")
         parts.append(table([writing(name, peer) for name, peer in peers]))
         parts += [table([reading(name, peer, size) for name, peer in peers]) for size in SIZES]
     return "\n".join(parts)
