@@ -35,10 +35,14 @@ def client(endpoint):
     """A boto3 client, to look at a store from the side."""
     import boto3
     from botocore.config import Config
+    from botocore.handlers import add_expect_header
 
     config = Config(retries={"total_max_attempts": 1}, read_timeout=20, proxies={})
     keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET, "region_name": "us-east-1"}
-    return boto3.Session(**keys).client("s3", endpoint_url=endpoint, config=config)
+    s3 = boto3.Session(**keys).client("s3", endpoint_url=endpoint, config=config)
+    # An old botocore waits for "100 Continue" even with an empty body, and then misreads the next answer.
+    s3.meta.events.unregister("before-call.s3", add_expect_header)
+    return s3
 
 
 def free_ports(count):
