@@ -30,20 +30,26 @@ def in_order(
     if executor is None:
         yield from (function(*task) for task in tasks)
         return
-    running: deque[Future[T]] = deque()
-    waiting, failure = iter(tasks), None
+    futures = (executor.submit(function, *task) for task in tasks)
+    yield from (future.result() for future in in_turn(futures, lambda queue: len(queue) > ahead))
+
+
+def in_turn(futures: Iterator[Future[T]], is_due: Callable[[deque[Future[T]]], bool]) -> Iterator[Future[T]]:
+    """Take futures into a queue, and hand out its first whenever that is due."""
+    queue: deque[Future[T]] = deque()
+    failure = None
     while True:
         try:
-            running.append(executor.submit(function, *next(waiting)))
+            queue.append(next(futures))
         except StopIteration:
             break
         except Exception as error:  # it comes in its turn, after the results of earlier tasks
             failure = error
             break
-        if len(running) > ahead:
-            yield running.popleft().result()
-    while running:
-        yield running.popleft().result()
+        while queue and is_due(queue):
+            yield queue.popleft()
+    while queue:
+        yield queue.popleft()
     if failure:
         raise failure
 

@@ -1,7 +1,7 @@
 """Vocabularies: the ids of words and labels."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import repeat
 from typing import Any, overload
@@ -42,23 +42,21 @@ class Vocab:
         if isinstance(words, str | set | frozenset):
             raise UsageError(f"a Vocab needs its words in order, as a list, not a {type(words).__name__}")
         given = sorted(words, key=words.__getitem__) if isinstance(words, Mapping) else list(words)
-        numbers = [0] * len(given) if counts is None else list(map(int, counts))
+        numbers = [0] * len(given) if counts is None else _ints(counts)
         if not all(issubclass(found, str) for found in set(map(type, given))):
             raise UsageError(f"a Vocab holds strings, not {listing(w for w in given if not isinstance(w, str))}")
         if len(numbers) != len(given):
             raise UsageError(f"a Vocab got {len(given)} words and {len(numbers)} counts")
         if kind == "words" and given[:2] == [PAD, UNKNOWN] and not numbers[0]:  # a list that has the two already
             del given[0], numbers[0]
-        if len(set(given)) < len(given):
-            raise UsageError(
-                f"a Vocab got these more than once: {listing(w for w, n in Counter(given).items() if n > 1)}"
-            )
+        if has_ties(np.sort(hashes(given))) and (twice := [w for w, n in Counter(given).items() if n > 1]):
+            raise UsageError(f"a Vocab got these more than once: {listing(twice)}")
         if kind == "words":
             unknown = 0
             if UNKNOWN in given:
                 unknown = numbers.pop(given.index(UNKNOWN))
                 given.remove(UNKNOWN)
-            given, numbers = [PAD, UNKNOWN, *given], [0, unknown, *numbers]
+            given[:0], numbers[:0] = [PAD, UNKNOWN], [0, unknown]
         if isinstance(words, Mapping) and any(words[word] != id for id, word in enumerate(given) if word in words):
             start = f"from 2, after {PAD} and {UNKNOWN}" if kind == "words" else "from 0"
             raise UsageError(f"a Vocab cannot keep the ids of this dict: its {kind} are numbered {start}, with no gaps")
@@ -205,9 +203,24 @@ class Vocab:
             raise InputError(f"{name} is not a file that Vocab.save wrote; Vocab(words) takes a word list") from error
 
     @classmethod
-    def _restore(cls, kind: str, words: list[str], counts: list[int], fold_case: bool = False) -> "Vocab":
+    def _restore(cls, kind: str, words: list[str], counts: list[int] | Array, fold_case: bool = False) -> "Vocab":
         first = UNKNOWN_ID if kind == "words" else 0
         return cls(words[first:], kind=kind, counts=counts[first:], fold_case=fold_case)
+
+
+def _ints(numbers: Iterable[int]) -> list[int]:
+    if isinstance(numbers, np.ndarray) and numbers.dtype == np.int64 and numbers.ndim == 1:
+        return list(numbers.tolist())
+    return list(map(int, numbers))
+
+
+def hashes(words: Sequence[str]) -> Array:
+    """They stand in for a set or a dict of millions of words, in a fraction of the memory."""
+    return np.fromiter(map(hash, words), np.int64, len(words))
+
+
+def has_ties(ordered: Array) -> bool:
+    return bool((ordered[1:] == ordered[:-1]).any())
 
 
 def by_count(totals: Counter[str], kind: str = "words", fold_case: bool = False) -> Vocab:
@@ -222,4 +235,4 @@ def encode_dictionary(vocab: Vocab) -> Frame:
 
 def decode_dictionary(frame: Frame, kind: str) -> Vocab:
     (value,) = frames.unpack([frame])
-    return Vocab._restore(kind, value["words"], frames.unpack_counts(value["counts"]).tolist())
+    return Vocab._restore(kind, value["words"], frames.unpack_counts(value["counts"]))

@@ -15,8 +15,8 @@ from shardio.format.index import Histogram, Table
 from shardio.format.manifest import Column, FrameFile, Manifest, ShardFile, file_name
 from shardio.format.vocab import Vocab, encode_dictionary
 from shardio.storage.local import Folder
+from shardio.write.tasks import WRITE_BYTES
 
-_BUFFER = 1 << 20
 _COUNT_EVERY = 64  # blocks
 
 
@@ -24,13 +24,13 @@ class DataFile:
     """A new file that will be named by its content. `first` is added to the number in its name."""
 
     def __init__(self, folder: Folder, first: int = 0) -> None:
-        self._file, self._digest, self._pending = folder.create(), hashlib.sha256(), bytearray()
-        self._first, self.size = first, 0
+        self._file, self._digest, self._pending = folder.create(), hashlib.sha256(), list[bytes]()
+        self._first, self._written, self.size = first, 0, 0
 
     def write(self, data: bytes) -> None:
-        self._pending += data
+        self._pending.append(data)
         self.size += len(data)
-        if len(self._pending) >= _BUFFER:
+        if self.size - self._written >= WRITE_BYTES:
             self._flush()
 
     def publish(self, number: int, suffix: str) -> tuple[str, int, str]:
@@ -45,9 +45,9 @@ class DataFile:
         return FrameFile(*self.publish(number, suffix), offset, frame.raw, frame.crc)
 
     def _flush(self) -> None:
-        data, self._pending = self._pending, bytearray()
+        data, self._pending, self._written = b"".join(self._pending), [], self.size
         self._digest.update(data)
-        self._file.write(bytes(data))
+        self._file.write(data)
 
 
 @dataclass

@@ -12,14 +12,12 @@ from shardio.sources.base import Part
 from shardio.storage.folders import StorageOptions
 from shardio.storage.local import Folder, PathLike
 from shardio.write import checks
+from shardio.write.executors import running
 from shardio.write.finish import finish
 from shardio.write.observer import Observer
 from shardio.write.options import Options
 from shardio.write.output import Output, open_output
 from shardio.write.stage import PART_NAME, Report, stage_part
-from shardio.write.tasks import running
-
-__all__ = ["BadRecordError", "Observer", "convert"]
 
 
 class BadRecordError(InputError):

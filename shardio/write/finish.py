@@ -12,10 +12,11 @@ from shardio.format.manifest import Manifest
 from shardio.read.store import Store
 from shardio.storage.local import Folder
 from shardio.write.combine import combine
+from shardio.write.executors import running
 from shardio.write.observer import Observer
 from shardio.write.options import Options
 from shardio.write.output import Output
-from shardio.write.tasks import overlapped, running
+from shardio.write.tasks import overlapped
 
 _SMALL = 1 << 20  # bytes of shards that are not worth threads
 _APPEND, _UNTOLD = "-append", ".shardio-untold-"

@@ -1,6 +1,6 @@
 """The blocks of one input, under the columns and dictionaries of the dataset that they go into."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,12 +10,14 @@ from shardio.format.blocks import Block, encode_column
 from shardio.format.chunk import Array, Chunk, concat
 from shardio.format.manifest import Column
 from shardio.format.schema import CODES
-from shardio.format.vocab import Vocab
+from shardio.format.vocab import Vocab, has_ties, hashes
 from shardio.read.store import Store
 from shardio.storage.local import Folder
 from shardio.write.cut import is_oversize, split_block
 from shardio.write.sections import Section, loaded, sections
 from shardio.write.tasks import put
+
+_MANY_WORDS = 200_000
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,30 @@ class Recoding:
 def recodings(
     stores: Sequence[Store], columns: Sequence[Column], vocabs: Mapping[str, Vocab], work: Folder
 ) -> Iterator[Recoding]:
-    names = [column.name for column in columns if column.type == CODES]
+    finders = {column.name: _finder(vocabs[column.name]) for column in columns if column.type == CODES}
     for store in loaded(stores, tables=True, dictionaries=True):
-        coded = [name for name in names if name in store.columns and store.columns[name].type == CODES]
-        codes = frames.pack({name: frames.pack_array(vocabs[name].lookup(store.vocab(name).words)) for name in coded})
+        coded = [name for name in finders if name in store.columns and store.columns[name].type == CODES]
+        codes = frames.pack({name: frames.pack_array(finders[name](store.vocab(name).words)) for name in coded})
         shares, kept = sections(store), None
         if len(shares) > 1:
             codes, kept = codes._replace(data=b""), (work, str(put(work, [codes.data])))
         yield from (Recoding(section, columns, codes, kept) for section in shares)
+
+
+def _finder(vocab: Vocab) -> Callable[[Sequence[str]], Array]:
+    """Like `vocab.lookup`, whose dict takes 70 bytes a word. Every word in use is there, so its hash will do."""
+    if len(vocab) < _MANY_WORDS:
+        return vocab.lookup
+    known = hashes(vocab.words)[vocab.first :]
+    ids = known.argsort() + vocab.first
+    known.sort()
+
+    def find(words: Sequence[str]) -> Array:
+        wanted = hashes(words)
+        at = known[:-1].searchsorted(wanted)
+        return np.where(known[at] == wanted, ids[at], vocab.unknown)
+
+    return vocab.lookup if has_ties(known) else find
 
 
 class Recoder:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import filterfalse, repeat
+from itertools import filterfalse, islice, repeat
 from operator import add
+
+import numpy as np
 
 from shardio.errors import InputError, listing
 from shardio.format.manifest import STAGING, Column
@@ -52,9 +54,10 @@ class _Found:
 
     def _count(self, vocab: Vocab) -> None:
         words, counts = vocab.words[vocab.first :], self.counts
-        self.text += sum(map(len, filterfalse(counts.__contains__, words)))
+        known = len(counts)
         totals = map(add, map(counts.get, words, repeat(0)), vocab.counts[vocab.first :])
         counts.update(zip(words, totals, strict=True))
+        self.text += sum(map(len, islice(reversed(counts), len(counts) - known)))
         if counts.get(UNKNOWN) == 0:  # every vocabulary of words lists it, and it must not turn into a label
             del counts[UNKNOWN]
         if len(counts) > MAX_WORDS or self.text > MAX_WORD_TEXT:
@@ -157,8 +160,9 @@ def _vocab(column: Column, seen: _Found, kept: Vocab | None, options: Options) -
     new = sorted(filter(counts.__getitem__, filterfalse(set(known).__contains__, counts)))
     if given is not None and new:
         raise InputError(f"field {name!r} has labels that are not in the given order: {listing(new)}")
-    words = [*known, *sorted(new, key=counts.__getitem__, reverse=True)]
-    totals = list(map(counts.get, words, repeat(0)))
+    new.sort(key=counts.__getitem__, reverse=True)
+    words = [*known, *new]
+    totals = np.fromiter(map(counts.get, words, repeat(0)), np.int64, len(words))
     counts.clear()  # before the vocabulary takes as much memory again
     return Vocab(words, kind=column.kind, counts=totals)
 

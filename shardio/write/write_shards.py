@@ -15,10 +15,10 @@ from shardio.sources.source import Source
 from shardio.storage.folders import StorageOptions
 from shardio.storage.local import PathLike
 from shardio.write.convert import convert
+from shardio.write.executors import Guarded, explaining_losses
 from shardio.write.observer import Observer
 from shardio.write.options import SHARD_SIZE, Labels, Options
 from shardio.write.output import writable
-from shardio.write.tasks import Guarded, explaining_losses
 
 _MOST_SHOWN = 10
 

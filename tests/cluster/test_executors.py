@@ -12,7 +12,7 @@ import pytest
 
 from shardio import InputError, ShardError, StorageError, write_shards
 from shardio.storage.local import Folder
-from shardio.write import sections, shuffle, tasks
+from shardio.write import executors, sections, shuffle
 from shardio.write.merge import merge
 from shardio.write.observer import Observer
 from shardio.write.options import Options
@@ -134,7 +134,7 @@ def test_a_worker_with_another_disk_says_so(tmp_path, hidden):
 def test_a_worker_with_another_version_says_so(tmp_path, monkeypatch):
     class Older(Wire):
         def run(self, data):
-            monkeypatch.setattr(tasks, "__version__", "0.0.0")
+            monkeypatch.setattr(executors, "__version__", "0.0.0")
             return super().run(data)
 
     with pytest.raises(ShardError, match=r"has shardio 0\.0\.0"):

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from shardio import ShardError, ShardReader
 from shardio.sources.base import Place, Records
-from shardio.write.convert import Observer, convert
+from shardio.write.convert import convert
+from shardio.write.observer import Observer
 from shardio.write.options import Options
 from tests.support import cli
 

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from shardio import ShardReader
+from shardio.write import recode
 from tests.storage.support import read, refusal, run, write_parts
 from tests.support import cli, files, sentences, write
 
@@ -126,3 +127,12 @@ def test_a_damaged_or_missing_input_is_named_and_nothing_is_committed(tmp_path):
     (shard,) = a.glob("*.shard")
     shard.write_bytes(shard.read_bytes()[:-1] + b"?")
     assert shard.name in refusal("merge", a, tmp_path / "out") and not (tmp_path / "out").exists()
+
+
+def test_a_large_dictionary_gives_the_same_ids(tmp_path, monkeypatch):
+    first = write(tmp_path / "a", [{"token": ["<pad>", "a", "<unk>", "b", "b"], "tag": list("XYXYZ")}])
+    second = write(tmp_path / "b", tagged("Z", "Z", "A"))
+    run("merge", first, second, tmp_path / "small")
+    monkeypatch.setattr(recode, "_MANY_WORDS", 0)
+    run("merge", first, second, tmp_path / "large")
+    assert files(tmp_path / "large") == files(tmp_path / "small") != {}
