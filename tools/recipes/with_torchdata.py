@@ -59,4 +59,5 @@ class Progress:
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     print(f"accuracy {main(*sys.argv[1:]):.4f}")
+    dist.barrier()  # torch can deadlock if the group ends while it clears up the last sum
     dist.destroy_process_group()
