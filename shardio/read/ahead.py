@@ -32,10 +32,11 @@ def ahead(jobs: Iterable[T], wants: Callable[[T], Iterable[Want]]) -> Iterator[T
 
     def give() -> T:
         job, requests = coming.popleft()
-        given[:] = [earlier for earlier in given[-_MOST_GIVEN:] if any(request.unread for request in earlier)]
+        latest = given[-1:]  # it may still be reading, also what its neighbour has read already
+        given[:] = [earlier for earlier in given[-_MOST_GIVEN:-1] if any(request.unread for request in earlier)]
         while _bytes(given) > _MOST_BYTES:
             del given[0]
-        given.append(requests)
+        given.extend([*latest, requests])
         return job
 
     try:

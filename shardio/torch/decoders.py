@@ -19,7 +19,8 @@ class Decoders:
     They are not an executor's, which would hold up an exit while they wait for a server.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, remote: bool) -> None:
+        self._remote = remote
         self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._lock = threading.RLock()  # the garbage collector may end the pass from anywhere
         self._stopped = False
@@ -28,6 +29,8 @@ class Decoders:
         """The same jobs and items. A job's first item, which is most of its work, is begun one job early."""
         begun = ((job, self._begin(items)) for job, items in jobs)
         due = next(begun, None)
+        if due and self._remote:
+            due[1].exception()  # waits, so that no other download competes with the first batch
         while due:
             (job, future), due = due, next(begun, None)
             yield job, chain.from_iterable(map(Future.result, [future]))
