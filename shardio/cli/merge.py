@@ -4,9 +4,8 @@ from typing import Any
 
 import click
 
-from shardio.cli.options import labels_option, out_argument, shard_size_option, storage_option
+from shardio.cli.options import cluster_option, labels_option, out_argument, shard_size_option, storage_option
 from shardio.cli.wording import count, printable
-from shardio.cli.write import cluster_option
 
 
 @click.command()

@@ -69,3 +69,4 @@ labels_option = click.option(
     callback=_labels,
     help="Take a column as labels, optionally with their ids in this order. Repeatable.",
 )
+cluster_option = click.option("--cluster", metavar="ADDRESS", help="Run on the Dask cluster whose scheduler is there.")

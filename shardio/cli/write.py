@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from shardio.cli.options import labels_option, out_argument, shard_size_option, split, storage_option
+from shardio.cli.options import cluster_option, labels_option, out_argument, shard_size_option, split, storage_option
 from shardio.errors import InputError, UsageError
 from shardio.sources.options import FORMATS, SourceOptions
 
@@ -14,9 +14,6 @@ def _renames(ctx: click.Context, parameter: click.Parameter, values: tuple[str, 
     if any(len(pair) != 2 for pair in pairs) or len(dict(pairs)) < len(pairs):
         raise click.BadParameter("expected OLD=NEW, once for each field")
     return dict(pairs)
-
-
-cluster_option = click.option("--cluster", metavar="ADDRESS", help="Run on the Dask cluster whose scheduler is there.")
 
 
 @click.command()

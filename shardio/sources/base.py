@@ -38,7 +38,7 @@ class Bad(NamedTuple):
 class Records:
     """A short run of parsed values. The writer checks them, so they may be anything, `Bad` included."""
 
-    records: list[Any]
+    records: Sequence[Any]
     sizes: Sequence[int]  # about how many bytes of input each took
     place: Callable[[int], Place]  # of the record at an index
     lines: int = 0  # how many lines (or rows) of input the run used up, blank ones included

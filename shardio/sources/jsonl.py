@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from io import BytesIO
 from operator import itemgetter
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import numpy as np
 import orjson
@@ -64,7 +64,7 @@ class Lines(Sequence[Any]):
 
 
 def _records(texts: list[bytes], sizes: list[int], kept: Sequence[int], source: str, lines: int) -> Records:
-    return Records(cast(list[Any], Lines(texts)), sizes, lambda index: Place(source, kept[index] + 1), lines)
+    return Records(Lines(texts), sizes, lambda index: Place(source, kept[index] + 1), lines)
 
 
 def parse_value(text: bytes) -> Any:

@@ -85,6 +85,14 @@ class RemoteFolder(Folder):
             return attempts > 1 and self.read(name) == data  # an attempt may have worked, and its answer got lost
         return True
 
+    def replace(self, name: str, data: bytes, version: str) -> None:
+        """On S3, an ExistsError unless the file still has that version. Other stores just write."""
+
+        def put(fs: Any, path: str) -> None:
+            fs.pipe_file(path, data, **({"IfMatch": version} if version and "s3" in fs.protocol else {}))
+
+        self._writable().child(name).call("write", put)
+
     def sync(self) -> None:
         """What a server has accepted is safe."""
 

@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shardio.errors import CorruptError, InputError, StorageError
 from shardio.format import manifest
@@ -128,15 +128,11 @@ class Ledger:
 
     def _replace_manifest(self, data: bytes, version: str | None) -> None:
         """Only if it is still that version, where the store can see to that."""
-
-        def put(fs: Any, path: str) -> None:
-            fs.pipe_file(path, data, **({"IfMatch": version} if version and "s3" in fs.protocol else {}))
-
         try:
             if version is None:
                 self.folder.write_new(manifest.NAME, data)
             else:
-                self.folder.address.child(manifest.NAME).call("write", put)
+                self.folder.replace(manifest.NAME, data, version)
         except (ExistsError, MissingError):
             pass
         except StorageError as error:
