@@ -41,7 +41,8 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[.*?\]\((.*?)\)", PAGES[0].read_text(), re.MULTILINE)
-    assert sorted(ROOT / path for path in listed) == PAGES[1:]
+    reports = {ROOT / "docs" / "peers.md"}  # a benchmark writes it, and the benchmarks' page links to it
+    assert {ROOT / path for path in listed} - reports == set(PAGES[1:]) - reports
 
 
 def test_the_code_map_names_every_package_and_only_files_that_exist():
