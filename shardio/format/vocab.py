@@ -1,5 +1,6 @@
 """Vocabularies: the ids of words and labels."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -9,7 +10,7 @@ from typing import Any, overload
 import numpy as np
 import orjson
 
-from shardio.errors import InputError, UsageError, listing, whole_number
+from shardio.errors import InputError, ShardWarning, UsageError, listing, whole_number
 from shardio.format import frames
 from shardio.format.chunk import Array, objects
 from shardio.format.frames import Frame
@@ -49,6 +50,8 @@ class Vocab:
             raise UsageError(f"a Vocab got {len(given)} words and {len(numbers)} counts")
         if kind == "words" and given[:2] == [PAD, UNKNOWN] and not numbers[0]:  # a list that has the two already
             del given[0], numbers[0]
+        elif kind == "words" and counts is None and not isinstance(words, Mapping):
+            _warn_of_own_padding(given[:2])
         if has_ties(np.sort(hashes(given))) and (twice := [w for w, n in Counter(given).items() if n > 1]):
             raise UsageError(f"a Vocab got these more than once: {listing(twice)}")
         if kind == "words":
@@ -206,6 +209,17 @@ class Vocab:
     def _restore(cls, kind: str, words: list[str], counts: list[int] | Array, fold_case: bool = False) -> "Vocab":
         first = UNKNOWN_ID if kind == "words" else 0
         return cls(words[first:], kind=kind, counts=counts[first:], fold_case=fold_case)
+
+
+def _warn_of_own_padding(first: list[str]) -> None:
+    """A list that begins with a padding of its own is some model's ids, and all of them would move."""
+    if pads := [word for word in first if word.lower() in (PAD, "[pad]")]:
+        warnings.warn(
+            f"this list begins with {listing(first)}, but its words are numbered from 2, after {PAD} and {UNKNOWN}, "
+            f"and {pads[0]!r} is one of them. If their positions are ids that a model knows, begin with those two",
+            ShardWarning,
+            stacklevel=3,
+        )
 
 
 def _ints(numbers: Iterable[int]) -> list[int]:

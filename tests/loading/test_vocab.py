@@ -77,6 +77,13 @@ def test_a_label_that_training_never_saw_raises_at_once_unless_ignored(train, tm
     assert next(iter(ShardDataset(dev, vocab=vocab, unseen_labels="ignore")))["tag"] == [-100, 1]
 
 
+@pytest.mark.parametrize("first", [["<unk>", "<pad>"], ["[PAD]", "[UNK]"], ["<PAD>", "the"]])
+def test_a_list_with_a_padding_of_its_own_is_renumbered_with_a_warning(first):
+    with pytest.warns(ShardWarning, match="numbered from 2"):
+        assert Vocab([*first, "a"])["a"] > 2
+    assert Vocab(["<pad>", "<unk>", "a"])["a"] == Vocab(["a"])["a"] == 2
+
+
 def test_saved_vocabularies_load_alike(train, tmp_path):
     for name, vocab in ShardReader(train).vocab.items():
         vocab.save(tmp_path / name)
