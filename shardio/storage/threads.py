@@ -80,11 +80,12 @@ class _Pool:
         self.current = threading.local()
         self._urgent: deque[_Entry] = deque()
         self._later: deque[_Entry] = deque()
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # entered itself: Ctrl-C can land in a Condition's __exit__, and leave it held
+        self._changed = threading.Condition(self._lock)
         self._threads = self._waiters = self.unfinished = 0
 
     def add(self, entry: _Entry, urgent: bool) -> None:
-        with self._changed:
+        with self._lock:
             (self._urgent if urgent else self._later).append(entry)
             self.unfinished += 1
             self._wake()
@@ -95,13 +96,13 @@ class _Pool:
 
     @contextmanager
     def hurrying(self) -> Iterator[None]:
-        with self._changed:
+        with self._lock:
             self._waiters += 1
             self._wake()
         try:
             yield
         finally:
-            with self._changed:
+            with self._lock:
                 self._waiters -= 1
 
     def _next_queue(self) -> deque[_Entry] | None:
@@ -118,11 +119,11 @@ class _Pool:
     def _serve(self) -> None:
         while True:
             self._run_next()  # in a call of its own, so that an idle thread holds no bytes
-            with self._changed:
+            with self._lock:
                 self.unfinished -= 1
 
     def _run_next(self) -> None:
-        with self._changed:
+        with self._lock:
             while not (queue := self._next_queue()):
                 self._changed.wait()
             self.current.task, work, future, _ = queue.popleft()

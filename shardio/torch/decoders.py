@@ -1,16 +1,16 @@
 """Decode the next window while this one is being decoded or delivered."""
 
 import threading
-import weakref
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
 from itertools import chain
-from typing import TypeVar
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from shardio.plan.epoch import Job
 from shardio.storage.threads import dismiss
 
 T = TypeVar("T")
+Outcome = SimpleQueue[Iterator[Any] | BaseException]  # not a Future, whose lock Ctrl-C can leave held
 
 
 class Decoders:
@@ -21,7 +21,7 @@ class Decoders:
 
     def __init__(self, remote: bool) -> None:
         self._remote = remote
-        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._threads: list[threading.Thread] = []
         self._lock = threading.RLock()  # the garbage collector may end the pass from anywhere
         self._stopped = False
 
@@ -30,36 +30,42 @@ class Decoders:
         begun = ((job, self._begin(items)) for job, items in jobs)
         due = next(begun, None)
         if due and self._remote:
-            due[1].exception()  # waits, so that no other download competes with the first batch
+            self.join(wait=True)  # so that no other download competes with the first batch
         while due:
-            (job, future), due = due, next(begun, None)
-            yield job, chain.from_iterable(map(Future.result, [future]))
+            (job, outcome), due = due, next(begun, None)
+            yield job, chain.from_iterable(map(_wait_for, [outcome]))
 
     def stop(self) -> None:
         with self._lock:
             self._stopped = True
-            for thread in list(self._threads):
+            for thread in self._threads:
                 dismiss(thread)
 
     def join(self, wait: bool) -> None:
-        for thread in list(self._threads):
+        for thread in self._threads:
             if wait and thread.is_alive():
                 thread.join()
 
-    def _begin(self, items: Iterator[T]) -> Future[Iterator[T]]:
-        future: Future[Iterator[T]] = Future()
+    def _begin(self, items: Iterator[Any]) -> Outcome:
+        outcome: Outcome = SimpleQueue()
         with self._lock:
             if self._stopped:  # so whoever still asks is dismissed too, and does the work itself
-                future.set_result(items)
+                outcome.put(items)
             else:
-                thread = threading.Thread(target=_prime, args=(items, future), name="shardio-decode", daemon=True)
-                self._threads.add(thread)
+                thread = threading.Thread(target=_prime, args=(items, outcome), name="shardio-decode", daemon=True)
+                self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
                 thread.start()
-        return future
+        return outcome
 
 
-def _prime(items: Iterator[T], future: Future[Iterator[T]]) -> None:
+def _prime(items: Iterator[Any], outcome: Outcome) -> None:
     try:
-        future.set_result(chain(iter([next(items)]), items))  # a bare list would keep the first item to the end
+        outcome.put(chain(iter([next(items)]), items))  # a bare list would keep the first item to the end
     except BaseException as error:
-        future.set_exception(error)
+        outcome.put(error)
+
+
+def _wait_for(outcome: Outcome) -> Iterator[Any]:
+    if isinstance(found := outcome.get(), BaseException):
+        raise found
+    return found

@@ -33,7 +33,8 @@ class Prefetcher:
         self._count = self._bytes = 0  # of the items that are ready
         self._wanted = 1  # items to make at once
         self._hasty_until = 0.0  # a consumer that is back before this time is hasty
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # entered itself: Ctrl-C can land in a Condition's __exit__, and leave it held
+        self._changed = threading.Condition(self._lock)
         self._hasty = self._idle = self._was_full = self._stopped = self._ended = False
         self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._produce, name="shardio-prefetch", daemon=True)
@@ -44,7 +45,7 @@ class Prefetcher:
     def take(self) -> list[Item]:
         """The next items; none after the last. An error comes in its turn, after the items made before it."""
         began = time.perf_counter()
-        with self._changed:
+        with self._lock:
             self._hasty = self._quick and self._adapts and began < self._hasty_until
             if not self._ready:
                 if self._adapts and self._was_full:  # the producer could keep up, but its buffer did not last
@@ -68,7 +69,7 @@ class Prefetcher:
 
     def stop(self) -> None:
         dismiss(self._thread)  # it may be waiting for a server that is down
-        with self._changed:
+        with self._lock:
             self._stopped = True
             self._changed.notify_all()
 
@@ -85,7 +86,7 @@ class Prefetcher:
     def _produce(self) -> None:
         while not self._ended:
             made = self._make()
-            with self._changed:
+            with self._lock:
                 self._put(made)
                 full = self._count >= self.depth or self._bytes >= self._most_bytes
                 self._was_full |= full

@@ -130,6 +130,28 @@ except KeyboardInterrupt:
         assert process.communicate(timeout=60)[0].splitlines()[-1] == "1 0"
 
 
+def test_ctrl_c_as_the_consumer_leaves_a_lock_does_not_hang(shards):
+    script = """
+import faulthandler, sys, threading
+from shardio import Loader, ShardDataset
+faulthandler.dump_traceback_later(60, exit=True)
+
+def interrupt(frame, event, argument):
+    if frame.f_code is threading.Condition.__exit__.__code__ and frame.f_back.f_code.co_name != "wait":
+        raise KeyboardInterrupt
+
+running = iter(Loader(ShardDataset(sys.argv[1], batch_size=1, window=20)))
+sys.settrace(interrupt)
+try:
+    for batch in running:
+        pass
+except KeyboardInterrupt:
+    pass
+print(threading.active_count())
+"""
+    assert python("-c", script, shards).stdout == "1\n"
+
+
 def test_a_program_exits_cleanly_with_a_pass_still_open(shards):
     script = "import sys, shardio as s; it = iter(s.Loader(s.ShardDataset(sys.argv[1], batch_size=1))); next(it)"
     assert python("-c", script, shards).stderr == ""
