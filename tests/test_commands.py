@@ -110,6 +110,21 @@ def test_bad_usage_exits_with_2(args):
     assert cli(*args).exit_code == 2
 
 
+def test_inspect_into_a_closed_pipe_is_no_failure(shards):
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run([sys.executable, "-m", "shardio", "inspect", shards], stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_write_and_inspect_tell_the_size_of_the_folder(tmp_path):
+    out = tmp_path / "out"
+    wrote = cli("write", write_jsonl(tmp_path / "in.jsonl", sentences(20)), out).stdout
+    size = f"{sum(file.stat().st_size for file in out.iterdir()) / 1000:.1f} kB"
+    assert size in wrote and size in cli("inspect", out).stdout.splitlines()[1]
+
+
 def test_cat_into_a_closed_pipe_is_quiet(shards):
     command = [sys.executable, "-m", "shardio", "cat", shards]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

@@ -53,5 +53,5 @@ def merge(
             executor=executor,
             storage_options=storage_options,
         )
-    size = f"{count(len(new.shards), 'shard')}, {decimal(sum(file.bytes for file in new.files()))}"
+    size = f"{count(len(new.shards), 'shard')}, {decimal(new.size)}"
     click.echo(f"Merged {count(len(datasets), 'dataset')} into {label} ({count(new.examples, 'example')}, {size})")

@@ -16,8 +16,13 @@ from shardio.cli.wording import count, printable
 _MOST_SHARDS, _BAR, _WORD = 20, 40, 24
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit with 1, and `| head` is no failure
+
+
 def show(summary: dict[str, Any]) -> None:
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = _Console(markup=False, emoji=False, highlight=False)
     console.print(printable(summary["path"]), style="bold", soft_wrap=True)
     console.print(
         f"{count(summary['examples'], 'example')}, {count(summary['tokens'], 'token')}, {decimal(summary['bytes'])} "

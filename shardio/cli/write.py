@@ -101,5 +101,5 @@ def write(
     if progress.examples == 1 and not any(column.type.is_list for column in new.columns):
         click.echo("Note: the input is one object, so one example. If it wraps many, unwrap it first", err=True)
     total = f"now {count(new.examples, 'example')}, " * (new.examples != progress.examples)
-    size = f"{count(len(new.shards), 'shard')}, {decimal(sum(file.bytes for file in new.files()))}"
+    size = f"{count(len(new.shards), 'shard')}, {decimal(new.size)}"
     click.echo(f"Wrote {count(progress.examples, 'example')} to {label} ({total}{size})")

@@ -93,6 +93,11 @@ class Manifest:
         """Identifies the dataset in checkpoints, so it follows the stored bytes and not how this release encodes."""
         return (self.checksum or str(orjson.loads(self.encode())["checksum"]))[:16]
 
+    @property
+    def size(self) -> int:
+        """The bytes of all files, this one included."""
+        return len(self.encode()) + sum(file.bytes for file in self.files())
+
     def encode(self) -> bytes:
         value = {"format": "shardio", "version": VERSION, **asdict(self)}
         del value["checksum"]

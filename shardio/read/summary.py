@@ -42,7 +42,7 @@ def summarise(
         "format_version": manifest.VERSION,
         "examples": store.manifest.examples,
         "tokens": histogram.tokens,
-        "bytes": store.folder.size(manifest.NAME) + sum(file.bytes for file in store.manifest.files()),
+        "bytes": store.manifest.size,
         "index_bytes": store.manifest.index.bytes,
         "length_column": view.length_column,
         "lengths": _lengths(histogram) if view.length_column is not None and store.manifest.examples else None,
