@@ -43,12 +43,10 @@ def test_workers_do_not_change_the_batches(path):
 @pytest.mark.parametrize(
     ("columns", "most"), [(["token", "token_idx", "tag", "tag_idx"], 0.76), (["token", "tag"], 0.82)]
 )
-def test_smaller_than_parquet(request, ewt, tmp_path, shard_size, columns, most):
+def test_smaller_than_parquet(ewt, tmp_path, shard_size, columns, most):
     import pyarrow.json
     import pyarrow.parquet
 
-    if len(columns) == 4 and int(pyarrow.__version__.partition(".")[0]) < 27:
-        request.applymarker(pytest.mark.xfail(reason="pyarrow before 27 writes 6% less, which makes the ratio 0.764"))
     source = write_jsonl(tmp_path / "in.jsonl", ({name: record[name] for name in columns} for record in ewt))
     pyarrow.parquet.write_table(pyarrow.json.read_json(source), tmp_path / "p", compression="zstd", compression_level=3)
     assert cli("write", source, tmp_path / "out", "--shard-size", shard_size).exit_code == 0

@@ -15,7 +15,7 @@ from shardio.errors import CorruptError, InputError
 from shardio.format.chunk import Array
 
 MAX_FRAME = 1 << 30  # bytes, decompressed
-_LEVEL = 3
+_LEVEL, _TIGHT_LEVEL, _MOST_TIGHT = 3, 15, 1 << 20
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, struct.error, zstandard.ZstdError)
 _INTS = [
     (name, int(np.iinfo(name).min), int(np.iinfo(name).max)) for name in ("u1", "i1", "u2", "i2", "u4", "i4", "i8")
@@ -48,11 +48,15 @@ class Frame(NamedTuple):
 NO_FRAME = Frame(b"", 0, 0)
 
 
-def pack(value: Any, *, arrays: bool = False) -> Frame:
+def pack(value: Any, *, arrays: bool = False, tight: bool = False) -> Frame:
+    """`tight` takes a tenth off a dictionary, in 30 times the time, and so is only for small frames."""
     raw = msgpack.packb(value)
     if len(raw) > MAX_FRAME:
         raise InputError(f"one column of one block takes {len(raw):,} bytes; the limit is {MAX_FRAME:,}")
-    data = (_codecs.array_compressor if arrays else _codecs.compressor).compress(raw)
+    if tight and len(raw) <= _MOST_TIGHT:
+        data = zstandard.compress(raw, _TIGHT_LEVEL)
+    else:
+        data = (_codecs.array_compressor if arrays else _codecs.compressor).compress(raw)
     return Frame(data, len(raw), zlib.crc32(data))
 
 

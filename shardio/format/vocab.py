@@ -243,8 +243,9 @@ def by_count(totals: Counter[str], kind: str = "words", fold_case: bool = False)
     return Vocab(list(ranked), kind=kind, counts=ranked.values(), fold_case=fold_case)
 
 
-def encode_dictionary(vocab: Vocab) -> Frame:
-    return frames.pack({"words": vocab.words, "counts": frames.pack_array(np.array(vocab.counts, np.int64))})
+def encode_dictionary(vocab: Vocab, *, tight: bool = False) -> Frame:
+    counts = frames.pack_array(np.array(vocab.counts, np.int64))
+    return frames.pack({"words": vocab.words, "counts": counts}, tight=tight)
 
 
 def decode_dictionary(frame: Frame, kind: str) -> Vocab:

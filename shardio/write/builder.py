@@ -114,7 +114,8 @@ class Builder:
         columns = list(self._columns)
         for number, column in enumerate(columns):
             if (vocab := vocabs.get(column.name)) is not None:
-                file = DataFile(self._folder, self._first).end_with(encode_dictionary(vocab), number, "dict")
+                frame = encode_dictionary(vocab, tight=self._folder.durable)  # a staged one is soon deleted
+                file = DataFile(self._folder, self._first).end_with(frame, number, "dict")
                 columns[number] = replace(column, vocab_size=len(vocab), dictionary=file)
         index = self._index.end_with(self._table(shards).encode(), 0, "index")
         return Manifest(sum(self._all.examples), tuple(columns), tuple(shards), index)
