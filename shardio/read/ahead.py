@@ -22,22 +22,21 @@ class Want(NamedTuple):
     columns: Sequence[str]
 
 
-def ahead(jobs: Iterable[T], wants: Callable[[T], Iterable[Want]]) -> Iterator[T]:
-    """The jobs, as they come. A local disk is read on demand.
+def ahead(jobs: Iterable[T], wants: Callable[[T], Iterable[Want]]) -> Iterator[tuple[T, bool]]:
+    """The jobs, as they come, and whether each needed a download. A local disk is read on demand.
 
     The bytes are kept while this iterator is, and closing or dropping it cancels what is still to come.
     """
     coming: deque[tuple[T, set[Request]]] = deque()
     given: list[set[Request]] = []  # a job may be read long after it was handed out
 
-    def give() -> T:
+    def give() -> tuple[T, bool]:
         job, requests = coming.popleft()
-        latest = given[-1:]  # it may still be reading, also what its neighbour has read already
-        given[:] = [earlier for earlier in given[-_MOST_GIVEN:-1] if any(request.unread for request in earlier)]
+        given[:] = [earlier for earlier in given[-_MOST_GIVEN:] if any(request.unread for request in earlier)]
         while _bytes(given) > _MOST_BYTES:
             del given[0]
-        given.extend([*latest, requests])
-        return job
+        given.append(requests)
+        return job, bool(requests)
 
     try:
         remote = False
@@ -57,7 +56,7 @@ def ahead(jobs: Iterable[T], wants: Callable[[T], Iterable[Want]]) -> Iterator[T
 
 def in_order(store: Store, columns: Sequence[str], batches: Iterable[Array]) -> Iterator[Array]:
     """`ahead`, where each job is some blocks of one store."""
-    return ahead(batches, lambda blocks: [Want(store, blocks, columns)])
+    return (blocks for blocks, _ in ahead(batches, lambda blocks: [Want(store, blocks, columns)]))
 
 
 def _has_room(coming: Sequence[set[Request]]) -> bool:

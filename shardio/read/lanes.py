@@ -68,7 +68,7 @@ class Text:
             return [Want(self.store, blocks, [self.column.name])]
 
         held: dict[int, Array] = {}
-        for job in ahead(range(start, stop, leg), wants):
+        for job, _ in ahead(range(start, stop, leg), wants):
             for at in range(job, min(job + leg, stop), stretch):
                 steps = min(stretch, stop - at)
                 tokens = self._cut(firsts + at, steps + 1, held)

@@ -19,21 +19,23 @@ class Decoders:
     They are not an executor's, which would hold up an exit while they wait for a server.
     """
 
-    def __init__(self, remote: bool) -> None:
-        self._remote = remote
+    def __init__(self) -> None:
         self._threads: list[threading.Thread] = []
         self._lock = threading.RLock()  # the garbage collector may end the pass from anywhere
         self._stopped = False
 
-    def __call__(self, jobs: Iterable[tuple[Job, Iterator[T]]]) -> Iterator[tuple[Job, Iterator[T]]]:
-        """The same jobs and items. A job's first item, which is most of its work, is begun one job early."""
-        begun = ((job, self._begin(items)) for job, items in jobs)
+    def __call__(self, jobs: Iterable[tuple[Job, Iterator[T], bool]]) -> Iterator[tuple[Job, Iterator[T]]]:
+        """The same jobs and items. A job's first item, which is most of its work, is begun one job early.
+
+        Not so for a job that is being downloaded: its bytes would compete with those that are needed first.
+        """
+        begun = ((job, items if downloads else self._begin(items), downloads) for job, items, downloads in jobs)
         due = next(begun, None)
-        if due and self._remote:
-            self.join(wait=True)  # so that no other download competes with the first batch
         while due:
-            (job, outcome), due = due, next(begun, None)
-            yield job, chain.from_iterable(map(_wait_for, [outcome]))
+            job, items, downloads = due
+            due = None if downloads else next(begun, None)
+            yield job, items
+            due = due or next(begun, None)
 
     def stop(self) -> None:
         with self._lock:
@@ -46,16 +48,15 @@ class Decoders:
             if wait and thread.is_alive():
                 thread.join()
 
-    def _begin(self, items: Iterator[Any]) -> Outcome:
+    def _begin(self, items: Iterator[T]) -> Iterator[T]:
         outcome: Outcome = SimpleQueue()
+        thread = threading.Thread(target=_prime, args=(items, outcome), name="shardio-decode", daemon=True)
         with self._lock:
             if self._stopped:  # so whoever still asks is dismissed too, and does the work itself
-                outcome.put(items)
-            else:
-                thread = threading.Thread(target=_prime, args=(items, outcome), name="shardio-decode", daemon=True)
-                self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-                thread.start()
-        return outcome
+                return items
+            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+            thread.start()
+        return chain.from_iterable(map(_wait_for, [outcome]))
 
 
 def _prime(items: Iterator[Any], outcome: Outcome) -> None:

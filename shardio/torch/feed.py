@@ -176,8 +176,8 @@ class Feed:
     ) -> Iterator[Item]:
         """With a `stage`, items that give batches; else items that give tasks."""
         fetched = ahead(jobs, partial(self.view.wants, epoch))
-        lazy = ((job, self._job_items(epoch, collate, stage, job)) for job in fetched)
-        return in_turn(decoders(lazy) if decoders else lazy)
+        lazy = ((job, self._job_items(epoch, collate, stage, job), downloads) for job, downloads in fetched)
+        return in_turn(decoders(lazy) if decoders else (each[:2] for each in lazy))
 
     def _job_items(
         self, epoch: Epoch, collate: CollateFunction | None, stage: Stage | None, job: Job

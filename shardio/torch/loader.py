@@ -201,8 +201,7 @@ class Loader:
         if not (is_tuned := feed.is_tuned(collate)):
             run.workers = Workers(feed.maker, collate, self.workers, self.processes)
         stage: Stage = Mover(self.device, self.pin_memory) if self.device or self.pin_memory else iter
-        if self.workers:
-            run.decoders = Decoders(remote=any(store.folder.remote for store in feed.view.supply.stores))
+        run.decoders = Decoders() if self.workers else None
         items = feed.batches(epoch, epoch.jobs(rank, run.position.steps), collate, stage, run.workers, run.decoders)
         if not self.workers:
             return run.timed(items)
