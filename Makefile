@@ -59,6 +59,7 @@ lint: $(VENV)/.dev
 
 benchmark: $(VENV)/.integration
 	$(BIN)/python -m benchmarks.loading $(if $(CORPUS),"$(CORPUS)")
+	$(BIN)/python -m benchmarks.limits $(if $(CORPUS),"$(CORPUS)")
 	$(BIN)/python -m benchmarks.planning $(if $(CORPUS),"$(CORPUS)")
 	$(BIN)/python -m benchmarks.pipeline $(if $(CORPUS),"$(CORPUS)")
 	$(BIN)/python -m benchmarks.writing $(if $(CORPUS),"$(CORPUS)")

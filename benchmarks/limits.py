@@ -1,0 +1,84 @@
+"""Where the CPU time of an epoch goes, and what its steps cost when nothing else is done. One thread."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.common import arguments, workspace, write
+from shardio import Loader, ShardDataset
+from shardio.format import frames
+from shardio.plan.epoch import Epoch
+from shardio.torch.feed import Feed
+from tools.make_corpus import make_corpus
+
+COLUMNS = ["token_idx", "tag_idx"]
+
+
+def steps(feed: Feed, dataset: ShardDataset) -> dict[str, Callable[[], object]]:
+    """Each does all that the one before it does, and one thing more."""
+    (store,), epoch, collate = feed.view.supply.stores, Epoch(feed.layout(1), 0, 1), dataset.batches().collate
+
+    def decompress() -> None:
+        for blocks in store.batches_of_blocks():
+            for name in COLUMNS:
+                frames.decompress(store.copy_frames(blocks, name))
+
+    def decode() -> None:
+        for job in epoch.jobs(0):
+            feed.view.decode(epoch, job)
+
+    def pad() -> None:
+        for _ in feed.batches(epoch, epoch.jobs(0), collate):
+            pass
+
+    def deliver() -> None:
+        for token, _tag in Loader(dataset, workers=0):
+            token.shape  # noqa: B018 - the least that a loop does
+
+    return {"read, check, decompress": decompress, "parse, shuffle, bucket": decode, "pad": pad, "tensors": deliver}
+
+
+def bare_tensors(dataset: ShardDataset) -> Callable[[], object]:
+    """The least that any loader does for a batch: make two int64 tensors of its shape from values that are at hand."""
+    shapes = [tuple(token.shape) for token, _tag in Loader(dataset)]
+    values = np.ones(max(rows * width for rows, width in shapes), np.uint16)
+    grids = [values[: rows * width].reshape(rows, width) for rows, width in shapes]
+
+    def make() -> None:
+        for grid in grids:
+            torch.from_numpy(grid.astype(np.int64)), torch.from_numpy(grid.astype(np.int64))
+
+    return make
+
+
+def profile(what: str, shards: Path, size: int, repeats: int) -> None:
+    dataset = ShardDataset(shards, columns=COLUMNS, batch_size=size)
+    work = steps(dataset.batches().feed, dataset) | {"bare": bare_tensors(dataset)}
+    best = dict.fromkeys(work, float("inf"))
+    for _ in range(repeats):
+        for name, step in work.items():
+            began = time.process_time()
+            step()
+            best[name] = min(best[name], time.process_time() - began)
+    bare = best.pop("bare")
+    whole, shares = best["tensors"], np.diff([0, *best.values()])
+    print(f"{what}, batch {size}: {whole:.2f} s, {len(dataset) / whole:,.0f} examples a second")
+    for name, share in (*zip(best, shares, strict=True), ("two bare tensors a batch, alone", bare)):
+        print(f"  {name:<36} {share:.3f} s {share / whole:4.0%}")
+
+
+def main() -> None:
+    args = arguments(__doc__).parse_args()
+    with workspace(args) as (scratch, corpus):
+        make_corpus(scratch / "documents.jsonl", 30_000, mean_length=1000)
+        for what, source in (("sentences", corpus), ("documents", scratch / "documents.jsonl")):
+            shards = write(source, scratch / what, "--fields", ",".join(COLUMNS))
+            for size in (24, 256):
+                profile(what, shards, size, 2 * args.repeats)
+
+
+if __name__ == "__main__":
+    main()
