@@ -78,9 +78,7 @@ class Chunk:
         if self.was_int is not None:
             values = values.astype(object)
             values[self.was_int] = self.values[self.was_int].astype(np.int64)
-        rows: list[Any] = values.tolist()
-        if self.lengths is not None:
-            rows = [rows[start:stop] for start, stop in pairwise(accumulate(self.lengths.tolist(), initial=0))]
+        rows: list[Any] = values.tolist() if self.lengths is None else _lists(values, self.lengths.tolist())
         if self.missing is not None:
             for row in np.flatnonzero(self.missing).tolist():
                 rows[row] = None if self.missing[row] == IS_NULL else absent
@@ -105,6 +103,14 @@ class Chunk:
         return (
             self.type.item != "int" or not self.values.size or max(-int(self.values.min()), self.values.max()) <= 2**53
         )
+
+
+def _lists(values: Array, lengths: list[int]) -> list[Any]:
+    if lengths and lengths.count(lengths[0]) == len(lengths):  # as in most batches from buckets
+        rows: list[Any] = values.reshape(len(lengths), lengths[0], *values.shape[1:]).tolist()
+        return rows
+    items = values.tolist()
+    return [items[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
 
 
 def concat(chunks: Sequence[Chunk]) -> Chunk:

@@ -27,7 +27,7 @@ class Origins(NamedTuple):
     copies: Array
 
     def select(self, which: Array | slice) -> "Origins":
-        return Origins(*(each[which] for each in self))
+        return Origins(self.ids[which], self.sources[which], self.copies[which])
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, repeat
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,18 +45,27 @@ def gather(examples: Sequence[Mapping[str, Any]], vocab: Mapping[str, Vocab]) ->
             raise UsageError(f"Collate takes examples that are dicts, not {odd.pop()}{hint}") from None
         examples, ids, filler, sources, schema = list(map(dict, examples)), None, False, 0, _PLAIN
 
-    present = set[str]().union(*examples)
-    names = [name for name, field in schema.fields.items() if name in present or field.optional]
-    if not present.issubset(names):
-        names = list(dict.fromkeys(chain(names, *examples)))
     chunks, fields = {}, {}
-    for name in names:
-        values = list(map(dict.get, examples, repeat(name)))  # type: ignore[arg-type]
+    for name, values in _by_name(examples, schema).items():
         if name in schema.listed:
             chunks[name], fields[name] = Chunk(JSON, objects(values)), Field(JSON)
         else:
             chunks[name], fields[name] = _column(name, values, schema.fields.get(name), vocab)
     return Gathered(chunks, fields, ids, filler, sources, schema)
+
+
+def _by_name(examples: Sequence[Any], schema: Schema) -> dict[str, list[Any]]:
+    """Each field's values, with None where an example lacks it."""
+    if sum(map(len, examples)) == len(examples) * len(schema.fields):
+        try:  # the usual case: all have just the dataset's fields
+            return {name: list(map(itemgetter(name), examples)) for name in schema.fields}
+        except KeyError:
+            pass
+    present = set[str]().union(*examples)
+    names = [name for name, field in schema.fields.items() if name in present or field.optional]
+    if not present.issubset(names):
+        names = list(dict.fromkeys(chain(names, *examples)))
+    return {name: list(map(dict.get, examples, repeat(name))) for name in names}
 
 
 def _column(name: str, values: list[Any], known: Field | None, vocab: Mapping[str, Vocab]) -> tuple[Chunk, Field]:

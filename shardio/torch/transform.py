@@ -50,8 +50,8 @@ class Maker:
         is_short = self.schema.batch_size not in (None, len(ids))
         schema = replace(self.schema, batch_size=None) if is_short else self.schema
         examples = list(starmap(Example, repeat((), len(ids))))
-        for example, position, source in zip(examples, ids, sources, strict=True):
-            example.origin = position, task.filler, source, schema
+        for example, origin in zip(examples, zip(ids, repeat(task.filler), sources, repeat(schema)), strict=True):
+            example.origin = origin
         for name, chunk in task.values.items():
             fill(examples, name, chunk)
         return self._transformed(self.transform, examples, task, schema) if self.transform else examples
