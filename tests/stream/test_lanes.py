@@ -150,7 +150,7 @@ def test_the_next_blocks_of_all_lanes_are_asked_for_together(long, decoded, monk
     def ahead(jobs, wants):
         for job in jobs:
             asked.extend(want.blocks.tolist() for want in wants(job))
-            yield job
+            yield job, False
             assert set(decoded) <= {block for blocks in asked for block in blocks}
 
     monkeypatch.setattr(lanes, "ahead", ahead)
