@@ -37,7 +37,7 @@ class Http:
 
     async def read(self, url: str, start: int, size: int | None, visit: str) -> bytes:
         """Whole files are reused only within one `visit`, so a later one sees the server's."""
-        key = url, visit
+        key = _key(url, visit)
         if key not in self._whole:
             async with await self._get(url, start, size) as response:
                 if response.status == 416:
@@ -46,7 +46,7 @@ class Http:
                     return await _range(response, start, size)
                 if start == 0 and (size is None or (_length(response) or size + 1) <= size):
                     return bytes(await response.read())
-            await self._download(key)
+            await self._download(url, key)
         self._whole.move_to_end(key)
         file = self._whole[key]
         return os.pread(file.fileno(), max(0, min(file.tell() if size is None else size, file.tell() - start)), start)
@@ -65,8 +65,8 @@ class Http:
 
     async def measure(self, url: str, visit: str) -> int:
         """The size of a file whose server does not tell it."""
-        await self._download((url, visit))
-        return self._whole[url, visit].tell()
+        await self._download(url, _key(url, visit))
+        return self._whole[_key(url, visit)].tell()
 
     async def open(self, url: str) -> Any:
         """A response with the whole file. gzip and zstd are left for the caller to undo, as in any file."""
@@ -77,7 +77,7 @@ class Http:
         return response
 
     def forget(self, url: str, visit: str) -> None:
-        self.fs.loop.call_soon_threadsafe(lambda: (file := self._whole.pop((url, visit), None)) and file.close())
+        self.fs.loop.call_soon_threadsafe(lambda: (file := self._whole.pop(_key(url, visit), None)) and file.close())
 
     async def _get(self, url: str, start: int = 0, size: int | None = None, decompress: bool = True) -> Any:
         options = {**self.fs.kwargs, "auto_decompress": decompress}
@@ -93,13 +93,13 @@ class Http:
             )
         return response
 
-    async def _download(self, key: tuple[str, str]) -> None:
+    async def _download(self, url: str, key: tuple[str, str]) -> None:
         async with self._downloading:
             if key in self._whole:
                 return
             file = tempfile.TemporaryFile()  # noqa: SIM115 - it outlives the call
             try:
-                async with await self._get(key[0]) as response:
+                async with await self._get(url) as response:
                     async for piece in response.content.iter_any():
                         file.write(piece)
                 file.flush()
@@ -115,6 +115,11 @@ class Http:
             if not self._warned:
                 self._warned = True
                 logging.getLogger("shardio").warning("%s ignores Range, so whole files are fetched", response.url.host)
+
+
+def _key(url: str, visit: str) -> tuple[str, str]:
+    """Without the query, which changes whenever a URL is signed anew."""
+    return url.partition("?")[0], visit
 
 
 def _coding(response: Any) -> str:

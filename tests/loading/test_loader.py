@@ -17,7 +17,8 @@ from tests.support import python, sentences, write
 
 
 def threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("shardio")]
+    """A pass's own. Those that fetch serve the whole process, and stay if an earlier test read remote data."""
+    return [each for each in threading.enumerate() if each.name.startswith("shardio") and each.name != "shardio-fetch"]
 
 
 def settled(count):

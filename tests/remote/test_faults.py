@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import time
 import traceback
 from functools import partial
 from pathlib import Path
@@ -67,6 +68,17 @@ def test_a_server_that_ignores_ranges_gives_the_right_data(served, web, many):
     assert list(ShardReader(served, columns="tag")) == [{"tag": record["tag"]} for record in many[1]]
     whole = [request.path for request in web.requests(r"\.shard") if "Range" not in request.headers]
     assert len(whole) == len(set(whole)) == len(list(many[0].glob("*.shard")))
+
+
+def test_a_whole_file_is_not_fetched_again_when_its_url_is_signed_anew(served, web, many, monkeypatch):
+    monkeypatch.setenv("SHARDIO_CACHE", "off")
+    monkeypatch.setattr("shardio.storage.signed._FRESH", -1)
+    web.ranges = False
+    reader = ShardReader(served)
+    for _ in range(2):
+        assert [reader[0], reader[-1]] == [many[1][0], many[1][-1]]
+        time.sleep(1)  # a signature holds the time in seconds
+    assert sum("Range" not in request.headers for request in web.requests(r"\.shard")) == 2
 
 
 def test_a_damaged_cached_copy_is_fetched_again(web, many, cache):
