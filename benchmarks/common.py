@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from shardio.pool import cores
+from shardio.parallel import cores
 from tools.make_corpus import make_corpus
 
 

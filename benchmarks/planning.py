@@ -16,12 +16,12 @@ import numpy as np
 
 from benchmarks.common import arguments, in_turns, paired_ratio, verdict, workspace, write
 from shardio.format.chunk import Array
-from shardio.format.index import Histogram, Table
+from shardio.format.index import BlockTable, LengthHistogram
 from shardio.format.manifest import Column, FrameFile, Manifest, ShardFile, file_name
 from shardio.format.schema import INTS
 from shardio.plan.epoch import Epoch
 from shardio.plan.layout import Layout
-from shardio.plan.options import Options
+from shardio.plan.options import PlanOptions
 from shardio.read.supply import Supply
 from shardio.read.view import View
 
@@ -64,8 +64,8 @@ def write_index(path: Path) -> None:
     items, crc = np.full((blocks, 2), 16 * BLOCK), rng.integers(2**32, size=(blocks, 3))
     raw = np.tile([BLOCK + 20, 32 * BLOCK + 40, 16 * BLOCK + 40], (blocks, 1))
     shard = np.arange(blocks) // (blocks // shards)
-    histograms = dict.fromkeys(COLUMNS, Histogram(np.array([16]), np.array([EXAMPLES])))
-    frame = Table(np.full(blocks, BLOCK), shard, size, raw, crc, items, histograms).encode()
+    histograms = dict.fromkeys(COLUMNS, LengthHistogram(np.array([16]), np.array([EXAMPLES])))
+    frame = BlockTable(np.full(blocks, BLOCK), shard, size, raw, crc, items, histograms).encode()
     offset, digest = int(size[:, 0].sum()), "0" * 64
     index = FrameFile(file_name(0, digest, "index"), offset + len(frame.data), digest, offset, frame.raw, frame.crc)
     with (path / index.name).open("wb") as file:
@@ -83,7 +83,7 @@ def plan_first_batch(path: Path, resume: bool) -> tuple[float, float]:
     """Seconds and the process's peak megabytes, for one rank to open the index and know its first batch."""
     began = time.perf_counter()
     corpus = replace(View(Supply.open(path)).corpus(), lengths=simulated_lengths)
-    layout = Layout(corpus, Options(batch_size=32), RANKS)
+    layout = Layout(corpus, PlanOptions(batch_size=32), RANKS)
     done = [(RANKS, layout.batches // RANKS // 2)]
     epoch = Epoch(layout, 0, FEWER_RANKS, done) if resume else Epoch(layout, 0, RANKS)
     job = next(job for job in epoch.jobs(rank=777) if job.turns[0] == 0)

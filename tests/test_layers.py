@@ -8,10 +8,10 @@ import pytest
 
 from tests.support import ROOT
 
-BASE = ["errors", "pool"]
+BASE = ["errors", "parallel"]
 BELOW = {
     "errors": [],
-    "pool": ["errors"],
+    "parallel": ["errors"],
     "storage": BASE,
     "format": [*BASE, "storage"],
     "plan": [*BASE, "format"],

@@ -18,7 +18,7 @@ from benchmarks.peers import measure, report
 from benchmarks.peers.loaders import MODULES
 from benchmarks.peers.measure import Result
 from benchmarks.peers.padding import COLUMNS
-from shardio.pool import cores
+from shardio.parallel import cores
 from tools.make_corpus import make_corpus
 
 LIBRARIES = ["litdata", "mosaicml-streaming", "webdataset", "datasets", "grain"]

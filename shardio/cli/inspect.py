@@ -43,14 +43,16 @@ def inspect(
     """
     from shardio.cli.progress import tracked
     from shardio.cli.report import show
-    from shardio.plan.options import Options
+    from shardio.plan.options import PlanOptions
     from shardio.read.store import Store
     from shardio.read.summary import summarise
     from shardio.storage.folders import open_folder
 
     if batch_size and max_tokens:
         raise click.UsageError("choose either --batch-size or --max-tokens, not both")
-    options = Options(batch_size, max_tokens, "alone" if max_tokens else "error") if batch_size or max_tokens else None
+    options = (
+        PlanOptions(batch_size, max_tokens, "alone" if max_tokens else "error") if batch_size or max_tokens else None
+    )
     store = Store(open_folder(dataset, storage_options), cache=False)
     other = None if vocab is None else Store(open_folder(vocab, storage_options), cache=False)
     summary = summarise(store, options, length_column, other, samples=samples, scan=scan, track=tracked)

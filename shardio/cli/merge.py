@@ -31,15 +31,15 @@ def merge(
     from rich.filesize import decimal
 
     from shardio.cli.progress import WriteProgress
-    from shardio.pool import cores
+    from shardio.parallel import cores
     from shardio.write.cluster import dask_executor
     from shardio.write.merge import merge
-    from shardio.write.options import Options
+    from shardio.write.options import WriteOptions
     from shardio.write.output import writable
 
     if append and overwrite:
         raise click.UsageError("choose either --append or --overwrite, not both")
-    options = Options.of(shard_size, labels)
+    options = WriteOptions.of(shard_size, labels)
     label = printable(writable(out, storage_options).label)
     with WriteProgress(0) as progress, dask_executor(cluster, progress.note) as executor:
         new = merge(

@@ -17,7 +17,7 @@ def verify(dataset: str, storage_options: dict[str, Any]) -> None:
     """Check every byte of a dataset. Names each damaged file, and then exits with 1."""
     from rich.filesize import decimal
 
-    from shardio.pool import cores
+    from shardio.parallel import cores
     from shardio.read.store import Store
     from shardio.read.verify import faults
     from shardio.storage.folders import open_folder

@@ -64,7 +64,7 @@ def write(
     from shardio.cli.wording import count, printable
     from shardio.write.cluster import dask_executor
     from shardio.write.convert import BadRecordError
-    from shardio.write.options import Options
+    from shardio.write.options import WriteOptions
     from shardio.write.output import writable
     from shardio.write.write_shards import write_source
 
@@ -73,7 +73,7 @@ def write(
     if seed is not None and not shuffle:
         raise click.UsageError("--seed is the seed of --shuffle, which is not given")
     try:
-        options = Options.of(shard_size, labels, skip_bad)
+        options = WriteOptions.of(shard_size, labels, skip_bad)
         kept = None if fields is None else split(fields)
         reading = SourceOptions.of(format, encoding, eos, kept, rename, storage_options)
     except UsageError as error:

@@ -16,7 +16,7 @@ from shardio.read.subset import Subset
 from shardio.sources.base import Place
 from shardio.storage.folders import StorageOptions
 from shardio.storage.local import PathLike
-from shardio.write.options import Labels, Options
+from shardio.write.options import Labels, WriteOptions
 
 Function = Callable[[Record], Mapping[str, Any] | Iterable[Mapping[str, Any]] | None]
 
@@ -52,7 +52,7 @@ def derive(
         raise UsageError(f"version must be a string or a whole number, not {version!r:.60}")
     results, data = Results.of(cache_dir, workers, executor, storage_options), OpenSubset.of(source, storage_options)
     work = Work(data, [column.name for column in data.store.select(columns)], partial(each_record, function))
-    options = like_source(work, Options.of(labels=labels))
+    options = like_source(work, WriteOptions.of(labels=labels))
     name = results.name(getattr(function, "__name__", "derived"), work, options, (version, identity(function)))
     now = fingerprint(function)
     now = _after_runs.get(name + now, now)
@@ -63,7 +63,7 @@ def derive(
     return results.path(name)
 
 
-def like_source(work: Work, options: Options) -> Options:
+def like_source(work: Work, options: WriteOptions) -> WriteOptions:
     """Columns that keep their names keep their pad values and label ids."""
     store = work.source.store
     columns = store.select(work.columns)

@@ -13,7 +13,7 @@ from shardio.derived.lease import lease
 from shardio.derived.parts import Work
 from shardio.errors import InputError, ShardWarning, UsageError, whole_number
 from shardio.format import manifest
-from shardio.pool import cores
+from shardio.parallel import cores
 from shardio.storage.folders import StorageOptions, open_folder
 from shardio.storage.local import Folder, PathLike
 from shardio.storage.remote import RemoteFolder
@@ -21,7 +21,7 @@ from shardio.storage.settings import cache_folder
 from shardio.storage.urls import is_url
 from shardio.write.convert import convert
 from shardio.write.observer import Observer
-from shardio.write.options import Options
+from shardio.write.options import WriteOptions
 from shardio.write.output import BusyError, OccupiedError
 
 
@@ -44,7 +44,7 @@ class Results:
         folder = open_folder(path, storage_options)
         return cls(folder, os.fspath(path) if folder.remote else folder.path, workers, executor, storage_options)
 
-    def name(self, title: str, work: Work, options: Options, recipe: object) -> str:
+    def name(self, title: str, work: Work, options: WriteOptions, recipe: object) -> str:
         """A result's name holds all that shapes it, so there is nothing to check or to replace."""
         store = work.source.store
         if (self.folder.path + "/").startswith(store.folder.path + "/"):
@@ -55,7 +55,7 @@ class Results:
     def path(self, name: str) -> str:
         return extended(self.root, "/" + name)
 
-    def make(self, name: str, work: Work, options: Options, made_by: str = "") -> bool:
+    def make(self, name: str, work: Work, options: WriteOptions, made_by: str = "") -> bool:
         """Return when the result is there. True if this call wrote it. `made_by` stands for the user's function."""
         folder, result, lock = self.folder, open_folder(self.path(name), self.storage_options), f".{name}.lock"
         while not result.exists(manifest.NAME):
@@ -76,7 +76,7 @@ class Results:
             )
         return False
 
-    def _write(self, name: str, work: Work, options: Options, made_by: str) -> None:
+    def _write(self, name: str, work: Work, options: WriteOptions, made_by: str) -> None:
         # The parts of a broken run serve only the same function, or a result could be half of each.
         parts = work.parts(name + made_by, forked=self.executor is None and sys.platform == "linux")
         label = work.source.store.folder.label

@@ -25,7 +25,7 @@ from shardio.read.subset import Subset
 from shardio.read.vocabs import Vocabs
 from shardio.storage.folders import StorageOptions, open_folder
 from shardio.storage.local import PathLike
-from shardio.write.options import Options
+from shardio.write.options import WriteOptions
 
 _WORDS = ".words"  # ends the name of the dataset that has the way back too, which no model would take
 _WAY_BACK = ("example", "words", "word_ids", "no_piece")
@@ -65,7 +65,7 @@ def tokenize(
     limit = pieces.max_length if max_length is None else whole_number("max_length", max_length, pieces.specials + 1)
     aligner = Aligner(replace(pieces, max_length=limit), words, tags, tag_ids, overlong)
     work = Work(data, [words] if tags is None else [words, tags], aligner)
-    options = Options.of(labels={} if tags is None else {"labels": names})
+    options = WriteOptions.of(labels={} if tags is None else {"labels": names})
     options = replace(options, pads={**pieces.pads, "word_ids": NO_WORD})
     name = results.name("tokenize", work, options, fingerprint([vars(aligner.pieces), tags, tag_ids, overlong]))
     wrote = results.make(name + _WORDS, work, options)
@@ -73,7 +73,7 @@ def tokenize(
     full = OpenSubset.of(results.path(name + _WORDS), storage_options)
     inputs = [each for each in full.store.columns if each not in _WAY_BACK]
     work = Work(full, inputs, partial(each_record, dict))
-    results.make(name, work, like_source(work, Options.of()))
+    results.make(name, work, like_source(work, WriteOptions.of()))
     if wrote and (lost := int(full.items("no_piece").sum())):
         warnings.warn(
             f"the tokenizer gives no piece for {lost:,} of the words in {store.folder.label}, such as empty or "

@@ -9,7 +9,7 @@ import orjson
 from shardio.format import frames
 from shardio.format.chunk import IS_ABSENT, Array, Chunk, objects
 from shardio.format.frames import NO_FRAME, Frame
-from shardio.format.schema import Type
+from shardio.format.schema import ColumnType
 
 _ARRAY_KINDS = {"none": "u", "code": "u", "int": "ui", "float": "f", "bool": "b"}
 
@@ -43,7 +43,7 @@ def column_value(chunk: Chunk) -> dict[str, Any] | None:
     return value
 
 
-def decode_column(value: Any, type: Type, rows: int, lengths: Array | None) -> Chunk:
+def decode_column(value: Any, type: ColumnType, rows: int, lengths: Array | None) -> Chunk:
     """From an unpacked frame."""
     if value is None:
         if lengths is not None and lengths.any():

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardio.format.schema import JSON, NULL, STRINGS, Type
+from shardio.format.schema import JSON, NULL, STRINGS, ColumnType
 
 Array = NDArray[Any]
 IS_NULL, IS_ABSENT = 1, 2
@@ -25,7 +25,7 @@ ABSENT = Absent()  # stands for a field that a record does not have
 class Chunk:
     """`values` has one entry for each row of a scalar column, and the rows' items end to end for a list column."""
 
-    type: Type
+    type: ColumnType
     values: Array
     lengths: Array | None = None  # of each row, for lists
     missing: Array | None = None  # 0, IS_NULL or IS_ABSENT for each row; None if all are there
@@ -35,7 +35,7 @@ class Chunk:
         return len(self.values if self.lengths is None else self.lengths)
 
     @classmethod
-    def blank(cls, type: Type, rows: int, missing: Array | None) -> "Chunk":
+    def blank(cls, type: ColumnType, rows: int, missing: Array | None) -> "Chunk":
         """Rows that hold nothing: empty lists, or the placeholders of missing fields."""
         count = 0 if type.is_list else rows
         dtype = object if type.is_object else {"float": np.float32, "bool": bool}.get(type.item, np.uint8)
@@ -43,7 +43,7 @@ class Chunk:
         return cls(type, values, np.zeros(rows, np.int64) if type.is_list else None, missing)
 
     @classmethod
-    def absent(cls, rows: int, type: Type = NULL) -> "Chunk":
+    def absent(cls, rows: int, type: ColumnType = NULL) -> "Chunk":
         return cls.blank(type, rows, np.full(rows, IS_ABSENT, np.uint8))
 
     def starts(self) -> Array:
@@ -84,7 +84,7 @@ class Chunk:
                 rows[row] = None if self.missing[row] == IS_NULL else absent
         return rows
 
-    def cast(self, type: Type, words: Array | None = None) -> "Chunk":
+    def cast(self, type: ColumnType, words: Array | None = None) -> "Chunk":
         """The same rows under a type that `join` gave. `words` spells out codes."""
         if type == self.type:
             return self

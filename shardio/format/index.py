@@ -15,7 +15,7 @@ PAGE = 0  # a block's page of lengths is its frame 0; column c is frame c + 1
 _FRAME_OVERHEAD = 256  # bytes of keys and headers, at most
 
 
-class Histogram(NamedTuple):
+class LengthHistogram(NamedTuple):
     """How many examples have each length, shortest first."""
 
     lengths: Array
@@ -39,7 +39,7 @@ class Histogram(NamedTuple):
 
 
 @dataclass
-class Table:
+class BlockTable:
     """`size`, `raw` and `crc` are [blocks, 1 + columns]; `items` is [blocks, columns] and counts list items."""
 
     examples: Array
@@ -48,7 +48,7 @@ class Table:
     raw: Array
     crc: Array
     items: Array
-    histograms: dict[str, Histogram]
+    histograms: dict[str, LengthHistogram]
 
     @cached_property
     def starts(self) -> Array:
@@ -72,11 +72,11 @@ class Table:
         offsets: Array = self._block_offsets[blocks] + self.size[blocks, 1:frame].sum(axis=1, dtype=np.int64)
         return offsets
 
-    def section(self, start: int, stop: int) -> "Table":
+    def section(self, start: int, stop: int) -> "BlockTable":
         """The table of a run of blocks, which it numbers from 0. It has no histograms."""
         arrays = (self.examples, self.shard, self.size, self.raw, self.crc, self.items)
         examples, shard, size, raw, crc, items = (array[start:stop] for array in arrays)
-        part = Table(examples, shard, size, raw, crc, items, {})
+        part = BlockTable(examples, shard, size, raw, crc, items, {})
         part.page_offsets, part._block_offsets = self.page_offsets[start : stop + 1], self._block_offsets[start:stop]
         return part
 
@@ -86,7 +86,7 @@ class Table:
         return frames.pack({**value, "histograms": histograms})
 
     @classmethod
-    def decode(cls, frame: Frame, manifest: Manifest) -> "Table":
+    def decode(cls, frame: Frame, manifest: Manifest) -> "BlockTable":
         (value,) = frames.unpack([frame])
         examples = frames.unpack_counts(value["examples"])
         counts = [shard.blocks for shard in manifest.shards]
@@ -96,7 +96,7 @@ class Table:
         size, raw, crc = (_unsigned(value[key]).reshape(blocks, 1 + columns) for key in ("size", "raw", "crc"))
         items = _unsigned(value["items"]).reshape(blocks, columns)
         histograms = {
-            column.name: Histogram(*map(frames.unpack_counts, value["histograms"][column.name]))
+            column.name: LengthHistogram(*map(frames.unpack_counts, value["histograms"][column.name]))
             for column in manifest.columns
             if column.type.is_list
         }

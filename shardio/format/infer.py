@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from shardio.format.chunk import ABSENT, IS_ABSENT, IS_NULL, Absent, Array, Chunk, objects
-from shardio.format.schema import CODES, EMPTY, INTS, JSON, NULL, STRINGS, Type
+from shardio.format.schema import CODES, EMPTY, INTS, JSON, NULL, STRINGS, ColumnType
 
 
 class Coder:
@@ -86,7 +86,7 @@ def _numbers_or_vectors(items: list[Any]) -> Chunk | None:
         kinds = set(map(type, items))
     chunk = _numbers(items, kinds)
     if chunk is not None:
-        chunk.type = Type(chunk.type.item, True, width)
+        chunk.type = ColumnType(chunk.type.item, True, width)
         if width:
             chunk.values = chunk.values.reshape(-1, width)
             chunk.was_int = None if chunk.was_int is None else chunk.was_int.reshape(-1, width)
@@ -96,17 +96,17 @@ def _numbers_or_vectors(items: list[Any]) -> Chunk | None:
 def _numbers(items: Sequence[Any], kinds: set[type]) -> Chunk | None:
     if kinds == {int}:
         try:
-            return Chunk(Type("int"), _array("q", items))
+            return Chunk(ColumnType("int"), _array("q", items))
         except struct.error:  # beyond int64
             return None
     if kinds == {float}:
-        return Chunk(Type("float"), _array("d", items))
+        return Chunk(ColumnType("float"), _array("d", items))
     if kinds == {bool}:
-        return Chunk(Type("bool"), _array("?", items))
+        return Chunk(ColumnType("bool"), _array("?", items))
     if kinds == {int, float}:
         was_int = np.fromiter(map(int.__instancecheck__, items), bool, len(items))
         if max(map(abs, objects(items)[was_int])) <= 2**53:
-            return Chunk(Type("float"), _array("d", items), was_int=was_int)
+            return Chunk(ColumnType("float"), _array("d", items), was_int=was_int)
     return None
 
 

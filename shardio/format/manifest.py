@@ -11,7 +11,7 @@ import orjson
 
 from shardio.errors import CorruptError, InputError
 from shardio.format.frames import decoding
-from shardio.format.schema import LABEL_PAD, Type
+from shardio.format.schema import LABEL_PAD, ColumnType
 
 NAME = "manifest.json"
 STAGING, LOCK, RECEIPT = ".shardio-staging", ".shardio-lock", ".shardio-receipt"  # there only during a write
@@ -58,7 +58,7 @@ class Column:
     """
 
     name: str
-    type: Type
+    type: ColumnType
     kind: str
     pad: int = 0
     optional: bool = False
@@ -67,7 +67,7 @@ class Column:
     dictionary: FrameFile | None = None
 
     @classmethod
-    def of(cls, name: str, type: Type, *, labels: bool, optional: bool) -> "Column":
+    def of(cls, name: str, type: ColumnType, *, labels: bool, optional: bool) -> "Column":
         if type.is_object:
             return cls(name, type, "other", optional=optional)
         if labels and type.item in ("int", "code", "none") and not type.width:
@@ -150,7 +150,7 @@ def _head(body: bytes) -> bytes:
 
 def _column(value: dict[str, Any]) -> Column:
     dictionary = None if value["dictionary"] is None else _checked(FrameFile(**value["dictionary"]))
-    column = _checked(Column(**{**value, "type": Type.parse(value["type"]), "dictionary": dictionary}))
+    column = _checked(Column(**{**value, "type": ColumnType.parse(value["type"]), "dictionary": dictionary}))
     usual = Column.of(column.name, column.type, labels=column.kind == "labels", optional=column.optional)
     named = column.ordered and column.kind == "labels"
     if (column.kind, column.ordered, bool(dictionary)) != (usual.kind, named, named or column.type.item == "code"):

@@ -9,7 +9,7 @@ TOKEN_NAMES = ("token", "tokens", "token_idx")
 _TYPE = r"(int|float|bool)(\[\](\[[1-9][0-9]{0,8}\])?)?|(none|code|str)\[\]|none|json"
 
 
-class Type(NamedTuple):
+class ColumnType(NamedTuple):
     """What a column holds.
 
     `item` is int, float, bool, code (a string in the dictionary), str or json; or none while only nulls and empty
@@ -24,7 +24,7 @@ class Type(NamedTuple):
         return self.item + "[]" * self.is_list + (f"[{self.width}]" if self.width else "")
 
     @classmethod
-    def parse(cls, text: str) -> "Type":
+    def parse(cls, text: str) -> "ColumnType":
         if not re.fullmatch(_TYPE, text):
             raise ValueError(f"unknown column type {text!r:.40}")
         item, is_list, width = text.partition("[]")
@@ -50,15 +50,15 @@ class Type(NamedTuple):
         return f"lists of {items}" if self.is_list else items
 
 
-NULL = Type("none")
-EMPTY = Type("none", True)
-JSON = Type("json")
-INTS = Type("int", True)
-CODES = Type("code", True)
-STRINGS = Type("str", True)
+NULL = ColumnType("none")
+EMPTY = ColumnType("none", True)
+JSON = ColumnType("json")
+INTS = ColumnType("int", True)
+CODES = ColumnType("code", True)
+STRINGS = ColumnType("str", True)
 
 
-def join(a: Type, b: Type) -> Type:
+def join(a: ColumnType, b: ColumnType) -> ColumnType:
     """The narrowest type that holds both. Order never matters, so neither does the order of the rows."""
     if a == b or b == NULL or (b == EMPTY and a.is_list):
         return a

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardio.format.chunk import Array
 from shardio.plan.layout import Layout
-from shardio.plan.noise import Key, noise, permutation
+from shardio.plan.randomness import Key, permutation, splitmix64
 
 
 class Piece(NamedTuple):
@@ -62,7 +62,7 @@ def first_deal(layout: Layout, epoch: int) -> Deal:
     options, (rounds, lanes) = layout.options, layout.counts.shape
     window = np.arange(rounds * lanes).reshape(rounds, lanes)
     if options.budget and options.shuffle:  # the windows never change, so change who reads them, and when
-        mixed = np.argsort(noise(window, ("lanes", options.seed, epoch)), axis=1)
+        mixed = np.argsort(splitmix64(window, ("lanes", options.seed, epoch)), axis=1)
         window = np.take_along_axis(window, mixed, 1)[permutation(rounds, ("rounds", options.seed, epoch))]
         window = np.take_along_axis(window, np.argsort(-layout.counts.ravel()[window], axis=1, kind="stable"), 1)
     count = layout.counts.ravel()[window]
@@ -134,5 +134,5 @@ def _by_step(pieces: Array, steps: Array, key: Key) -> Array:
     Every window uses the same numbers, so widths come in random order and yet are alike on all ranks in a step.
     """
     dealt = np.empty_like(pieces)
-    dealt[np.argsort(noise(steps, key), kind="stable")] = pieces
+    dealt[np.argsort(splitmix64(steps, key), kind="stable")] = pieces
     return dealt

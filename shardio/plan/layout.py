@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from shardio.format.chunk import Array, ranges
-from shardio.plan.noise import Key, noise, permutation
-from shardio.plan.options import Options
+from shardio.plan.options import PlanOptions
 from shardio.plan.packing import cut_packed
+from shardio.plan.randomness import Key, permutation, splitmix64
 from shardio.plan.window import cut_budget, halve_until
 
 _WINDOW_EXAMPLES, _WINDOW_TOKENS, _WINDOW_BATCHES = 1 << 16, 2_000_000, 512
@@ -37,7 +37,7 @@ class Window(NamedTuple):
 class Layout:
     """An epoch is `rounds` of `lanes` windows. Window `round * lanes + lane` holds `sizes[round, lane]` examples."""
 
-    def __init__(self, corpus: Corpus, options: Options, world: int) -> None:
+    def __init__(self, corpus: Corpus, options: PlanOptions, world: int) -> None:
         self.corpus, self.options, self.world = corpus, options, world
         self.examples = examples = int(corpus.sizes.sum())
         self.example_bytes = max(float(corpus.bytes.sum()), 1) / max(examples, 1)
@@ -152,7 +152,7 @@ def _stratified(blocks: int, windows: int, key: Key) -> Array:
     """Shuffle blocks so that every window gets one from each stretch of the file, however that was sorted."""
     columns = max(1, min(windows, blocks))
     rows = -(-blocks // columns)
-    grid = np.argsort(noise(np.arange(rows * columns), key).reshape(rows, columns), axis=1)
+    grid = np.argsort(splitmix64(np.arange(rows * columns), key).reshape(rows, columns), axis=1)
     grid += np.arange(rows)[:, None] * columns
     order: Array = grid[permutation(rows, ("rows", *key))].T.ravel()
     return order[order < blocks]

@@ -13,7 +13,7 @@ PadTo = int | tuple[int, ...] | None
 
 
 @dataclass(frozen=True)
-class Options:
+class PlanOptions:
     batch_size: int | None = None
     max_tokens: int | None = None
     overlong: str = "error"

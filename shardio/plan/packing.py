@@ -3,12 +3,12 @@
 import numpy as np
 
 from shardio.format.chunk import Array
-from shardio.plan.noise import Key, permutation
-from shardio.plan.options import Options
+from shardio.plan.options import PlanOptions
+from shardio.plan.randomness import Key, permutation
 from shardio.plan.window import template
 
 
-def arrange_packed(lengths: Array, options: Options, window: int, epoch: int) -> Array:
+def arrange_packed(lengths: Array, options: PlanOptions, window: int, epoch: int) -> Array:
     """A window's examples, row after row. Each epoch has other rows, but as many examples in each place."""
     key: Key = ("rows", options.seed, epoch, window)
     order = permutation(len(lengths), key)
@@ -23,7 +23,7 @@ def arrange_packed(lengths: Array, options: Options, window: int, epoch: int) ->
     return order.take(np.argsort(places[rows], kind="stable"))
 
 
-def cut_packed(lengths: Array, options: Options, window: int) -> Array:
+def cut_packed(lengths: Array, options: PlanOptions, window: int) -> Array:
     """Batch bounds that hold for the window's arrangement in every epoch."""
     assert options.pack_to is not None
     if options.shuffle and options.bucket:
@@ -60,7 +60,7 @@ def _begins_row(lengths: Array, sizes: Array, width: int) -> Array:
     return begins
 
 
-def _first_fit(falling: Array, options: Options) -> Array:
+def _first_fit(falling: Array, options: PlanOptions) -> Array:
     """Each example's row, if each in turn takes the first that has room. All of one length are placed at once."""
     width = options.pack_to or 0
     rows, room, used = np.zeros(len(falling), np.int64), np.full(len(falling), width), 0

@@ -3,15 +3,15 @@
 import numpy as np
 
 from shardio.format.chunk import Array
-from shardio.plan.noise import Key, digest, noise, permutation
-from shardio.plan.options import Options, widen
+from shardio.plan.options import PlanOptions, widen
+from shardio.plan.randomness import Key, digest, permutation, splitmix64
 
 _CLASS_BITS = 6  # lengths within 3% count as equal, so that long examples get new batch mates each epoch
 EXACT_BELOW = 2**_CLASS_BITS
 _TOP_CLASS = 2**11 - 1
 
 
-def arrange(lengths: Array, options: Options, window: int, epoch: int) -> Array:
+def arrange(lengths: Array, options: PlanOptions, window: int, epoch: int) -> Array:
     """The order in which a window's examples are cut into batches."""
     count = len(lengths)
     if not options.shuffle:
@@ -23,7 +23,7 @@ def arrange(lengths: Array, options: Options, window: int, epoch: int) -> Array:
     classes = _classes(lengths) if options.bucket else np.ones(count, np.int64)
     whole, short = divmod(count, options.run)
     if short and options.drop_last:  # what is dropped is a random sample, of any length
-        classes[np.argpartition(noise(np.arange(count), ("short", *key)), short - 1)[:short]] = 0
+        classes[np.argpartition(splitmix64(np.arange(count), ("short", *key)), short - 1)[:short]] = 0
     order = _by_class(classes, key)
     if short and not options.drop_last:  # the short batch comes last, from a random place among the widths
         start = options.run * (digest(("short", *key)) % (whole + 1))
@@ -31,7 +31,7 @@ def arrange(lengths: Array, options: Options, window: int, epoch: int) -> Array:
     return order
 
 
-def cut_budget(lengths: Array, options: Options, window: int) -> Array:
+def cut_budget(lengths: Array, options: PlanOptions, window: int) -> Array:
     """Batch bounds that hold for the window's `arrange` in every epoch: only examples of one class trade places."""
     assert options.max_tokens is not None
     if options.shuffle:
@@ -82,13 +82,13 @@ def _by_class(classes: Array, key: Key) -> Array:
     """Falling classes, each shuffled. One sort of [class, noise, position], which can have no ties."""
     positions = np.arange(len(classes), dtype=np.uint64)
     low = np.uint64(2 ** len(classes).bit_length() - 1)
-    keys = noise(positions, key) >> np.uint64(11) & ~low | positions
+    keys = splitmix64(positions, key) >> np.uint64(11) & ~low | positions
     keys |= (_TOP_CLASS - classes).astype(np.uint64) << np.uint64(53)
     keys.sort()
     order: Array = (keys & low).view(np.int64)
     return order
 
 
-def template(count: int, options: Options, window: int) -> Array:
+def template(count: int, options: PlanOptions, window: int) -> Array:
     """Without buckets a budget still needs one order of lengths for all epochs, or the number of batches would vary."""
     return permutation(count, ("template", options.seed, window))

@@ -1,11 +1,11 @@
 """Whether a dataset can be cut into batches by a token budget, or packed into rows."""
 
 from shardio.errors import InputError, UsageError
-from shardio.plan.options import Options
+from shardio.plan.options import PlanOptions
 from shardio.read.view import View
 
 
-def check_budget(view: View, options: Options) -> None:
+def check_budget(view: View, options: PlanOptions) -> None:
     supply, name = view.supply, view.length_column
     option, size = ("pack_to", options.pack_to) if options.pack_to else ("max_tokens", options.max_tokens)
     if name is None:

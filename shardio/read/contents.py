@@ -11,7 +11,7 @@ from shardio.errors import CorruptError, UsageError
 from shardio.format.chunk import Array, Chunk
 from shardio.format.manifest import Column
 from shardio.format.schema import CODES, INTS, is_label_name
-from shardio.read.ahead import in_order
+from shardio.read.fetch import fetch_blocks_ahead
 from shardio.read.reader import as_records
 from shardio.read.store import Store
 from shardio.read.vocabs import Vocabs
@@ -62,7 +62,7 @@ def _stands_in(store: Store, column: Column, strings: str) -> bool:
 def _scan(store: Store, names: list[str], track: Track) -> dict[str, Counter[Any]]:
     tallies: dict[str, Counter[Any]] = {name: Counter() for name in names}
     batches = list(store.batches_of_blocks())
-    for blocks in track(in_order(store, names, batches), len(batches), "Counting values") if names else ():
+    for blocks in track(fetch_blocks_ahead(store, names, batches), len(batches), "Counting values") if names else ():
         for name, chunk in store.read(blocks, names).items():
             tallies[name].update(_tally(chunk))
     for name in set(names) & set(Vocabs(store)):  # ints that have names
@@ -110,6 +110,6 @@ def sample(store: Store, wanted: int) -> list[dict[str, Any]]:
     positions: Array = np.linspace(0, examples - 1, min(wanted, examples)).round().astype(np.int64)
     homes = starts.searchsorted(positions, "right") - 1
     found: list[dict[str, Any]] = []
-    for block in in_order(store, names, np.unique(homes)[:, None]):
+    for block in fetch_blocks_ahead(store, names, np.unique(homes)[:, None]):
         found += as_records(store, store.read(block, names), positions[homes == block] - starts[block])
     return [{"position": at, "record": record} for at, record in zip(positions.tolist(), found, strict=True)]

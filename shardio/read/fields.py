@@ -8,7 +8,7 @@ import numpy as np
 from shardio.errors import InputError, listing
 from shardio.format.chunk import Array, Chunk
 from shardio.format.manifest import Column
-from shardio.format.schema import CODES, INTS, JSON, STRINGS, Type, join
+from shardio.format.schema import CODES, INTS, JSON, STRINGS, ColumnType, join
 from shardio.format.vocab import Vocab
 from shardio.read import ids
 from shardio.read.padding import Field
@@ -37,7 +37,7 @@ class Conversion:
     @classmethod
     def spelling(cls, store: Store, column: Column, characters: Vocab, width: int) -> "Conversion":
         """From the stored words, so that a word which is unknown to the model still has its letters."""
-        field = Field(Type("int", True, width), 0, column.optional)
+        field = Field(ColumnType("int", True, width), 0, column.optional)
         return cls(column, field, characters.spell(store.vocab(column.name).words, width))
 
     def apply(self, store: Store, chunk: Chunk) -> Chunk:

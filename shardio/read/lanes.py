@@ -10,7 +10,7 @@ from shardio.format.chunk import Array, ranges
 from shardio.format.schema import CODES, INTS, STRINGS
 from shardio.format.vocab import Vocab
 from shardio.read import ids
-from shardio.read.ahead import Want, ahead
+from shardio.read.fetch import BlockRequest, fetch_ahead
 from shardio.read.fields import Conversion
 from shardio.read.opened import OpenSubset
 from shardio.read.vocabs import Vocabs
@@ -61,14 +61,14 @@ class Text:
         stretch = max(min(block, _STRETCH) // width, 1) * width
         leg = max(block // stretch, 1) * stretch  # takes every lane about one block further
 
-        def wants(at: int) -> list[Want]:
+        def wants(at: int) -> list[BlockRequest]:
             blocks = np.unique(self._under(firsts + at, min(leg, stop - at) + 1)[0])
             if at > start:
                 blocks = np.setdiff1d(blocks, self._under(firsts + at, 1)[0])
-            return [Want(self.store, blocks, [self.column.name])]
+            return [BlockRequest(self.store, blocks, [self.column.name])]
 
         held: dict[int, Array] = {}
-        for job, _ in ahead(range(start, stop, leg), wants):
+        for job, _ in fetch_ahead(range(start, stop, leg), wants):
             for at in range(job, min(job + leg, stop), stretch):
                 steps = min(stretch, stop - at)
                 tokens = self._cut(firsts + at, steps + 1, held)

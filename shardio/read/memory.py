@@ -6,7 +6,7 @@ from typing import Any
 _ENTRY = 250  # bytes that a key and its place in the dict take
 
 
-class Memory:
+class FrameCache:
     """Fills up and then keeps what it has: an epoch visits every block, so evicting would leave nothing to find."""
 
     def __init__(self, limit: int) -> None:
@@ -14,7 +14,7 @@ class Memory:
         self._kept: dict[Hashable, bytes] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Memory, (self._limit,)
+        return FrameCache, (self._limit,)
 
     def get(self, key: Hashable) -> bytes | None:
         return self._kept.get(key)

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardio.errors import UsageError, whole_number
 from shardio.format.chunk import Array
-from shardio.plan.noise import permutation
+from shardio.plan.randomness import permutation
 from shardio.read.subset import Subset
 from shardio.storage.local import PathLike
 

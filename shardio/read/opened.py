@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardio.format.chunk import Array
-from shardio.format.index import Histogram
-from shardio.read.ahead import in_order
+from shardio.format.index import LengthHistogram
+from shardio.read.fetch import fetch_blocks_ahead
 from shardio.read.store import Store
 from shardio.read.subset import Subset
 from shardio.storage.folders import StorageOptions, open_folder
@@ -20,7 +20,7 @@ class OpenSubset:
         self.store, self.subset = store, subset
         self.examples = int(subset.before(np.array([store.manifest.examples]))[0])
         self.is_whole = self.examples == store.manifest.examples
-        self._histograms: dict[str | None, Histogram] = {}
+        self._histograms: dict[str | None, LengthHistogram] = {}
 
     @classmethod
     def of(cls, path: PathLike | Subset, storage_options: StorageOptions) -> "OpenSubset":
@@ -44,7 +44,7 @@ class OpenSubset:
                 counts[block] = page[name][self.rows(block)].sum()
         return counts
 
-    def histogram(self, name: str | None) -> Histogram:
+    def histogram(self, name: str | None) -> LengthHistogram:
         """Of a part, it takes a pass over the index."""
         if self.is_whole:
             return self.store.histogram(name)
@@ -56,9 +56,9 @@ class OpenSubset:
                 rows = [self.rows(block) + at for block, at in zip(run.tolist(), sizes.cumsum() - sizes, strict=True)]
                 lengths = self.store.lengths(run, name).take(np.concatenate(rows))
                 counts += np.bincount(known.searchsorted(lengths), minlength=len(known))
-            self._histograms[name] = Histogram(known[counts > 0], counts[counts > 0])
+            self._histograms[name] = LengthHistogram(known[counts > 0], counts[counts > 0])
         return self._histograms[name]
 
     def _in_runs(self, blocks: Array) -> Iterator[Array]:
         runs = (blocks[first : first + _SCAN_BLOCKS] for first in range(0, len(blocks), _SCAN_BLOCKS))
-        return in_order(self.store, [], runs)
+        return fetch_blocks_ahead(self.store, [], runs)

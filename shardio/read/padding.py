@@ -8,7 +8,7 @@ import numpy as np
 
 from shardio.errors import UsageError
 from shardio.format.chunk import Array, Chunk
-from shardio.format.schema import Type, is_aligned_name
+from shardio.format.schema import ColumnType, is_aligned_name
 from shardio.plan.options import PadTo, widen
 from shardio.plan.packing import place
 from shardio.read.rows import Rows, Spans
@@ -20,7 +20,7 @@ _DTYPES = {"float": np.float32, "bool": np.bool_}
 class Field(NamedTuple):
     """A column as it is delivered."""
 
-    type: Type
+    type: ColumnType
     pad: float = 0
     optional: bool = False
 

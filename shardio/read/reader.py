@@ -8,7 +8,7 @@ import numpy as np
 
 from shardio.errors import UsageError
 from shardio.format.chunk import Array, Chunk, fill
-from shardio.read.ahead import in_order
+from shardio.read.fetch import fetch_blocks_ahead
 from shardio.read.store import Store
 from shardio.read.vocabs import Vocabs
 from shardio.storage.folders import StorageOptions, open_folder
@@ -43,7 +43,7 @@ class ShardReader:
         return f"<ShardReader {self._store.folder.label!r}: {len(self):,} examples>"
 
     def __iter__(self) -> Iterator[Record]:
-        for blocks in in_order(self._store, self.columns, self._store.batches_of_blocks()):
+        for blocks in fetch_blocks_ahead(self._store, self.columns, self._store.batches_of_blocks()):
             for block, size in zip(blocks.tolist(), self._store.table.examples[blocks].tolist(), strict=True):
                 yield from self._records(block, np.arange(size))
 
@@ -77,7 +77,9 @@ class ShardReader:
         visits: Iterable[int] = blocks.tolist()
         if len(blocks) > 1:  # one block may well be the one that is decoded already
             batches = np.split(blocks, range(_AT_ONCE, len(blocks), _AT_ONCE))
-            visits = (block for batch in in_order(self._store, self.columns, batches) for block in batch.tolist())
+            visits = (
+                block for batch in fetch_blocks_ahead(self._store, self.columns, batches) for block in batch.tolist()
+            )
         for block, inside in zip(visits, np.split(positions[order], firsts)[1:], strict=True):
             found += self._records(block, inside - starts[block])
         return [found[index] for index in np.argsort(order).tolist()]

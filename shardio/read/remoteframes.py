@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardio.format.chunk import Array
-from shardio.format.index import PAGE, Table
+from shardio.format.index import PAGE, BlockTable
 from shardio.format.manifest import FrameFile, Manifest
 from shardio.storage.fetch import Fetcher, Request, Span
 from shardio.storage.remote import RemoteFolder
@@ -37,7 +37,7 @@ class RemoteFrames:
             return self._whole_index()[file.offset :]
         return self._fetcher.read(file.name, file.sha256, [Span(file.offset, file.bytes - file.offset, file.crc)])[0]
 
-    def read(self, table: Table, blocks: Array, number: int) -> list[bytes]:
+    def read(self, table: BlockTable, blocks: Array, number: int) -> list[bytes]:
         """One frame of each block. Unless that is the page, the blocks are of one shard."""
         spans = _spans(table, blocks, number)
         if not spans or (number == PAGE and self._holds_index):
@@ -45,7 +45,7 @@ class RemoteFrames:
         file = self._manifest.index if number == PAGE else self._manifest.shards[table.shard[blocks[0]]]
         return self._fetcher.read(file.name, file.sha256, spans)
 
-    def start(self, table: Table, blocks: Mapping[int, Array]) -> set[Request]:
+    def start(self, table: BlockTable, blocks: Mapping[int, Array]) -> set[Request]:
         """`blocks` are by frame number."""
         wanted: dict[int, list[Span]] = {}
         for number, some in blocks.items():
@@ -66,6 +66,6 @@ class RemoteFrames:
         return self._index
 
 
-def _spans(table: Table, blocks: Array, number: int) -> list[Span]:
+def _spans(table: BlockTable, blocks: Array, number: int) -> list[Span]:
     columns = table.offsets(blocks, number), table.size[blocks, number], table.crc[blocks, number]
     return list(map(Span, *(column.tolist() for column in columns)))

@@ -14,12 +14,12 @@ from shardio.format import blocks as block_format
 from shardio.format import frames, manifest
 from shardio.format.chunk import Array, Chunk, concat
 from shardio.format.frames import Frame, decoding
-from shardio.format.index import PAGE, Histogram, Table
+from shardio.format.index import PAGE, BlockTable, LengthHistogram
 from shardio.format.manifest import Column, FrameFile
 from shardio.format.schema import pick_length_column
 from shardio.format.vocab import Vocab, decode_dictionary
 from shardio.read.commits import read_manifest
-from shardio.read.memory import Memory
+from shardio.read.memory import FrameCache
 from shardio.read.remoteframes import RemoteFrames
 from shardio.storage.address import MissingError
 from shardio.storage.fetch import Request
@@ -32,7 +32,7 @@ _BATCH_BLOCKS, _BATCH_BYTES = 32, 2 << 20
 class Store:
     """One version of a dataset. Opening reads the manifest alone; the rest is loaded when it is needed."""
 
-    def __init__(self, folder: Folder, memory: Memory | None = None, *, cache: bool = True) -> None:
+    def __init__(self, folder: Folder, memory: FrameCache | None = None, *, cache: bool = True) -> None:
         """Without `cache`, a remote dataset is read from its server alone."""
         self.folder, self._memory = folder, memory
         self.manifest = read_manifest(folder)
@@ -52,10 +52,10 @@ class Store:
         return store
 
     @cached_property
-    def table(self) -> Table:
+    def table(self) -> BlockTable:
         index = self.manifest.index
         with decoding(self.folder.place(index.name)):
-            return Table.decode(self._last_frame(index), self.manifest)
+            return BlockTable.decode(self._last_frame(index), self.manifest)
 
     def vocab(self, name: str) -> Vocab:
         if name not in self._vocabs:
@@ -95,9 +95,9 @@ class Store:
             raise UsageError(f"column {named!r} holds {column.type.describe()}, so it has no lengths to follow")
         return named
 
-    def histogram(self, name: str | None) -> Histogram:
+    def histogram(self, name: str | None) -> LengthHistogram:
         if name is None:
-            return Histogram(np.zeros(1, np.int64), np.array([self.manifest.examples]))
+            return LengthHistogram(np.zeros(1, np.int64), np.array([self.manifest.examples]))
         return self.table.histograms[name]
 
     def items(self, name: str | None) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from shardio.errors import UsageError, whole_number
 from shardio.format.chunk import Array
-from shardio.plan.noise import noise
+from shardio.plan.randomness import splitmix64
 from shardio.storage.local import PathLike
 from shardio.storage.urls import path_text, redact
 
@@ -35,7 +35,7 @@ class _Side:
     def before(self, positions: Array) -> Array:
         stretch = positions * self.top // self.bottom
         start, stop = (-(-each * self.bottom // self.top) for each in (stretch, stretch + 1))
-        draw = noise(stretch, ("split", self.seed, self.top, self.bottom)) % (stop - start).astype(np.uint64)
+        draw = splitmix64(stretch, ("split", self.seed, self.top, self.bottom)) % (stop - start).astype(np.uint64)
         drawn: Array = stretch + (start + draw.astype(np.int64) < positions)
         return drawn if self.smaller else positions - drawn
 

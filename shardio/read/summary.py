@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from shardio.format import manifest
-from shardio.format.index import Histogram
+from shardio.format.index import LengthHistogram
 from shardio.plan.epoch import Epoch
 from shardio.plan.layout import Layout
-from shardio.plan.options import Options
+from shardio.plan.options import PlanOptions
 from shardio.read import contents
 from shardio.read.store import Store
 from shardio.read.supply import Supply
@@ -23,7 +23,7 @@ _BATCH_SIZES = (8, 32, 128)
 
 def summarise(
     store: Store,
-    options: Options | None = None,
+    options: PlanOptions | None = None,
     length_column: str | None = None,
     other: Store | None = None,
     *,
@@ -91,7 +91,7 @@ def _shards(store: Store, length_column: str | None) -> list[dict[str, Any]]:
     ]
 
 
-def _lengths(histogram: Histogram) -> dict[str, Any]:
+def _lengths(histogram: LengthHistogram) -> dict[str, Any]:
     lengths, counts = histogram
     total = int(counts.sum())
     median, high = lengths[counts.cumsum().searchsorted([total / 2, total * 0.99])].tolist()
@@ -111,16 +111,16 @@ def _lengths(histogram: Histogram) -> dict[str, Any]:
     }
 
 
-def _usual_options(histogram: Histogram) -> list[Options]:
+def _usual_options(histogram: LengthHistogram) -> list[PlanOptions]:
     """Some batch sizes, and for each the power of two that is nearest to the tokens of such a batch."""
     if not histogram.tokens:
         return []
     mean = max(histogram.tokens / int(histogram.counts.sum()), 1)
-    budgets = [Options(max_tokens=size * 2 ** round(log2(mean)), overlong="alone") for size in _BATCH_SIZES]
-    return [*map(Options, _BATCH_SIZES), *budgets]
+    budgets = [PlanOptions(max_tokens=size * 2 ** round(log2(mean)), overlong="alone") for size in _BATCH_SIZES]
+    return [*map(PlanOptions, _BATCH_SIZES), *budgets]
 
 
-def _batches(view: View, options: Options) -> dict[str, Any]:
+def _batches(view: View, options: PlanOptions) -> dict[str, Any]:
     asked = {"batch_size": options.batch_size} if options.batch_size else {"max_tokens": options.max_tokens}
     lengths, counts = view.supply.members[0].histogram(view.length_column)
     overlong = {"overlong": int(counts[lengths > options.max_tokens].sum())} if options.max_tokens else {}

@@ -10,8 +10,8 @@ import numpy as np
 from shardio.errors import UsageError, listing
 from shardio.format.chunk import Array
 from shardio.plan.layout import Corpus
-from shardio.plan.noise import permutation
-from shardio.read.memory import Memory
+from shardio.plan.randomness import permutation
+from shardio.read.memory import FrameCache
 from shardio.read.mixture import Draw, Mixture, draw
 from shardio.read.opened import OpenSubset
 from shardio.read.store import Store
@@ -49,7 +49,7 @@ class Supply:
         self._draws: tuple[int, Draw] | None = None
 
     @classmethod
-    def open(cls, data: Data, storage_options: StorageOptions = None, memory: Memory | None = None) -> "Supply":
+    def open(cls, data: Data, storage_options: StorageOptions = None, memory: FrameCache | None = None) -> "Supply":
         mixture = data if isinstance(data, Mixture) else Mixture((Subset.of(data),))
         paths = dict.fromkeys(subset.path for subset in mixture.members)
         stores = {path: Store(open_folder(path, storage_options), memory) for path in paths}

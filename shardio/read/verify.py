@@ -10,7 +10,7 @@ import numpy as np
 from shardio.errors import CorruptError, ShardError
 from shardio.format.frames import decoding
 from shardio.format.manifest import Column, File
-from shardio.read.ahead import in_order
+from shardio.read.fetch import fetch_blocks_ahead
 from shardio.read.store import ReplacedError, Store
 from shardio.storage.local import Folder
 from shardio.storage.remote import RemoteFolder
@@ -79,7 +79,7 @@ def _check_index(store: Store) -> None:
     left = {name: histogram.counts.copy() for name, histogram in store.table.histograms.items()}
     items = {name: store.items(name) for name in left}
     with decoding(store.folder.place(store.manifest.index.name)):
-        for blocks in in_order(store, [], store.batches_of_blocks()):
+        for blocks in fetch_blocks_ahead(store, [], store.batches_of_blocks()):
             pages = store.pages(blocks, left)
             for name, counts in left.items():
                 lengths, known = np.concatenate([page[name] for page in pages]), store.histogram(name).lengths
@@ -97,7 +97,7 @@ def _check_dictionary(store: Store, column: Column) -> None:
 
 def _check_shard(store: Store, number: int) -> None:
     batches = store.batches_of_blocks(*store.table.shard.searchsorted([number, number + 1]))
-    for blocks in in_order(store, list(store.columns), batches):
+    for blocks in fetch_blocks_ahead(store, list(store.columns), batches):
         pages = store.pages(blocks, store.columns)
         for name in store.columns:
             store.chunks(blocks, name, pages)

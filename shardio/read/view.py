@@ -13,7 +13,7 @@ from shardio.format.vocab import Vocab
 from shardio.plan.epoch import Epoch, Job, Selection
 from shardio.plan.layout import Corpus
 from shardio.read import ids
-from shardio.read.ahead import Want
+from shardio.read.fetch import BlockRequest
 from shardio.read.fields import Conversion, joint_field, joint_vocab
 from shardio.read.rows import Origins, Rows
 from shardio.read.supply import Stored, Supply
@@ -85,10 +85,11 @@ class View:
                 size += raw * (_OBJECT_COST if each.field.type.is_object or each.column.type.is_object else spelt or 1)
         return self.supply.corpus(self.length_column, sizes)
 
-    def wants(self, epoch: Epoch, job: Job) -> list[Want]:
+    def wants(self, epoch: Epoch, job: Job) -> list[BlockRequest]:
         stored = self.supply.stored(epoch.draw, epoch.blocks(job))
         return [
-            Want(self.supply.stores[member], stored.block[run], self._stored_names) for member, run in stored.runs()
+            BlockRequest(self.supply.stores[member], stored.block[run], self._stored_names)
+            for member, run in stored.runs()
         ]
 
     def decode(self, epoch: Epoch, job: Job) -> tuple[Rows, Selection]:

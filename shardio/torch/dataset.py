@@ -9,8 +9,8 @@ from torch.utils.data import IterableDataset
 from shardio.errors import ShardWarning, UsageError, parse_size, whole_number
 from shardio.format.vocab import Vocab
 from shardio.plan.epoch import Epoch
-from shardio.plan.options import Options
-from shardio.read.memory import Memory
+from shardio.plan.options import PlanOptions
+from shardio.read.memory import FrameCache
 from shardio.read.supply import Data, Supply
 from shardio.read.view import View
 from shardio.storage.folders import StorageOptions
@@ -80,7 +80,7 @@ class ShardDataset(IterableDataset[Example]):
         memory_cache: int | str | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        options = Options(
+        options = PlanOptions(
             batch_size, max_tokens, overlong, bool(shuffle), bool(bucket), window, lanes, seed, bool(drop_last), pack_to
         )
         if transform is not None and not callable(transform):
@@ -89,7 +89,7 @@ class ShardDataset(IterableDataset[Example]):
             raise UsageError(f"batch_transform must be a function of (batch, rng), not {batch_transform!r}")
         self._ranks = Ranks.of(rank, world_size, distributed, options.shuffle)
         self._ranks.resolve()  # an open choice is better refused now than in a worker
-        supply = Supply.open(path, storage_options, Memory(parse_size(memory_cache)) if memory_cache else None)
+        supply = Supply.open(path, storage_options, FrameCache(parse_size(memory_cache)) if memory_cache else None)
         view = View(
             supply, columns, length_column=length_column, raw=raw, vocab=vocab, unseen_labels=unseen_labels, chars=chars
         )

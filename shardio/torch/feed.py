@@ -15,11 +15,11 @@ from shardio.format.chunk import Array
 from shardio.format.schema import STRINGS
 from shardio.plan.epoch import Epoch, Job, in_turn
 from shardio.plan.layout import Layout
-from shardio.plan.options import Options, widen
+from shardio.plan.options import PlanOptions, widen
 from shardio.plan.packing import place
 from shardio.read import ids
-from shardio.read.ahead import ahead
 from shardio.read.budget import check_budget
+from shardio.read.fetch import fetch_ahead
 from shardio.read.rows import Rows
 from shardio.read.view import View
 from shardio.torch.collate import Collate
@@ -41,7 +41,7 @@ class Feed:
     """One dataset's data, options and transforms. It holds no position, so any number of passes can share it."""
 
     def __init__(
-        self, view: View, options: Options, transform: Transform | None, batch_transform: BatchTransform | None
+        self, view: View, options: PlanOptions, transform: Transform | None, batch_transform: BatchTransform | None
     ) -> None:
         self.view, self.options = view, options
         schema = Schema(
@@ -175,7 +175,7 @@ class Feed:
         decoders: Decoders | None = None,
     ) -> Iterator[Item]:
         """With a `stage`, items that give batches; else items that give tasks."""
-        fetched = ahead(jobs, partial(self.view.wants, epoch))
+        fetched = fetch_ahead(jobs, partial(self.view.wants, epoch))
         lazy = ((job, self._job_items(epoch, collate, stage, job), downloads) for job, downloads in fetched)
         return in_turn(decoders(lazy) if decoders else (each[:2] for each in lazy))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from shardio.errors import UsageError
 from shardio.format.chunk import Chunk, objects
 from shardio.format.infer import infer
-from shardio.format.schema import EMPTY, INTS, JSON, LABEL_PAD, STRINGS, Type, is_label_name
+from shardio.format.schema import EMPTY, INTS, JSON, LABEL_PAD, STRINGS, ColumnType, is_label_name
 from shardio.format.vocab import Vocab
 from shardio.read.padding import Field
 from shardio.torch.example import Schema
@@ -103,7 +103,7 @@ def _from_arrays(values: list[Any]) -> Chunk | None:
     if flat.dtype.kind not in _ITEMS:
         return None
     width = int(np.prod(flat.shape[1:])) if flat.ndim > 1 else 0
-    return Chunk(Type(_ITEMS[flat.dtype.kind], lengths is not None, width), flat, lengths)
+    return Chunk(ColumnType(_ITEMS[flat.dtype.kind], lengths is not None, width), flat, lengths)
 
 
 def _holds_arrays(value: Any) -> bool:

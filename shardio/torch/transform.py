@@ -11,7 +11,7 @@ import torch
 
 from shardio.errors import UsageError
 from shardio.format.chunk import Chunk, fill
-from shardio.plan.noise import Key, digest
+from shardio.plan.randomness import Key, digest
 from shardio.read.rows import Origins
 from shardio.torch.batch import Batch
 from shardio.torch.example import Example, Schema

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from shardio.errors import ShardError, UsageError
-from shardio.pool import in_order, start_processes, surviving
+from shardio.parallel import map_in_order, start_processes, surviving
 from shardio.torch.transform import CollateFunction, Maker, Task, Transform, seed_globals
 
 CLOSED = "the loader was closed, or given a state, during this pass"
@@ -39,7 +39,7 @@ class Workers:
     def __call__(self, tasks: Iterable[Task]) -> Iterator[Any]:
         make = _make_in_process if self._processes else self._make
         with surviving():
-            for batch in in_order(self._pool, make, zip(tasks), 2 * self._count):
+            for batch in map_in_order(self._pool, make, zip(tasks), 2 * self._count):
                 yield pickle.loads(batch) if self._processes else batch
 
     def stop(self) -> None:

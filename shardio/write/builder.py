@@ -11,7 +11,7 @@ import numpy as np
 from shardio.format.blocks import Block, encode_page
 from shardio.format.chunk import Array
 from shardio.format.frames import Frame
-from shardio.format.index import Histogram, Table
+from shardio.format.index import BlockTable, LengthHistogram
 from shardio.format.manifest import Column, FrameFile, Manifest, ShardFile, file_name
 from shardio.format.vocab import Vocab, encode_dictionary
 from shardio.storage.local import Folder
@@ -120,13 +120,13 @@ class Builder:
         index = self._index.end_with(self._table(shards).encode(), 0, "index")
         return Manifest(sum(self._all.examples), tuple(columns), tuple(shards), index)
 
-    def _table(self, shards: Sequence[ShardFile]) -> Table:
+    def _table(self, shards: Sequence[ShardFile]) -> BlockTable:
         blocks, columns = len(self._all.examples), len(self._columns)
         size, raw, crc = np.array(self._all.frames).reshape(blocks, 1 + columns, 3).transpose(2, 0, 1)
         histograms = {
-            name: Histogram(*np.array(sorted(counts.items()), np.int64).reshape(-1, 2).T)
+            name: LengthHistogram(*np.array(sorted(counts.items()), np.int64).reshape(-1, 2).T)
             for name, counts in self._all.histograms.items()
         }
         shard = np.repeat(np.arange(len(shards)), [shard.blocks for shard in shards])
         items = np.array(self._all.items).reshape(blocks, columns)
-        return Table(np.array(self._all.examples), shard, size, raw, crc, items, histograms)
+        return BlockTable(np.array(self._all.examples), shard, size, raw, crc, items, histograms)

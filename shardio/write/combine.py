@@ -11,7 +11,7 @@ from shardio.read.store import Store
 from shardio.storage.local import Folder
 from shardio.write.builder import Builder, Entries
 from shardio.write.observer import Observer
-from shardio.write.options import Options
+from shardio.write.options import WriteOptions
 from shardio.write.output import Output
 from shardio.write.recode import Recoding, recodings
 from shardio.write.sections import Section, loaded, sections
@@ -24,7 +24,7 @@ from shardio.write.tasks import Runner
 def combine(
     stores: Sequence[Store],
     output: Output,
-    options: Options,
+    options: WriteOptions,
     runner: Runner,
     shuffle_seed: int | None,
     observer: Observer,

@@ -7,7 +7,7 @@ from itertools import chain, islice
 
 from shardio.errors import InputError, whole_number
 from shardio.format.manifest import Manifest
-from shardio.pool import in_order, processes
+from shardio.parallel import map_in_order, processes
 from shardio.sources.base import Part
 from shardio.storage.folders import StorageOptions
 from shardio.storage.local import Folder, PathLike
@@ -15,7 +15,7 @@ from shardio.write import checks
 from shardio.write.executors import running
 from shardio.write.finish import finish
 from shardio.write.observer import Observer
-from shardio.write.options import Options
+from shardio.write.options import WriteOptions
 from shardio.write.output import Output, open_output
 from shardio.write.stage import PART_NAME, Report, stage_part
 
@@ -27,7 +27,7 @@ class BadRecordError(InputError):
 def convert(
     parts: Iterable[Part],
     path: PathLike,
-    options: Options,
+    options: WriteOptions,
     *,
     append: bool = False,
     overwrite: bool = False,
@@ -55,7 +55,12 @@ def convert(
 
 
 def _stage(
-    parts: Iterator[Part], output: Output, options: Options, workers: int, observer: Observer, executor: Executor | None
+    parts: Iterator[Part],
+    output: Output,
+    options: WriteOptions,
+    workers: int,
+    observer: Observer,
+    executor: Executor | None,
 ) -> list[Folder]:
     """The first phase. What an earlier run staged from another input is deleted as its successor arrives."""
     staging = output.staging
@@ -86,7 +91,7 @@ def _stage(
 
 @contextmanager
 def _staging(
-    parts: Iterator[Part], output: Output, options: Options, workers: int, executor: Executor | None
+    parts: Iterator[Part], output: Output, options: WriteOptions, workers: int, executor: Executor | None
 ) -> Iterator[Iterator[list[Report]]]:
     # A small input should not pay for processes that it cannot use, and only this process sees its own memory.
     first = [] if executor or output.folder.path.startswith("memory:") else list(islice(parts, workers))
@@ -96,7 +101,7 @@ def _staging(
             yield runner.map(stage_part, tasks)
     else:
         with processes(len(first)) as pool:
-            yield in_order(pool, stage_part, tasks, workers + 1)
+            yield map_in_order(pool, stage_part, tasks, workers + 1)
 
 
 def _drain(parts: list[Part]) -> Iterator[Part]:
@@ -105,7 +110,7 @@ def _drain(parts: list[Part]) -> Iterator[Part]:
         yield parts.pop(0)
 
 
-def _reviewed(reports: Iterable[Report], options: Options, observer: Observer) -> Iterator[Report]:
+def _reviewed(reports: Iterable[Report], options: WriteOptions, observer: Observer) -> Iterator[Report]:
     """Give places their true line numbers, and raise or pass on the faults."""
     shapes: checks.Shapes = {}
     lines = 0

@@ -14,7 +14,7 @@ from shardio.storage.local import Folder
 from shardio.write.combine import combine
 from shardio.write.executors import running
 from shardio.write.observer import Observer
-from shardio.write.options import Options
+from shardio.write.options import WriteOptions
 from shardio.write.output import Output
 from shardio.write.tasks import overlapped
 
@@ -25,7 +25,7 @@ _APPEND, _UNTOLD = "-append", ".shardio-untold-"
 def finish(
     inputs: Sequence[Folder],
     output: Output,
-    options: Options,
+    options: WriteOptions,
     *,
     workers: int,
     shuffle_seed: int | None = None,

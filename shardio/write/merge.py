@@ -11,14 +11,14 @@ from shardio.storage.folders import StorageOptions, open_folder
 from shardio.storage.local import PathLike
 from shardio.write.finish import finish
 from shardio.write.observer import Observer
-from shardio.write.options import Options
+from shardio.write.options import WriteOptions
 from shardio.write.output import open_output, writable
 
 
 def merge(
     datasets: Sequence[PathLike],
     path: PathLike,
-    options: Options,
+    options: WriteOptions,
     *,
     append: bool = False,
     overwrite: bool = False,

@@ -13,7 +13,7 @@ Labels = str | Iterable[str] | Mapping[str, Sequence[str] | None]
 
 
 @dataclass(frozen=True)
-class Options:
+class WriteOptions:
     shard_size: int
     labels: Mapping[str, tuple[str, ...] | None] = field(default_factory=dict)  # the user's, with their order if set
     skip_bad: bool = False
@@ -22,7 +22,7 @@ class Options:
     inherited: Mapping[str, tuple[Column, tuple[str, ...] | None]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, shard_size: int | str = SHARD_SIZE, labels: Labels = (), skip_bad: bool = False) -> "Options":
+    def of(cls, shard_size: int | str = SHARD_SIZE, labels: Labels = (), skip_bad: bool = False) -> "WriteOptions":
         orders = labels if isinstance(labels, Mapping) else dict.fromkeys(name_list(labels))
         checked = {name: None if order is None else Vocab(order, kind="labels").words for name, order in orders.items()}
         return cls(parse_size(shard_size), checked, skip_bad)

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from shardio.format.index import Table
+from shardio.format.index import BlockTable
 from shardio.format.schema import CODES
 from shardio.read.store import Store
 from shardio.write.tasks import overlapped
@@ -20,7 +20,7 @@ class Section:
     """A run of blocks. It brings its rows of the block table, so that no task loads a large input's whole table."""
 
     store: Store
-    table: Table
+    table: BlockTable
 
     def open(self) -> Store:
         """A store that has these blocks alone."""

@@ -18,7 +18,7 @@ from shardio.format import frames
 from shardio.format.blocks import column_value, decode_column
 from shardio.format.chunk import Array, Chunk, concat
 from shardio.format.manifest import Column
-from shardio.plan.noise import noise
+from shardio.plan.randomness import splitmix64
 from shardio.storage.local import Folder
 from shardio.write.cut import cut_blocks
 from shardio.write.recode import Recoding
@@ -172,7 +172,7 @@ def _deal_input(share: Recoding, first: int, seed: int, edges: list[int], work: 
     def keyed(blocks: Array) -> Run:
         chunks, sizes = recoder.decoded(blocks)
         positions = first + recoder.store.table.starts[blocks[0]] + np.arange(len(sizes))
-        return Run(chunks, sizes, noise(positions, ("write", seed)).view(np.int64))
+        return Run(chunks, sizes, splitmix64(positions, ("write", seed)).view(np.int64))
 
     return [each for run in _batched(map(keyed, recoder.batches())) for each in _deal(run, edges, work)]
 

@@ -30,7 +30,7 @@ from shardio.storage.local import Folder
 from shardio.write import checks
 from shardio.write.builder import Builder, DataFile, Entries
 from shardio.write.cut import cut_blocks
-from shardio.write.options import Options
+from shardio.write.options import WriteOptions
 from shardio.write.survey import disagreement
 
 PART_NAME = re.compile(r"[0-9]{5,}(-[0-9a-f]{32})?")
@@ -57,7 +57,7 @@ class Report:
 class Stage:
     """Collects one part's records as columns."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: WriteOptions) -> None:
         self.report = Report()
         self._options = options
         self._runs: list[tuple[int, dict[str, Chunk]]] = []
@@ -151,7 +151,7 @@ def _clashing_kinds(chunk: Chunk) -> list[str]:
     return sorted(kinds) if typed and len(kinds) > 1 else []
 
 
-def stage_part(part: Part, number: int, staging: Folder, options: Options) -> list[Report]:
+def stage_part(part: Part, number: int, staging: Folder, options: WriteOptions) -> list[Report]:
     """Stage each piece of a part, up to the first whose fault ends the write."""
     reports: list[Report] = []
     for piece in pieces(part):
@@ -161,7 +161,7 @@ def stage_part(part: Part, number: int, staging: Folder, options: Options) -> li
     return reports
 
 
-def _stage_piece(part: Part, number: int, piece: int, staging: Folder, options: Options) -> Report:
+def _stage_piece(part: Part, number: int, piece: int, staging: Folder, options: WriteOptions) -> Report:
     """Unless an earlier run left it whole."""
     key = hashlib.sha256(ascii((__version__, piece, part.key(), options)).encode()).hexdigest()
     name = f"{number:05}-{key[:32]}"

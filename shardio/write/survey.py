@@ -9,11 +9,11 @@ import numpy as np
 
 from shardio.errors import InputError, listing
 from shardio.format.manifest import STAGING, Column
-from shardio.format.schema import CODES, JSON, NULL, STRINGS, Type, is_aligned_name, join
+from shardio.format.schema import CODES, JSON, NULL, STRINGS, ColumnType, is_aligned_name, join
 from shardio.format.vocab import UNKNOWN, Vocab
 from shardio.read.store import Store
 from shardio.write.checks import limit_columns
-from shardio.write.options import Options
+from shardio.write.options import WriteOptions
 from shardio.write.sections import Section, loaded, sections
 from shardio.write.tasks import Runner
 
@@ -29,8 +29,8 @@ class _Found:
 
     name: str
     labels: bool
-    type: Type = NULL
-    origins: dict[Type, str] = field(default_factory=dict)  # the first input that holds each type
+    type: ColumnType = NULL
+    origins: dict[ColumnType, str] = field(default_factory=dict)  # the first input that holds each type
     present: int = 0  # examples of the inputs in which it is never missing
     counts: dict[str, int] = field(default_factory=dict)
     text: int = 0
@@ -67,7 +67,7 @@ class _Found:
 
 
 def survey(
-    inputs: Sequence[Store], base: Store | None, options: Options, demoted: Demoted, runner: Runner
+    inputs: Sequence[Store], base: Store | None, options: WriteOptions, demoted: Demoted, runner: Runner
 ) -> tuple[list[Column], dict[str, Vocab]]:
     """The ids of `base`, the dataset that the inputs are appended to, never change."""
     stores = [base, *inputs] if base else inputs
@@ -109,7 +109,7 @@ def _origin(store: Store) -> str:
     return "the input" if _is_staged(store) else store.folder.label
 
 
-def _pad(seen: _Found, options: Options) -> int:
+def _pad(seen: _Found, options: WriteOptions) -> int:
     pads = {options.pads[seen.name]: "the input", **seen.pads} if seen.name in options.pads else seen.pads
     if len(pads) > 1:  # such as the ids of two tokenizers
         held = ", but ".join(f"{pad} in {origin}" for pad, origin in pads.items())
@@ -143,7 +143,7 @@ def disagreement(kinds: Sequence[str]) -> str:
     return f"mixes {' with '.join(dict.fromkeys(kinds))}, so it is stored as other JSON and will not be a tensor"
 
 
-def _vocab(column: Column, seen: _Found, kept: Vocab | None, options: Options) -> Vocab | None:
+def _vocab(column: Column, seen: _Found, kept: Vocab | None, options: WriteOptions) -> Vocab | None:
     name, given = column.name, options.labels.get(column.name)
     if column.kind != "labels" and (name in options.labels or seen.set_orders):
         raise InputError(f"field {name!r} holds {column.type.describe()}; labels are ints, or lists of ints or strings")

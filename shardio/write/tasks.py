@@ -6,7 +6,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from shardio.pool import in_order, in_turn
+from shardio.parallel import in_turn, map_in_order
 from shardio.storage.local import Folder
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class Pooled(Runner):
 def overlapped(remote: bool, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
     """Like `map`, but the calls wait for a remote server side by side."""
     with ThreadPoolExecutor(_REQUESTS) as threads:
-        yield from in_order(threads if remote else None, function, zip(items), _REQUESTS)
+        yield from map_in_order(threads if remote else None, function, zip(items), _REQUESTS)
 
 
 def put(work: Folder, pieces: Iterable[bytes]) -> int:

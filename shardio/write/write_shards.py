@@ -8,7 +8,7 @@ from typing import Any
 
 from shardio.errors import InputError, ShardWarning, UsageError, listing, whole_number
 from shardio.format.manifest import Manifest
-from shardio.pool import cores
+from shardio.parallel import cores
 from shardio.sources.base import Place
 from shardio.sources.options import SourceOptions
 from shardio.sources.source import Source
@@ -17,7 +17,7 @@ from shardio.storage.local import PathLike
 from shardio.write.convert import convert
 from shardio.write.executors import Guarded, explaining_losses
 from shardio.write.observer import Observer
-from shardio.write.options import SHARD_SIZE, Labels, Options
+from shardio.write.options import SHARD_SIZE, Labels, WriteOptions
 from shardio.write.output import writable
 
 _MOST_SHOWN = 10
@@ -48,7 +48,7 @@ def write_shards(
     The options are those of `shardio write`. Returns the number of examples written; what is left out is told in
     a warning. With an `executor`, both phases run on it, and its workers must see the input and the output.
     """
-    options = Options.of(shard_size, labels, skip_bad)
+    options = WriteOptions.of(shard_size, labels, skip_bad)
     if not isinstance(executor, Executor | None):
         raise UsageError(
             f"executor must be a concurrent.futures.Executor, such as Dask's client.get_executor(), "
@@ -79,7 +79,7 @@ def write_source(
     source: Any,
     path: PathLike,
     reading: SourceOptions,
-    options: Options,
+    options: WriteOptions,
     *,
     append: bool,
     overwrite: bool,
@@ -110,7 +110,7 @@ def write_source(
     )
 
 
-def _with_label_names(options: Options, source: Source) -> Options:
+def _with_label_names(options: WriteOptions, source: Source) -> WriteOptions:
     """Int labels get the names that the source has for them. The user may give others, but not move them."""
     for name, own in source.labels.items():
         ids = {label: number for number, label in enumerate(own)}
@@ -120,7 +120,7 @@ def _with_label_names(options: Options, source: Source) -> Options:
                 "their meaning: give that order, or leave out --labels"
             )
     names = {name: order for name, order in source.labels.items() if options.labels.get(name) is None}
-    return replace(options, labels={**options.labels, **Options.of(labels=names).labels})
+    return replace(options, labels={**options.labels, **WriteOptions.of(labels=names).labels})
 
 
 class _Tally(Observer):

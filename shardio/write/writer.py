@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from shardio.errors import InputError, UsageError
-from shardio.pool import cores
+from shardio.parallel import cores
 from shardio.sources.base import PART_BYTES, RUN_RECORDS, Place, Records
 from shardio.sources.objects import snapshot
 from shardio.storage.folders import StorageOptions
@@ -14,7 +14,7 @@ from shardio.storage.local import Folder, PathLike
 from shardio.write import checks
 from shardio.write.finish import finish
 from shardio.write.observer import Observer
-from shardio.write.options import SHARD_SIZE, Labels, Options
+from shardio.write.options import SHARD_SIZE, Labels, WriteOptions
 from shardio.write.output import open_output
 from shardio.write.stage import Stage
 
@@ -35,7 +35,7 @@ class ShardWriter:
         overwrite: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._options = Options.of(shard_size, labels)
+        self._options = WriteOptions.of(shard_size, labels)
         self._claim = ExitStack()
         self._output = self._claim.enter_context(
             open_output(path, append=append, overwrite=overwrite, resumable=False, storage_options=storage_options)

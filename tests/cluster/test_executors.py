@@ -15,7 +15,7 @@ from shardio.storage.local import Folder
 from shardio.write import executors, sections, shuffle
 from shardio.write.merge import merge
 from shardio.write.observer import Observer
-from shardio.write.options import Options
+from shardio.write.options import WriteOptions
 from tests.storage.support import in_parts, read, refusal, write_parts
 from tests.support import files, sentences, write, write_jsonl
 
@@ -84,7 +84,7 @@ def test_no_record_passes_through_the_driver(tmp_path, monkeypatch, shuffled):
     options = {"executor": wire, "shuffle": shuffled, "shard_size": "500KB", "labels": {"label": ["no", "yes"]}}
     write_shards(sources, tmp_path / "a", **options)
     write_shards(sources, tmp_path / "a", append=True, **options)
-    merge([tmp_path / "a"], tmp_path / "b", Options.of(), executor=wire, observer=Observer())
+    merge([tmp_path / "a"], tmp_path / "b", WriteOptions.of(), executor=wire, observer=Observer())
     assert sum(map(len, wire.sent + wire.received)) < 150_000  # of the 8 MB that were written
     assert {name.rpartition(".")[2] for name in opened} <= {"index", "dict"}
     assert len(read(tmp_path / "b")) == 402
@@ -94,7 +94,7 @@ def test_no_dictionary_is_sent_with_a_task(tmp_path, small_tasks):
     words = [{"token": [f"{n * 7919 % 20_011:x}"], "text": "x" * 300} for n in range(20_000)]
     inputs, wire = [write(tmp_path / "a", words), write(tmp_path / "b", words[::-3])], Wire()
     for name, executor in (("local", None), ("wire", wire)):
-        merge(inputs, tmp_path / name, Options.of(), executor=executor, observer=Observer())
+        merge(inputs, tmp_path / name, WriteOptions.of(), executor=executor, observer=Observer())
     assert len(wire.sent) > 10 and max(map(len, wire.sent)) < 4000
     assert files(tmp_path / "wire") == files(tmp_path / "local") and read(tmp_path / "wire") == words + words[::-3]
 

@@ -10,7 +10,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from shardio import Loader, ShardDataset, ShardReader, StorageError, TokenStream
-from shardio.read import ahead, remoteframes
+from shardio.read import fetch, remoteframes
 from shardio.storage import threads
 from tests.remote.support import column_bytes, contents, fetching, serve, until
 from tests.remote.web import in_sequence
@@ -141,7 +141,7 @@ def test_reading_in_order_does_not_wait_for_each_block(web, many, read):
 
 
 def test_fetching_runs_ahead_but_not_far(web, many, monkeypatch):
-    monkeypatch.setattr(ahead, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(fetch, "_LEAST_BYTES", 0)
     options = {"columns": ["token_idx"], "shuffle": False, "batch_size": 512, "window": 1024}
     batches = iter(ShardDataset(serve(web, many[0]), **options).batches())
     for taken, least, most in ((1, 0, 3), (2, 5, 9)):  # of 12 blocks

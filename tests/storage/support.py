@@ -9,7 +9,7 @@ from shardio import ShardError, ShardReader
 from shardio.sources.base import Place, Records
 from shardio.write.convert import convert
 from shardio.write.observer import Observer
-from shardio.write.options import Options
+from shardio.write.options import WriteOptions
 from tests.support import cli
 
 FIXTURE = Path(__file__).parent / "format1" / "dataset"
@@ -32,7 +32,7 @@ class Given:
 
 
 def write_parts(path, parts, *, shard_size="64MB", labels=(), observer=None, **options):
-    convert(map(Given, parts), path, Options.of(shard_size, labels), observer=observer or Observer(), **options)
+    convert(map(Given, parts), path, WriteOptions.of(shard_size, labels), observer=observer or Observer(), **options)
     return path
 
 

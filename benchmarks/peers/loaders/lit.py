@@ -9,7 +9,7 @@ from typing import Any
 import litdata
 
 from benchmarks.peers.padding import WORKERS, pad_records, records, tensors
-from shardio.pool import cores
+from shardio.parallel import cores
 
 SHUFFLE = "chunks, then runs of 256 within one"
 SETTINGS = WORKERS

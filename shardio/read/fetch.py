@@ -14,7 +14,7 @@ _LEAST_JOBS, _MOST_JOBS, _MOST_GIVEN = 4, 16, 64
 _LEAST_BYTES, _MOST_BYTES = 8 << 20, 64 << 20
 
 
-class Want(NamedTuple):
+class BlockRequest(NamedTuple):
     """The pages of these blocks, which rise, and their frames in these columns."""
 
     store: Store
@@ -22,7 +22,7 @@ class Want(NamedTuple):
     columns: Sequence[str]
 
 
-def ahead(jobs: Iterable[T], wants: Callable[[T], Iterable[Want]]) -> Iterator[tuple[T, bool]]:
+def fetch_ahead(jobs: Iterable[T], wants: Callable[[T], Iterable[BlockRequest]]) -> Iterator[tuple[T, bool]]:
     """The jobs, as they come, and whether each needed a download. A local disk is read on demand.
 
     The bytes are kept while this iterator is, and closing or dropping it cancels what is still to come.
@@ -54,9 +54,9 @@ def ahead(jobs: Iterable[T], wants: Callable[[T], Iterable[Want]]) -> Iterator[t
         given.clear()
 
 
-def in_order(store: Store, columns: Sequence[str], batches: Iterable[Array]) -> Iterator[Array]:
-    """`ahead`, where each job is some blocks of one store."""
-    return (blocks for blocks, _ in ahead(batches, lambda blocks: [Want(store, blocks, columns)]))
+def fetch_blocks_ahead(store: Store, columns: Sequence[str], batches: Iterable[Array]) -> Iterator[Array]:
+    """`fetch_ahead`, where each job is some blocks of one store."""
+    return (blocks for blocks, _ in fetch_ahead(batches, lambda blocks: [BlockRequest(store, blocks, columns)]))
 
 
 def _has_room(coming: Sequence[set[Request]]) -> bool:

@@ -17,7 +17,7 @@ def digest(key: Key) -> int:
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=16).digest(), "little")
 
 
-def noise(positions: Array, key: Key) -> Array:
+def splitmix64(positions: Array, key: Key) -> Array:
     """SplitMix64. It is one to one, so different positions never tie."""
     state: Array = positions.astype(np.uint64)
     state *= np.uint64(0x9E3779B97F4A7C15)
@@ -30,4 +30,4 @@ def noise(positions: Array, key: Key) -> Array:
 
 
 def permutation(count: int, key: Key) -> Array:
-    return np.argsort(noise(np.arange(count), key))
+    return np.argsort(splitmix64(np.arange(count), key))
