@@ -32,17 +32,14 @@ def merge(
 
     from shardio.cli.progress import WriteProgress
     from shardio.parallel import cores
-    from shardio.write.cluster import dask_executor
-    from shardio.write.merge import merge
-    from shardio.write.options import WriteOptions
-    from shardio.write.output import writable
+    from shardio.write import WriteOptions, dask_executor, merge_datasets, writable
 
     if append and overwrite:
         raise click.UsageError("choose either --append or --overwrite, not both")
     options = WriteOptions.of(shard_size, labels)
     label = printable(writable(out, storage_options).label)
     with WriteProgress(0) as progress, dask_executor(cluster, progress.note) as executor:
-        new = merge(
+        new = merge_datasets(
             datasets,
             out,
             options,

@@ -8,7 +8,7 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 
 from shardio.cli.wording import count, printable
 from shardio.sources.base import Place
-from shardio.write.observer import Observer
+from shardio.write import Observer
 
 MOST_NOTICES = 1000
 T = TypeVar("T")

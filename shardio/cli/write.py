@@ -62,11 +62,7 @@ def write(
 
     from shardio.cli.progress import MOST_NOTICES, WriteProgress
     from shardio.cli.wording import count, printable
-    from shardio.write.cluster import dask_executor
-    from shardio.write.convert import BadRecordError
-    from shardio.write.options import WriteOptions
-    from shardio.write.output import writable
-    from shardio.write.write_shards import write_source
+    from shardio.write import BadRecordError, WriteOptions, dask_executor, writable, write_source
 
     if append and overwrite:
         raise click.UsageError("choose either --append or --overwrite, not both")

@@ -16,7 +16,7 @@ from shardio.read.subset import Subset
 from shardio.sources.base import Place
 from shardio.storage.folders import StorageOptions
 from shardio.storage.local import PathLike
-from shardio.write.options import Labels, WriteOptions
+from shardio.write import Labels, WriteOptions
 
 Function = Callable[[Record], Mapping[str, Any] | Iterable[Mapping[str, Any]] | None]
 

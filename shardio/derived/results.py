@@ -19,10 +19,7 @@ from shardio.storage.local import Folder, PathLike
 from shardio.storage.remote import RemoteFolder
 from shardio.storage.settings import cache_folder
 from shardio.storage.urls import is_url
-from shardio.write.convert import convert
-from shardio.write.observer import Observer
-from shardio.write.options import WriteOptions
-from shardio.write.output import BusyError, OccupiedError
+from shardio.write import BusyError, Observer, OccupiedError, WriteOptions, write_parts
 
 
 @dataclass(frozen=True)
@@ -82,7 +79,7 @@ class Results:
         label = work.source.store.folder.label
         if not parts:
             raise InputError(f"the source, {label}, gives no examples to derive from")
-        convert(
+        write_parts(
             parts,
             self.path(name),
             options,

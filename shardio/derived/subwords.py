@@ -25,7 +25,7 @@ from shardio.read.subset import Subset
 from shardio.read.vocabs import Vocabs
 from shardio.storage.folders import StorageOptions, open_folder
 from shardio.storage.local import PathLike
-from shardio.write.options import WriteOptions
+from shardio.write import WriteOptions
 
 _WORDS = ".words"  # ends the name of the dataset that has the way back too, which no model would take
 _WAY_BACK = ("example", "words", "word_ids", "no_piece")
