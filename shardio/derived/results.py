@@ -13,6 +13,7 @@ from shardio.derived.lease import lease
 from shardio.derived.parts import Work
 from shardio.errors import InputError, ShardWarning, UsageError, whole_number
 from shardio.format import manifest
+from shardio.format.manifest import Column
 from shardio.parallel import cores
 from shardio.storage.folders import StorageOptions, open_folder
 from shardio.storage.local import Folder, PathLike
@@ -46,7 +47,8 @@ class Results:
         store = work.source.store
         if (self.folder.path + "/").startswith(store.folder.path + "/"):
             raise UsageError(f"cache_dir is inside the source, {store.folder.label}: choose a folder apart from it")
-        key = ascii((store.manifest.digest, work.source.subset.key, work.columns, options, recipe))
+        source = f"{store.manifest.digest!a}, {work.source.subset.key!a}, {work.columns!a}"
+        key = f"({source}, {_options_key(options)}, {recipe!a})"
         return f"{re.sub(r'[^A-Za-z0-9_]', '', title)[:40]}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
 
     def path(self, name: str) -> str:
@@ -88,6 +90,35 @@ class Results:
             storage_options=self.storage_options,
             observer=_NotEmpty(len(parts), label),
         )
+
+
+def _options_key(options: WriteOptions) -> str:
+    """Returns the text that stands for the options in a result's name.
+
+    The first release hashed the reprs of its classes. They are spelled out here, so that its results are still found.
+    """
+    inherited = ", ".join(
+        f"{name!a}: ({_column_key(column)}, {labels!a})" for name, (column, labels) in options.inherited.items()
+    )
+    return (
+        f"Options(shard_size={options.shard_size}, labels={options.labels!a}, skip_bad={options.skip_bad}, "
+        f"pads={options.pads!a}, inherited={{{inherited}}})"
+    )
+
+
+def _column_key(column: Column) -> str:
+    file, dictionary = column.dictionary, "None"
+    if file is not None:
+        dictionary = (
+            f"FrameFile(name={file.name!a}, bytes={file.bytes}, sha256={file.sha256!a}, offset={file.offset}, "
+            f"raw={file.raw}, crc={file.crc})"
+        )
+    column_type = f"Type(item={column.type.item!a}, is_list={column.type.is_list}, width={column.type.width})"
+    return (
+        f"Column(name={column.name!a}, type={column_type}, kind={column.kind!a}, pad={column.pad}, "
+        f"optional={column.optional}, ordered={column.ordered}, vocab_size={column.vocab_size}, "
+        f"dictionary={dictionary})"
+    )
 
 
 def _note(name: str) -> str:
