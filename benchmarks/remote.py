@@ -17,7 +17,7 @@ from typing import Any
 from benchmarks.common import arguments, in_turns, paired_ratio, verdict, workspace, write
 from shardio import Loader, ShardDataset
 from shardio.read.store import Store
-from shardio.storage.local import Folder
+from shardio.storage.local import LocalFolder
 from tests.remote.servers import environment
 from tests.remote.web import Web, in_sequence
 
@@ -113,7 +113,7 @@ def all_ranks(url: str, local: Path, server: Server, columns: list[str]) -> bool
         empty_cache()
         drain(loader(url, columns, rank=rank, world_size=RANKS))
     fetched = sum(request.bytes for request in server.take_log() if request.path.endswith((".shard", ".dict")))
-    store = Store(Folder(local))
+    store = Store(LocalFolder(local))
     needed = int(store.table.size[:, [store.frame_number(name) for name in columns]].sum())
     return verdict(f"bytes that {RANKS} ranks fetch over those of {','.join(columns)}", fetched / needed, most=1.5)
 

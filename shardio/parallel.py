@@ -1,4 +1,4 @@
-"""Run tasks on several cores, in order and in bounded memory."""
+"""Threads, processes and executors: running tasks in order and in bounded memory, and ending a wait for a server."""
 
 import gc
 import multiprocessing
@@ -6,9 +6,10 @@ import os
 import signal
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from functools import partial
@@ -17,25 +18,45 @@ from typing import Any, TypeVar
 from shardio.errors import ShardError
 
 T = TypeVar("T")
+U = TypeVar("U")
+_cancelled_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 def cores() -> int:
+    """The number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def map_in_order(
     executor: Executor | None, function: Callable[..., T], tasks: Iterable[tuple[Any, ...]], ahead: int
 ) -> Iterator[T]:
-    """Like `executor.map`, but takes tasks only `ahead` of the results. Without an executor, runs them here."""
+    """Like `executor.map`, but at most `ahead` tasks are submitted before their results are wanted.
+
+    Each task is a tuple of arguments. Without an executor, the tasks run on the calling thread.
+    """
     if executor is None:
-        yield from (function(*task) for task in tasks)
+        for task in tasks:
+            yield function(*task)
         return
     futures = (executor.submit(function, *task) for task in tasks)
-    yield from (future.result() for future in in_turn(futures, lambda queue: len(queue) > ahead))
+    for future in queue_futures(futures, lambda queue: len(queue) > ahead):
+        yield future.result()
 
 
-def in_turn(futures: Iterator[Future[T]], is_due: Callable[[deque[Future[T]]], bool]) -> Iterator[Future[T]]:
-    """Take futures into a queue, and hand out its first whenever that is due."""
+def map_on_threads(function: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:
+    """Like the built-in `map`, with up to `threads` calls at once. No thread outlives the iterator."""
+    if threads <= 1:
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(threads, "shardio-io") as executor:
+        yield from map_in_order(executor, function, zip(items), threads)
+
+
+def queue_futures(futures: Iterator[Future[T]], is_due: Callable[[deque[Future[T]]], bool]) -> Iterator[Future[T]]:
+    """Take futures into a queue, and yield the oldest whenever `is_due(queue)` is true, and the rest at the end.
+
+    If taking a future raises an error, the earlier futures are yielded first.
+    """
     queue: deque[Future[T]] = deque()
     failure = None
     while True:
@@ -43,7 +64,7 @@ def in_turn(futures: Iterator[Future[T]], is_due: Callable[[deque[Future[T]]], b
             queue.append(next(futures))
         except StopIteration:
             break
-        except Exception as error:  # it comes in its turn, after the results of earlier tasks
+        except Exception as error:
             failure = error
             break
         while queue and is_due(queue):
@@ -54,29 +75,36 @@ def in_turn(futures: Iterator[Future[T]], is_due: Callable[[deque[Future[T]]], b
         raise failure
 
 
+def cancel_io(thread: threading.Thread) -> None:
+    """Make a thread's waits for a server, now and later, end with a StorageError, since its work is not wanted."""
+    _cancelled_threads.add(thread)
+
+
 @contextmanager
-def processes(workers: int) -> Iterator[Executor | None]:
+def process_pool(workers: int) -> Iterator[Executor | None]:
+    """A pool of processes for parsing, or None if there is only one worker."""
     if workers <= 1:
         yield None
         return
-    # Parsed records hold no cycles, so the collector would scan them for nothing.
+    # Parsed records hold no cycles, so the garbage collector would scan them for nothing.
     executor = start_processes(workers, partial(gc.set_threshold, 100_000))
     try:
-        with surviving():
+        with explain_dead_worker():
             yield executor
     finally:
         executor.shutdown(cancel_futures=True)
 
 
 def start_processes(workers: int, prepare: Callable[[], object]) -> Executor:
-    # A fork starts in milliseconds, and does not ask the user's script for a __main__ guard.
+    """A pool of processes, each of which calls `prepare` first, and exits when this process does."""
+    # A fork starts in milliseconds, and does not need a __main__ guard in the user's script.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
     return ProcessPoolExecutor(workers, context, _start_worker, (prepare,))
 
 
 @contextmanager
-def surviving() -> Iterator[None]:
-    """Explain the death of a worker process."""
+def explain_dead_worker() -> Iterator[None]:
+    """Turn the death of a worker process into a ShardError that names the likely cause."""
     try:
         yield
     except BrokenProcessPool as error:
@@ -84,19 +112,23 @@ def surviving() -> Iterator[None]:
 
 
 def _start_worker(prepare: Callable[[], object]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the driver answers it
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole process group, and the parent handles it.
     gc.freeze()
-    if "numpy.random" in sys.modules:  # forks would all draw the same numbers; `random` sees to that itself
+    # Forked workers would all draw the same numbers. The `random` module reseeds itself.
+    if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.seed()
     prepare()
-    threading.Thread(target=_follow_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
-def _follow_parent() -> None:
-    """The pool's workers would wait forever for a driver that was killed."""
+def _exit_with_parent() -> None:
+    """Exit when the parent does. A pool's workers would otherwise wait forever for a parent that was killed."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()
     os._exit(1)
+
+
+in_turn, processes, surviving = queue_futures, process_pool, explain_dead_worker  # SHIM

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from shardio.format.chunk import Array
 from shardio.read.store import Store
@@ -22,7 +22,14 @@ class BlockRequest(NamedTuple):
     columns: Sequence[str]
 
 
-def fetch_ahead(jobs: Iterable[T], wants: Callable[[T], Iterable[BlockRequest]]) -> Iterator[tuple[T, bool]]:
+class Fetched(NamedTuple, Generic[T]):
+    """An item of `fetch_ahead`, and whether any of its bytes had to be downloaded."""
+
+    item: T
+    is_downloading: bool
+
+
+def fetch_ahead(jobs: Iterable[T], wants: Callable[[T], Iterable[BlockRequest]]) -> Iterator[Fetched[T]]:
     """The jobs, as they come, and whether each needed a download. A local disk is read on demand.
 
     The bytes are kept while this iterator is, and closing or dropping it cancels what is still to come.
@@ -30,13 +37,13 @@ def fetch_ahead(jobs: Iterable[T], wants: Callable[[T], Iterable[BlockRequest]])
     coming: deque[tuple[T, set[Request]]] = deque()
     given: list[set[Request]] = []  # a job may be read long after it was handed out
 
-    def give() -> tuple[T, bool]:
+    def give() -> Fetched[T]:
         job, requests = coming.popleft()
         given[:] = [earlier for earlier in given[-_MOST_GIVEN:] if any(request.unread for request in earlier)]
         while _bytes(given) > _MOST_BYTES:
             del given[0]
         given.append(requests)
-        return job, bool(requests)
+        return Fetched(job, bool(requests))
 
     try:
         remote = False

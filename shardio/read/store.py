@@ -18,8 +18,8 @@ from shardio.format.index import PAGE, BlockTable, LengthHistogram
 from shardio.format.manifest import Column, FrameFile
 from shardio.format.schema import pick_length_column
 from shardio.format.vocab import Vocab, decode_dictionary
-from shardio.read.commits import read_manifest
-from shardio.read.memory import FrameCache
+from shardio.read.commits import read_manifest as read_manifest
+from shardio.read.memory import FrameCache as FrameCache
 from shardio.read.remoteframes import RemoteFrames
 from shardio.storage.address import MissingError
 from shardio.storage.fetch import Request
@@ -32,9 +32,9 @@ _BATCH_BLOCKS, _BATCH_BYTES = 32, 2 << 20
 class Store:
     """One version of a dataset. Opening reads the manifest alone; the rest is loaded when it is needed."""
 
-    def __init__(self, folder: Folder, memory: FrameCache | None = None, *, cache: bool = True) -> None:
+    def __init__(self, folder: Folder, frame_cache: FrameCache | None = None, *, cache: bool = True) -> None:
         """Without `cache`, a remote dataset is read from its server alone."""
-        self.folder, self._memory = folder, memory
+        self.folder, self._memory = folder, frame_cache
         self.manifest = read_manifest(folder)
         self._remote = RemoteFrames(folder, self.manifest, cache) if isinstance(folder, RemoteFolder) else None
         self.columns = {column.name: column for column in self.manifest.columns}
@@ -49,6 +49,12 @@ class Store:
         """The same version of the dataset, with an index and dictionaries that are freed when the copy is."""
         store = copy.copy(self)
         store._remote = copy.copy(self._remote)
+        return store
+
+    def for_section(self, table: BlockTable) -> "Store":
+        """An unloaded copy that has only the blocks of this section of the block table."""
+        store = self.unloaded()
+        store.table = table
         return store
 
     @cached_property
@@ -247,3 +253,35 @@ class ReplacedError(StorageError):
 
 def _are_codes(values: Array, size: int) -> bool:
     return not values.size or int(values.max()) < size
+
+
+class NoVocabError(UsageError, KeyError):
+    """A KeyError too, as a mapping's users expect."""
+
+    __str__ = UsageError.__str__
+
+
+class Vocabs(Mapping[str, Vocab]):
+    """A dataset's vocabularies by column, each loaded on first use. `given` ones stand in for the stored ones."""
+
+    def __init__(self, store: Store, given: Mapping[str, Vocab] | None = None) -> None:
+        self._store = store
+        self._given = dict(given or {})
+        self._names = [name for name, column in store.columns.items() if column.dictionary or name in self._given]
+
+    def __getitem__(self, name: str) -> Vocab:
+        if name not in self._names:
+            raise NoVocabError(f"{self._store.folder.label} has no vocabulary for {name!r}, only for {listing(self)}")
+        return self._given[name] if name in self._given else self._store.vocab(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return f"<vocabularies for {listing(self)}>"

@@ -10,6 +10,7 @@ import numpy as np
 from shardio.errors import CorruptError, ShardError
 from shardio.format.frames import decoding
 from shardio.format.manifest import Column, File
+from shardio.parallel import cores
 from shardio.read.fetch import fetch_blocks_ahead
 from shardio.read.store import ReplacedError, Store
 from shardio.storage.local import Folder
@@ -19,7 +20,7 @@ _STEP = 4 << 20
 _REMOTE_STEPS = 4  # fetched at once
 
 
-def faults(store: Store, workers: int) -> Iterator[ShardError]:
+def faults(store: Store, workers: int | None = None) -> Iterator[ShardError]:
     """One error for each file that is damaged, missing or unreadable."""
     manifest = store.manifest
     rounds: list[Sequence[Callable[[], None]]] = [
@@ -27,7 +28,7 @@ def faults(store: Store, workers: int) -> Iterator[ShardError]:
         [partial(_check_index, store), *(partial(_check_dictionary, store, c) for c in manifest.columns)],
         [partial(_check_shard, store, number) for number in range(len(manifest.shards))],
     ]
-    threads = ThreadPoolExecutor(workers)  # reading, hashing and decompressing release the GIL
+    threads = ThreadPoolExecutor(workers or (8 if store.folder.high_latency else cores()))
     try:
         for checks in rounds:  # each relies on the one before, and would only blame the same files again
             if found := _failures(threads, checks):

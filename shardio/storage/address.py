@@ -16,25 +16,19 @@ from urllib.parse import quote
 
 from shardio.errors import ShardError, StorageError, UsageError
 from shardio.storage import threads
+from shardio.storage.interface import ExistsError as ExistsError
+from shardio.storage.interface import MissingError as MissingError
+from shardio.storage.interface import StorageOptions as StorageOptions
 from shardio.storage.settings import Settings
 from shardio.storage.stats import Stat, listed
-from shardio.storage.urls import redact, secrets_of
+from shardio.storage.urls import add_suffix, redact, secrets_of
 
 T = TypeVar("T")
-StorageOptions = Mapping[str, Any] | None
 _HTTP, _S3 = ("http", "https"), ("s3", "s3a")
 _EXTRAS = dict.fromkeys(_HTTP, ("http", "aiohttp")) | dict.fromkeys(_S3, ("s3", "s3fs"))
 _HOPELESS = (PermissionError, IsADirectoryError, NotADirectoryError, ValueError, TypeError, NotImplementedError)
 _HOPELESS_NAMES = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError", "ProfileNotFound")
 _SLOWEST = 256 << 10  # bytes that a request must bring in each timeout, on average
-
-
-class MissingError(StorageError):
-    """The server says that there is no such file."""
-
-
-class ExistsError(StorageError):
-    """The server refused to create a file that is there."""
 
 
 class _Client(NamedTuple):
@@ -72,10 +66,15 @@ class Address:
         return f"<Address {self.label!r}>"
 
     def child(self, name: str) -> "Address":
+        if not name:
+            return self
         child = copy.copy(self)
         child.label = f"{self.label.rstrip('/')}/{name}"
         child._inner += "/" + (quote(name) if self.is_http else name)
         return child
+
+    def full_url(self) -> str:
+        return add_suffix(self._url, self._inner)
 
     def call(self, action: str, work: Callable[[Any, str], T]) -> T:
         """Run `work(filesystem, path)`, again after a fault that may pass. Whatever fails is a StorageError."""

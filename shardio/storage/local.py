@@ -6,50 +6,69 @@ import fcntl
 import os
 import secrets
 import shutil
+import stat
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import BinaryIO
 
-from shardio.errors import StorageError
+from shardio.errors import InputError
+from shardio.storage.interface import FileInfo, NewFile
+from shardio.storage.interface import Folder as Folder
+from shardio.storage.interface import PathLike as PathLike
+from shardio.storage.interface import reporting as reporting
 from shardio.storage.urls import path_text
 
-PathLike = str | os.PathLike[str]
 TEMPORARY = r"\.shardio-[0-9a-f]{16}\.tmp"
 _MOST_GAP, _MOST_JOINED = 16 << 10, 4 << 20
 _LOCK_PATIENCE = 1.0  # seconds; the workers of a killed writer hold its lock for a moment longer
 
 
-@contextmanager
-def reporting(action: str, place: str) -> Iterator[None]:
-    """Turn an OSError into a StorageError that says what was tried, and where."""
-    try:
-        yield
-    except OSError as error:
-        raise StorageError(f"{place}: cannot {action}: {error.strerror or error}") from error
-
-
-class Folder:
+class LocalFolder(Folder):
     """Named, immutable files. Holds no descriptor, so it survives forks and pickles."""
 
-    remote, listable = False, True
+    supports_locking = supports_listing = visible_to_other_processes = True
+    high_latency = False
+    concurrency = 1
 
     def __init__(self, path: PathLike) -> None:
         self.label = path_text(path)
         self.path = os.path.realpath(os.path.expanduser(self.label))  # a later chdir must not move the dataset
         self.durable = True
 
-    def place(self, name: str) -> str:
-        """A file's path as the user would write it."""
-        return os.path.join(self.label, name)
+    def full_path(self, name: str = "") -> str:
+        return self.locate(name)
 
-    def locate(self, name: str) -> str:
-        return os.path.join(self.path, name)
-
-    def scratch(self, name: str) -> "Folder":
-        """A subfolder for files that can be made again, and so need no fsync."""
-        child = copy.copy(self)  # a link is not resolved: deleting scratch files must never reach outside
-        child.label, child.path, child.durable = self.place(name), self.locate(name), False
+    def child(self, name: str) -> "LocalFolder":
+        child = copy.copy(self)  # A link is not resolved: deleting scratch files must never reach outside.
+        child.label, child.path = self.place(name), self.locate(name)
         return child
+
+    def entries(self, name: str = "", deep: bool = False) -> list[tuple[str, FileInfo]]:
+        subfolder = self.child(name)
+        found = []
+        for inner in subfolder.names():
+            info = subfolder.info(inner)
+            if deep and info.is_folder:
+                found += [(f"{inner}/{below}", info) for below, info in subfolder.entries(inner, deep)]
+            else:
+                found.append((inner, info))
+        return found
+
+    def info(self, name: str = "") -> FileInfo:
+        with reporting("read", self.place(name)):
+            return _file_info(os.stat(self.locate(name)))
+
+    @contextmanager
+    def open(self, name: str, info: FileInfo, checked: bool = True) -> Iterator[BinaryIO]:
+        with reporting("read", self.place(name)), open(self.locate(name), "rb") as stream:
+            yield stream
+            # Machines that share a folder may number its files differently, so the inode is not compared.
+            if checked and info.version and _file_info(os.fstat(stream.fileno())).version[1:] != info.version[1:]:
+                raise InputError(f"{self.place(name)} changed while it was being read")
+
+    def require_writable(self) -> None:
+        """Only an attempt tells whether a disk can be written to."""
 
     def exists(self, name: str = "") -> bool:
         return os.path.lexists(self.locate(name) if name else self.path)
@@ -86,8 +105,8 @@ class Folder:
                 with suppress(PermissionError):  # one may be allowed to write in a folder and not to read its parent
                     _sync_folder(os.path.dirname(self.path))
 
-    def create(self) -> "NewFile":
-        return NewFile(self)
+    def create(self) -> NewFile:
+        return _LocalNewFile(self)
 
     def write(self, name: str, data: bytes) -> None:
         """Put a whole file in place at once."""
@@ -126,6 +145,12 @@ class Folder:
                 with suppress(OSError):
                     os.unlink(path)
                 os.close(descriptor)
+
+
+def _file_info(status: os.stat_result) -> FileInfo:
+    if not stat.S_ISREG(status.st_mode):
+        return FileInfo(None, is_folder=stat.S_ISDIR(status.st_mode))
+    return FileInfo(status.st_size, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
 
 def joined(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int, list[tuple[int, int]]]]:
@@ -168,7 +193,7 @@ def _take_lock(path: str) -> int | None:
     return None
 
 
-class NewFile:
+class _LocalNewFile(NewFile):
     """A file being written. It gets its name only when it is whole."""
 
     def __init__(self, folder: Folder) -> None:

@@ -2,28 +2,57 @@
 
 import re
 import tempfile
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, suppress
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO
 
 from shardio.errors import StorageError
 from shardio.storage.address import Address, ExistsError, MissingError
-from shardio.storage.local import Folder, NewFile, joined, reporting
+from shardio.storage.interface import FileInfo, Folder, NewFile, reporting
+from shardio.storage.local import joined
+from shardio.storage.remotefile import RemoteFile as _RemoteFile
+from shardio.storage.stats import Stat
 from shardio.storage.threads import each
 
 
 class RemoteFolder(Folder):
     """A file appears whole or not at all. There is no rename and no lock; over HTTP, no listing and no writing."""
 
-    remote = True
+    supports_locking = False
+    high_latency = True
+    concurrency = 16
 
     def __init__(self, address: Address, durable: bool = True) -> None:
         self.address, self.durable = address, durable
         self.label, self.path = address.label, address.label.rstrip("/")
-        self.listable = not address.is_http
+        self.supports_listing = not address.is_http
+        self.visible_to_other_processes = not self.label.startswith("memory:")
 
-    def scratch(self, name: str) -> "RemoteFolder":
-        return RemoteFolder(self.address.child(name), durable=False)
+    def full_path(self, name: str = "") -> str:
+        return self.address.child(name).full_url()
+
+    def child(self, name: str) -> "RemoteFolder":
+        return RemoteFolder(self.address.child(name), self.durable)
+
+    def entries(self, name: str = "", deep: bool = False) -> list[tuple[str, FileInfo]]:
+        return [(inner, _info(stat)) for inner, stat in self.address.child(name).entries(deep)]
+
+    def info(self, name: str = "") -> FileInfo:
+        return _info(self.address.child(name).stat())
+
+    @contextmanager
+    def open(self, name: str, info: FileInfo, checked: bool = True) -> Iterator[BinaryIO]:
+        file = _RemoteFile(self.address, name, info.size, str(info.version[0]) if info.version else "")
+        with reporting("read", self.place(name)), file.open(checked) as stream:
+            yield stream
+
+    def require_writable(self) -> None:
+        writable(self.address)
+
+    def version(self, name: str) -> str | None:
+        with suppress(MissingError):
+            return self.address.child(name).stat().version
+        return None
 
     def exists(self, name: str = "") -> bool:
         with suppress(MissingError):
@@ -85,13 +114,21 @@ class RemoteFolder(Folder):
             return attempts > 1 and self.read(name) == data  # an attempt may have worked, and its answer got lost
         return True
 
-    def replace(self, name: str, data: bytes, version: str) -> None:
+    def replace(self, name: str, data: bytes, version: str) -> bool:
         """On S3, an ExistsError unless the file still has that version. Other stores just write."""
 
         def put(fs: Any, path: str) -> None:
             fs.pipe_file(path, data, **({"IfMatch": version} if version and "s3" in fs.protocol else {}))
 
-        self._writable().child(name).call("write", put)
+        try:
+            self._writable().child(name).call("write", put)
+        except (ExistsError, MissingError):
+            return False
+        except StorageError as error:
+            if "HTTP 501" not in str(error):
+                raise
+            self.write(name, data)
+        return True
 
     def sync(self) -> None:
         """What a server has accepted is safe."""
@@ -109,11 +146,14 @@ class RemoteFolder(Folder):
     def remove_if_empty(self) -> None:
         """An object store's folder goes with its last file."""
 
-    def lock(self, name: str) -> AbstractContextManager[bool]:  # type: ignore[override]
-        raise StorageError(f"{self.label} cannot be locked")
-
     def _writable(self) -> Address:
         return writable(self.address)
+
+
+def _info(stat: Stat) -> FileInfo:
+    if not stat.has_ranges:
+        return FileInfo(None)
+    return FileInfo(stat.size, (stat.version.strip('"'),) if stat.version else (), stat.is_folder)
 
 
 def writable(address: Address) -> Address:

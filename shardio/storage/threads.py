@@ -12,13 +12,13 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from shardio.errors import StorageError
+from shardio.parallel import _cancelled_threads as _dismissed
 
 T = TypeVar("T")
 U = TypeVar("U")
 THREADS, _CALM_THREADS = 64, 4
 _BEHIND = 1.0  # seconds in the queue
 _GLANCE = 0.1  # seconds between looks at whether to go on waiting
-_dismissed: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 class Task(Generic[T]):

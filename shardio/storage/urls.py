@@ -30,6 +30,12 @@ def path_text(path: object, expected: str = "the path of a folder") -> str:
     return text.removeprefix("file://")
 
 
+def add_suffix(path: str, suffix: str) -> str:
+    """Extend a path or a URL. The query string of a web address stays last."""
+    base, mark, query = path.partition("?") if is_url(path) and path.startswith("http") else (path, "", "")
+    return base.rstrip("/") + suffix + mark + query
+
+
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
     """The text without the logins and query strings of its URLs, and without these secrets."""
     text = _QUERY.sub(r"\1\3", _LOGIN.sub("", text))

@@ -12,7 +12,7 @@ from shardio.errors import CorruptError, InputError, StorageError
 from shardio.format import manifest
 from shardio.format.manifest import COMMITS, Manifest
 from shardio.storage.address import ExistsError, MissingError
-from shardio.storage.remote import RemoteFolder
+from shardio.storage.folder import Folder
 from shardio.storage.threads import each
 from shardio.write.target import is_data_file, listed
 
@@ -51,7 +51,7 @@ class Look(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, folder: RemoteFolder) -> None:
+    def __init__(self, folder: Folder) -> None:
         self.folder, self.entries = folder, folder.scratch(COMMITS)
         self.enforced = True  # whether the store refuses to create a file that is there
 
@@ -96,9 +96,7 @@ class Ledger:
     def publish(self) -> None:
         """Make manifest.json that of the latest commit. Any writer may, and a slow one must not undo a later one."""
         for _ in range(_MOST_TRIES):
-            version = None
-            with suppress(MissingError):
-                version = self.folder.address.child(manifest.NAME).stat()[1]
+            version = self.folder.version(manifest.NAME)
             commit = self.commit(self.look().latest)
             if commit is None or self.published() == commit.manifest:
                 return
@@ -156,7 +154,7 @@ def _name(number: int) -> str:
     return f"{number:08}.commit"
 
 
-def _read(folder: RemoteFolder, name: str) -> bytes | None:
+def _read(folder: Folder, name: str) -> bytes | None:
     with suppress(MissingError):
         return folder.read(name, manifest.MAX_BYTES + 1024)
     return None

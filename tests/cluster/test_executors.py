@@ -11,7 +11,7 @@ from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPool
 import pytest
 
 from shardio import InputError, ShardError, StorageError, write_shards
-from shardio.storage.local import Folder
+from shardio.storage.local import LocalFolder
 from shardio.write import executors, sections, shuffle
 from shardio.write.merge import merge
 from shardio.write.observer import Observer
@@ -74,13 +74,13 @@ def test_no_record_passes_through_the_driver(tmp_path, monkeypatch, shuffled):
     sources = [write_jsonl(tmp_path / "a.jsonl", records[:100]), tmp_path / "b.jsonl.gz"]
     second = write_jsonl(tmp_path / "b.jsonl", [*records[100:], {"x": 0.5}])
     sources[1].write_bytes(gzip.compress(second.read_bytes(), 1))
-    wire, opened, read_ranges = Wire(), [], Folder.read_ranges
+    wire, opened, read_ranges = Wire(), [], LocalFolder.read_ranges
 
     def watched(folder, name, ranges):
         opened.extend([] if wire.working else [name])
         return read_ranges(folder, name, ranges)
 
-    monkeypatch.setattr(Folder, "read_ranges", watched)
+    monkeypatch.setattr(LocalFolder, "read_ranges", watched)
     options = {"executor": wire, "shuffle": shuffled, "shard_size": "500KB", "labels": {"label": ["no", "yes"]}}
     write_shards(sources, tmp_path / "a", **options)
     write_shards(sources, tmp_path / "a", append=True, **options)

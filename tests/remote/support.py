@@ -5,7 +5,7 @@ import time
 
 from shardio.read.store import Store
 from shardio.storage import threads
-from shardio.storage.local import Folder
+from shardio.storage.local import LocalFolder
 
 
 def serve(web, folder):
@@ -16,7 +16,7 @@ def serve(web, folder):
 
 
 def column_bytes(folder, columns):
-    store = Store(Folder(folder))
+    store = Store(LocalFolder(folder))
     return int(store.table.size[:, [store.frame_number(name) for name in columns]].sum())
 
 

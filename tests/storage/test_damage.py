@@ -9,7 +9,7 @@ import pytest
 from shardio import CorruptError, ShardDataset, ShardError, ShardReader, StorageError
 from shardio.read.store import Store
 from shardio.read.verify import faults
-from shardio.storage.local import Folder
+from shardio.storage.local import LocalFolder
 from tests.storage.support import FIXTURE, exact, read, read_or_error, refusal, run, trials
 from tests.support import write
 
@@ -94,7 +94,7 @@ def test_an_unreadable_file_is_not_called_damaged(copy):
 
 
 def test_a_dataset_replaced_during_verify_is_not_called_damaged(copy):
-    store = Store(Folder(copy))
+    store = Store(LocalFolder(copy))
     write(copy, [{"id": 1}], overwrite=True)
     with pytest.raises(StorageError, match="replaced"):
         list(faults(store, workers=2))

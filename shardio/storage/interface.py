@@ -1,0 +1,265 @@
+"""The `Folder` interface, through which the rest of shardio reaches every file, on a disk or on a server."""
+
+import dataclasses
+import io
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, BinaryIO, NamedTuple, TypeVar
+
+from shardio.errors import StorageError
+from shardio.parallel import map_on_threads
+
+T = TypeVar("T")
+U = TypeVar("U")
+PathLike = str | os.PathLike[str]
+StorageOptions = Mapping[str, Any] | None
+
+
+class MissingError(StorageError):
+    """There is no such file."""
+
+
+class ExistsError(StorageError):
+    """A server refused a conditional write, because the file exists or has changed."""
+
+
+@contextmanager
+def reporting(action: str, place: str) -> Iterator[None]:
+    """Turn an OSError into a StorageError that says what was tried, and where."""
+    try:
+        yield
+    except OSError as error:
+        kind = MissingError if isinstance(error, FileNotFoundError) else StorageError
+        raise kind(f"{place}: cannot {action}: {error.strerror or error}") from error
+
+
+class FileInfo(NamedTuple):
+    """What is known of a file without reading it.
+
+    Attributes:
+        size: None if the file can only be read from its start, like a pipe or a download without ranges.
+        version: Values that change when the file does. Empty if there are none.
+        is_folder: Whether it is a folder, which has neither a size nor a version.
+    """
+
+    size: int | None
+    version: tuple[int | str, ...] = ()
+    is_folder: bool = False
+
+
+class NewFile(ABC):
+    """A file that is being written. It gets its name only when it is whole."""
+
+    @abstractmethod
+    def write(self, data: bytes) -> None:
+        """Append these bytes."""
+
+    @abstractmethod
+    def publish(self, name: str) -> None:
+        """Put the file into its folder, in place of any other of that name."""
+
+
+class Folder(ABC):
+    """A folder of files that appear whole or not at all.
+
+    It holds no descriptor and no connection, so it survives forks and pickles. Every failure is a StorageError, and
+    no message holds credentials. Where a method's `name` is optional, leaving it out means the folder's own path.
+
+    Attributes:
+        label: The path or URL as the user gave it, without credentials.
+        path: The absolute path, or the URL without credentials, for comparing folders.
+        durable: False for scratch files, which are neither synced nor cached.
+        supports_locking: Whether `lock` works. If not, writers rely on `write_new` and `replace`.
+        supports_listing: Whether `names` and `entries` work.
+        visible_to_other_processes: False for a file system in this process's memory.
+        high_latency: Whether each call costs a round trip, so that it pays to make few, and to make them early.
+        concurrency: How many calls are worth making at once.
+    """
+
+    label: str
+    path: str
+    durable: bool
+    supports_locking: bool
+    supports_listing: bool
+    visible_to_other_processes: bool
+    high_latency: bool
+    concurrency: int
+
+    @property
+    def remote(self) -> bool:  # SHIM
+        return self.high_latency
+
+    @property
+    def listable(self) -> bool:  # SHIM
+        return self.supports_listing
+
+    def map(self, function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+        """Like the built-in `map`, for a function that uses this folder. The calls overlap where that pays."""
+        return map_on_threads(function, items, self.concurrency)
+
+    # Paths
+
+    def place(self, name: str = "") -> str:
+        """A file's path as the user would write it, for messages."""
+        return os.path.join(self.label, name) if name else self.label
+
+    def locate(self, name: str = "") -> str:
+        """A file's path below `path`."""
+        return os.path.join(self.path, name) if name else self.path
+
+    @abstractmethod
+    def full_path(self, name: str = "") -> str:
+        """A path that `open_folder` accepts in any working directory. It may hold credentials, so never show it."""
+
+    @abstractmethod
+    def child(self, name: str) -> "Folder":
+        """A subfolder, which need not exist."""
+
+    def scratch(self, name: str) -> "Folder":
+        """A subfolder for files that can be made again."""
+        child = self.child(name)
+        child.durable = False
+        return child
+
+    # Looking files up
+
+    @abstractmethod
+    def exists(self, name: str = "") -> bool:
+        """Whether there is a file or a folder of this name."""
+
+    @abstractmethod
+    def is_folder(self) -> bool:
+        """Whether the folder exists, and is not a file."""
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The sorted names of the files and folders in this one."""
+
+    @abstractmethod
+    def entries(self, name: str = "", deep: bool = False) -> list[tuple[str, FileInfo]]:
+        """What a subfolder holds, in any order. If `deep`, all files below it, by their paths from it."""
+
+    @abstractmethod
+    def info(self, name: str = "") -> FileInfo:
+        """Look up a file or a folder."""
+
+    @abstractmethod
+    def size(self, name: str) -> int:
+        """A file's size in bytes."""
+
+    # Reading
+
+    @abstractmethod
+    def read(self, name: str, most: int = -1) -> bytes:
+        """A file as it is now, or its first `most` bytes."""
+
+    @abstractmethod
+    def read_ranges(self, name: str, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
+        """Read (offset, size) pairs of a file that never changes. A range past the end comes back short."""
+
+    @abstractmethod
+    def open(self, name: str, info: FileInfo, checked: bool = True) -> AbstractContextManager[BinaryIO]:
+        """Open an input file. If `checked`, leaving raises an InputError unless the file still matches `info`."""
+
+    # Writing
+
+    @abstractmethod
+    def require_writable(self) -> None:
+        """Raise if folders of this kind can never be written to."""
+
+    @abstractmethod
+    def make(self) -> None:
+        """Create the folder and its parents, if they are missing."""
+
+    @abstractmethod
+    def create(self) -> NewFile:
+        """Begin a file that is written in pieces."""
+
+    @abstractmethod
+    def write(self, name: str, data: bytes) -> None:
+        """Write a whole file, in place of any other of that name."""
+
+    @abstractmethod
+    def sync(self) -> None:
+        """Make the files that were published so far survive a power cut."""
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """Delete a file, if it exists."""
+
+    @abstractmethod
+    def remove_all(self) -> None:
+        """Delete the folder and all that it holds, if it exists."""
+
+    @abstractmethod
+    def remove_if_empty(self) -> None:
+        """Delete the folder, if it holds nothing."""
+
+    # Keeping writers apart. A folder has either `lock` or the other three, as `supports_locking` tells.
+
+    def lock(self, name: str) -> AbstractContextManager[bool]:
+        """Try for an exclusive lock, which dies with its process. Yields whether it was acquired."""
+        raise StorageError(f"{self.label} cannot be locked")
+
+    def write_new(self, name: str, data: bytes) -> bool:
+        """Write a file only if there is none of that name, and return whether it was written."""
+        raise StorageError(f"{self.label} has no conditional writes")
+
+    def version(self, name: str) -> str | None:
+        """The token that `replace` needs, or None if there is no such file."""
+        raise StorageError(f"{self.label} has no conditional writes")
+
+    def replace(self, name: str, data: bytes, version: str) -> bool:
+        """Write a file only if it still has this version, and return whether it was written.
+
+        A store that cannot check the version writes the file in any case.
+        """
+        raise StorageError(f"{self.label} has no conditional writes")
+
+
+@dataclasses.dataclass(frozen=True)
+class InputFile:
+    """One version of a file that records are read from. It can be sent to a worker on another machine.
+
+    Attributes:
+        folder: Where `name` starts. The files of one listing share it, so that it is pickled once.
+        name: The file's path from there, or "" if the folder's own path is the file.
+        info: What `folder.info` or `folder.entries` told of it.
+        data: Its bytes, after `fetched`.
+    """
+
+    folder: Folder
+    name: str
+    info: FileInfo
+    data: bytes | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def label(self) -> str:
+        return self.folder.place(self.name)
+
+    def open(self, checked: bool = True) -> AbstractContextManager[BinaryIO]:
+        """Open the file. If `checked`, leaving raises an InputError if it has changed since it was looked up."""
+        if self.data is not None:
+            return nullcontext(io.BytesIO(self.data))
+        return self.folder.open(self.name, self.info, checked)
+
+    def read(self, start: int = 0, size: int = -1) -> bytes:
+        """Read some or all of the file, and check that it has not changed."""
+        with self.open() as stream:
+            if start:
+                stream.seek(start)
+            return stream.read(size)
+
+    def read_unchecked(self, start: int, size: int) -> bytes:
+        """Read exactly this range in one request, with no read-ahead and no check of the version."""
+        if self.data is not None:
+            return self.data[start : start + size]
+        return self.folder.read_ranges(self.name, [(start, size)])[0]
+
+    def fetched(self) -> "InputFile":
+        """The same small file with its bytes in memory, if reading it again would cost a round trip."""
+        if self.data is not None or not self.folder.high_latency:
+            return self
+        return dataclasses.replace(self, data=self.read())
