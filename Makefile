@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet
 DEMO := build/demo
 OLDEST := build/oldest
 
-.PHONY: demo test integration test-oldest lint benchmark benchmark-peers clean
+.PHONY: demo test integration test-oldest lint benchmark benchmark-peers benchmark-release clean
 
 # torch goes in first and by its exact version, so that no other package chooses a larger build of it.
 $(VENV)/.installed: pyproject.toml
@@ -69,6 +69,9 @@ benchmark: $(VENV)/.integration
 
 benchmark-peers: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.peers $(if $(CORPUS),"$(CORPUS)")
+
+benchmark-release: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.release $(if $(CORPUS),"$(CORPUS)") $(if $(COMMIT),--commit "$(COMMIT)")
 
 clean:
 	rm -rf build

@@ -46,6 +46,11 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
+def rss_megabytes(ru_maxrss: int) -> float:
+    """Converts the peak memory that `resource.getrusage` reports, which is in bytes on macOS and in KiB elsewhere."""
+    return ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
 def in_turns(paths: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, list[float]]:
     """Time the paths in turn, so that a slow minute on the machine falls on all alike."""
     times: dict[str, list[float]] = {name: [] for name in paths}

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import resource
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -14,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.common import arguments, in_turns, paired_ratio, verdict, workspace, write
+from benchmarks.common import arguments, in_turns, paired_ratio, rss_megabytes, verdict, workspace, write
 from shardio.format.chunk import Array
 from shardio.format.index import BlockTable, LengthHistogram
 from shardio.format.manifest import Column, FrameFile, Manifest, ShardFile, file_name
@@ -89,7 +88,7 @@ def plan_first_batch(path: Path, resume: bool) -> tuple[float, float]:
     job = next(job for job in epoch.jobs(rank=777) if job.turns[0] == 0)
     if epoch.select(job).sizes[0] != 32:
         raise SystemExit("the first batch is not a whole one")
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    peak = rss_megabytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     return time.perf_counter() - began, peak
 
 

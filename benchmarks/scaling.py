@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import arguments, in_turns, paired_ratio, verdict, workspace
+from benchmarks.common import arguments, in_turns, paired_ratio, rss_megabytes, verdict, workspace
 from shardio import ShardWriter
 
 # Through a small parent: a child's peak starts from the size of the process that forked it.
 PEAK = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 EPOCH = """
 import sys, time
@@ -37,7 +37,7 @@ def python(*arguments: object) -> str:
 
 def peak(*arguments: object) -> float:
     """Megabytes of the largest process of a Python command."""
-    return float(python("-c", PEAK, sys.executable, *arguments))
+    return rss_megabytes(int(python("-c", PEAK, sys.executable, *arguments)))
 
 
 def growth(what: str, counts: tuple[int, int], peaks: list[float]) -> bool:
