@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn, track
 
 from shardio.cli.wording import count, printable
-from shardio.sources.base import Place
+from shardio.sources.parts import Place
 from shardio.write import Observer
 
 MOST_NOTICES = 1000

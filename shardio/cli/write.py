@@ -6,7 +6,8 @@ import click
 
 from shardio.cli.options import cluster_option, labels_option, out_argument, shard_size_option, split, storage_option
 from shardio.errors import InputError, UsageError
-from shardio.sources.options import FORMATS, SourceOptions
+from shardio.sources.options import SourceOptions
+from shardio.sources.registry import FORMAT_NAMES
 
 
 def _renames(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
@@ -19,7 +20,7 @@ def _renames(ctx: click.Context, parameter: click.Parameter, values: tuple[str, 
 @click.command()
 @click.argument("sources", metavar="SRC...", nargs=-1, required=True, type=click.Path(readable=False, allow_dash=True))
 @out_argument
-@click.option("--format", type=click.Choice(FORMATS), help="The input's format.  [default: told from the content]")
+@click.option("--format", type=click.Choice(FORMAT_NAMES), help="The input's format.  [default: told from the content]")
 @click.option("--encoding", metavar="NAME", help="Of text that is not UTF-8 or UTF-16, such as cp1252.")
 @click.option("--eos", metavar="WORD", help="End each line of plain text with this word.")
 @click.option("--fields", metavar="A,B,...", help="Keep only these fields, named as in the input.")

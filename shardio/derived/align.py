@@ -12,7 +12,7 @@ import orjson
 from shardio.errors import InputError, StorageError, UsageError, listing
 from shardio.format.schema import LABEL_PAD
 from shardio.read.reader import Record
-from shardio.sources.base import Place
+from shardio.sources.parts import Place
 
 NO_WORD = -1  # the word of a special piece
 

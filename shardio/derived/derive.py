@@ -13,7 +13,7 @@ from shardio.errors import ShardError, UsageError
 from shardio.read.opened import OpenSubset
 from shardio.read.reader import Record
 from shardio.read.subset import Subset
-from shardio.sources.base import Place
+from shardio.sources.parts import Place
 from shardio.storage.folders import StorageOptions
 from shardio.storage.local import PathLike
 from shardio.write import Labels, WriteOptions

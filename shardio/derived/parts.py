@@ -15,8 +15,8 @@ from shardio.errors import UsageError
 from shardio.format.chunk import Array
 from shardio.read.opened import OpenSubset
 from shardio.read.reader import Record, as_records
-from shardio.sources.base import Place, Records, in_runs
 from shardio.sources.objects import snapshot
+from shardio.sources.parts import Place, Records, group_into_runs
 
 # Takes a block's records and where they are from. Gives new records, each with the place that it came of.
 Step = Callable[[list[Record], list[Place]], Iterable[tuple[Any, Place]]]
@@ -91,4 +91,4 @@ class BlockPart:
 
     def read(self) -> Iterator[Records]:
         made = (each for block in self.blocks.tolist() for each in self.parcel.work.run(block))
-        return in_runs((*snapshot(record), place) for record, place in made)
+        return group_into_runs((*snapshot(record), place) for record, place in made)

@@ -9,13 +9,13 @@ from typing import Any
 
 from shardio.errors import InputError
 from shardio.sources import detect, files
-from shardio.sources.base import MAX_RECORD, PART_BYTES, Bad, Part, Place, Records, Uncut, in_runs
 from shardio.sources.compression import SUFFIXES
 from shardio.sources.conll import Conll
 from shardio.sources.conllu import Conllu
 from shardio.sources.dialects import dialects
 from shardio.sources.files import File
 from shardio.sources.jsonl import parse_value
+from shardio.sources.parts import MAX_RECORD, PART_BYTES, BadRecord, Part, Place, Records, Uncut, group_into_runs
 from shardio.sources.pieces import Context, FileRange, Piece, described, split
 
 _SMALL = 1 << 20
@@ -39,7 +39,7 @@ class Bundle:
         return hashlib.sha256(ascii((keys, self.context)).encode()).hexdigest()
 
     def read(self) -> Iterator[Records]:
-        return in_runs(self._entries())
+        return group_into_runs(self._entries())
 
     def _entries(self) -> Iterator[tuple[Any, int, Place]]:
         expanded = 0
@@ -63,7 +63,11 @@ class Bundle:
             except detect.Foreign as error:
                 if len(self.members) == 1 or not isinstance(member, File):
                     raise
-                yield Bad(str(error).removeprefix(member.name).strip()), 0, Place(member.name)  # one of many: skippable
+                yield (
+                    BadRecord(str(error).removeprefix(member.name).strip()),
+                    0,
+                    Place(member.name),
+                )
 
     def _one_record(self, file: File) -> tuple[Any, int, Place] | None:
         """The short way for a file that is one example."""
@@ -72,7 +76,7 @@ class Bundle:
             return None
         data = file.read()
         if not data.strip():
-            return Bad("the file is empty"), 0, Place(file.name)
+            return BadRecord("the file is empty"), 0, Place(file.name)
         if data.startswith(b"{") and isinstance(record := parse_value(data), dict):
             return record, len(data), Place(file.name, 1)
         return None

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from shardio.errors import InputError, listing
-from shardio.sources.base import Bad, Part, Records, Uncut, pieces
 from shardio.sources.options import SourceOptions
+from shardio.sources.parts import BadRecord, Part, Records, Uncut, subparts
 from shardio.sources.tables import LabelNames
 
 
@@ -38,7 +38,9 @@ class _Chosen:
         chosen = {rename.get(name, name): record[name] for name in names}
         if len(chosen) < len(names):
             old = next(old for old, new in rename.items() if old in record and new in record and new not in rename)
-            return Bad(f"field {old!r} cannot be renamed: there is a field {rename[old]!r}; leave it out with --fields")
+            return BadRecord(
+                f"field {old!r} cannot be renamed: there is a field {rename[old]!r}; leave it out with --fields"
+            )
         return chosen
 
 
@@ -67,7 +69,7 @@ def _search(part: Part, missing: set[str], seen: dict[str, None]) -> tuple[set[s
 
 
 def _chosen_pieces(part: Uncut, options: SourceOptions) -> Iterator[Part]:
-    return (_Chosen(piece, options) for piece in pieces(part))
+    return (_Chosen(piece, options) for piece in subparts(part))
 
 
 def chosen_labels(labels: LabelNames, options: SourceOptions) -> LabelNames:

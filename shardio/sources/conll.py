@@ -8,9 +8,9 @@ from itertools import dropwhile
 from typing import Any, ClassVar
 
 from shardio.errors import InputError
-from shardio.sources.base import Bad, Records
 from shardio.sources.columns import Roles, guessed, is_capitals, is_pos, is_row_number, is_span, is_tag, named, share
 from shardio.sources.encoding import text_lines
+from shardio.sources.parts import BadRecord, Records
 from shardio.sources.sentences import BLANK, COMMENT, METADATA, SENTENCE_END, blocks, cells, choose, records_of, sample
 
 FEW_LINES = 200  # a file of fewer may not show its dialect
@@ -96,9 +96,9 @@ class Conll:
             return self._misfit(lines[wide[0]], wide[0])
         return {name: [row[column] for row in rows] for name, column in columns.items()} if rows else None
 
-    def _misfit(self, line: str, below: int) -> Bad:
+    def _misfit(self, line: str, below: int) -> BadRecord:
         found, between = len(cells(line, self.tabs)), "tabs" if self.tabs else "spaces"
-        return Bad(f"expected {self.width} columns with {between} between, found {found}: {line[:60]!r}", below)
+        return BadRecord(f"expected {self.width} columns with {between} between, found {found}: {line[:60]!r}", below)
 
     def _is_comment(self, line: str, row: list[str], tags: Callable[[], set[str]], first: bool) -> bool:
         """Tokens begin with # too, so a comment is what cannot be a row."""
@@ -153,6 +153,6 @@ class Conll:
         columns = {} if self.roles.tag is None else {"tag": self.roles.tag}
         tags = cache(partial(self._tags, lines))
         records = [self._sentence(columns, tags, lines[block.start : block.stop]) for block in blocks(lines)]
-        if any(isinstance(record, Bad) for record in records):
+        if any(isinstance(record, BadRecord) for record in records):
             return None
         return [tag for record in records if record for tag in record["tag"]]

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
-from shardio.sources.base import Bad, Records
 from shardio.sources.columns import share
 from shardio.sources.encoding import text_lines
+from shardio.sources.parts import BadRecord, Records
 from shardio.sources.sentences import BLANK, METADATA, SENTENCE_END, cells, choose, records_of, sample
 
 _COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
@@ -64,11 +64,11 @@ class Conllu:
                 continue
             row = line.split("\t") if "\t" in line else cells(line, tabs=False)
             if len(row) < width or (len(row) > width and self.columns != _COLUMNS_2009):
-                return Bad(f"expected {width} columns with tabs between, found {len(row)}: {line[:60]!r}", below)
+                return BadRecord(f"expected {width} columns with tabs between, found {len(row)}: {line[:60]!r}", below)
             if not numbered or row[0] == str(len(rows) + 1):
                 rows.append(row)
             elif not _EXTRA_ID.fullmatch(row[0]):
-                return Bad(f"expected word {len(rows) + 1}, found {row[0][:20]!r}: is a line missing?", below)
+                return BadRecord(f"expected word {len(rows) + 1}, found {row[0][:20]!r}: is a line missing?", below)
         record: dict[str, Any] = {
             name: notes.get(name) if column < 0 else [row[column] for row in rows] for name, column in columns.items()
         }

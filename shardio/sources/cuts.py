@@ -11,8 +11,8 @@ from typing import BinaryIO
 
 from shardio.errors import InputError
 from shardio.sources import files
-from shardio.sources.base import MAX_RECORD, PART_BYTES, TOO_LARGE
 from shardio.sources.files import File
+from shardio.sources.parts import MAX_RECORD, PART_BYTES, TOO_LARGE
 
 _OVERLAP = 100  # bytes: more than any record's end takes
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import chain
 
 from shardio.errors import InputError
-from shardio.sources.base import Bad
 from shardio.sources.compression import peek
+from shardio.sources.parts import BadRecord
 
 _MARKS = (
     (codecs.BOM_UTF8, "utf-8"),
@@ -61,7 +61,7 @@ def _transcoded(chunks: Iterator[bytes], encoding: str, name: str) -> Iterator[b
         yield data
 
 
-def text_lines(data: bytes) -> tuple[list[str], dict[int, Bad]]:
+def text_lines(data: bytes) -> tuple[list[str], dict[int, BadRecord]]:
     """The lines without their ends, and the faults of those that are not text, by index."""
     if codecs.BOM_UTF8 in data:
         data = _LINE_MARK.sub(b"", data)
@@ -83,9 +83,9 @@ def is_mostly_utf8(data: bytes) -> bool:
     return sound - len(text.encode("ascii", "ignore")) > 3 * (len(data) - sound)
 
 
-def not_utf8(byte: int, column: int, damaged: bool, below: int = 0) -> Bad:
+def not_utf8(byte: int, column: int, damaged: bool, below: int = 0) -> BadRecord:
     if damaged or not byte:
         advice = "the file may be damaged, and --skip-bad leaves such records out"
     else:
         advice = "name the file's encoding, as in --encoding cp1252, or give --skip-bad if it is damaged UTF-8"
-    return Bad(f"not UTF-8 text: byte {byte:#04x} at column {column}; {advice}", below)
+    return BadRecord(f"not UTF-8 text: byte {byte:#04x} at column {column}; {advice}", below)

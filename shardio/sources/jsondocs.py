@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from shardio.sources.base import MAX_RECORD, PART_BYTES, Bad, Place, Records, in_runs
 from shardio.sources.jsonl import BLANK, parse_value
+from shardio.sources.parts import MAX_RECORD, PART_BYTES, BadRecord, Place, Records, group_into_runs
 
 _SLICE = 256 << 10
 _MARKS = bytes(byte in b'"[]{},' for byte in range(256))
@@ -86,12 +86,12 @@ class JsonDocuments:
 
     def parse(self, data: bytes, source: str) -> Iterator[Records]:
         if self.unit == "line":
-            return in_runs(_by_line(data, source), data.count(b"\n"))
+            return group_into_runs(_by_line(data, source), data.count(b"\n"))
         entries = (
             (_value(data[start:stop], fault), stop - start, Place(source, number, "record"))
             for number, (start, stop, fault) in enumerate(_spans(data), 1)
         )
-        return (replace(run, lines=len(run.records)) for run in in_runs(entries))
+        return (replace(run, lines=len(run.records)) for run in group_into_runs(entries))
 
 
 def _by_line(data: bytes, source: str) -> Iterator[tuple[Any, int, Place]]:
@@ -99,14 +99,14 @@ def _by_line(data: bytes, source: str) -> Iterator[tuple[Any, int, Place]]:
     for start, stop, fault in _spans(data):
         line, counted = line + data.count(b"\n", counted, start), start
         value = _value(data[start:stop], fault)
-        yield value, stop - start, Place(source, line + (value.below if isinstance(value, Bad) else 0))
+        yield value, stop - start, Place(source, line + (value.below if isinstance(value, BadRecord) else 0))
 
 
 def _value(text: bytes, fault: str | None) -> Any:
     value = parse_value(text) if text else None
-    if fault and not isinstance(value, Bad):
-        return Bad(f"broken JSON: {fault}")
-    if isinstance(value, Bad) and (lines := text.rstrip().count(b"\n")):  # a lost quote may swallow many records
+    if fault and not isinstance(value, BadRecord):
+        return BadRecord(f"broken JSON: {fault}")
+    if isinstance(value, BadRecord) and (lines := text.rstrip().count(b"\n")):  # a lost quote may swallow many records
         return value._replace(reason=f"{value.reason} (in a stretch of {lines + 1:,} lines)")
     return value
 

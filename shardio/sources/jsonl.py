@@ -14,8 +14,8 @@ from typing import Any, ClassVar
 import numpy as np
 import orjson
 
-from shardio.sources.base import Bad, Place, Records, runs
 from shardio.sources.encoding import is_mostly_utf8, not_utf8
+from shardio.sources.parts import BadRecord, Place, Records, runs
 
 BLANK = b" \t\r\n\x0b\x0c\x1a"  # DOS ends files with ^Z
 # Digits become 0, points and letters stay apart from them, and all else becomes a space.
@@ -68,7 +68,7 @@ def _records(texts: list[bytes], sizes: list[int], kept: Sequence[int], source: 
 
 
 def parse_value(text: bytes) -> Any:
-    """One JSON value, or `Bad`. Also takes NaN and Infinity, which Python's own json module writes."""
+    """One JSON value, or `BadRecord`. Also takes NaN and Infinity, which Python's own json module writes."""
     text = text.removeprefix(codecs.BOM_UTF8)
     if not _has_19_digits(text):
         try:
@@ -84,11 +84,11 @@ def parse_value(text: bytes) -> Any:
     except json.JSONDecodeError as error:
         there = error.doc[error.pos : error.pos + 20].partition("\n")[0]
         reason = f"broken JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
-        return Bad(reason + f", before {there!r}" * bool(there), error.lineno - 1)
+        return BadRecord(reason + f", before {there!r}" * bool(there), error.lineno - 1)
     except RecursionError:
-        return Bad("the JSON is nested more than 250 deep")
+        return BadRecord("the JSON is nested more than 250 deep")
     except ValueError as error:
-        return Bad(f"broken JSON: {error}")
+        return BadRecord(f"broken JSON: {error}")
 
 
 def _finite(text: str) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgpack
 
-from shardio.sources.base import MAX_RECORD, PART_BYTES, TOO_LARGE, Bad, Place, Records, in_runs
+from shardio.sources.parts import MAX_RECORD, PART_BYTES, TOO_LARGE, BadRecord, Place, Records, group_into_runs
 
 _REFUSALS = (TypeError, ValueError, OverflowError)
 
@@ -18,8 +18,8 @@ class Packed:
     first: int  # the position of the first, from 0 as Python counts
 
     def parse(self, data: bytes, source: str) -> Iterator[Records]:
-        return in_runs(
-            (Bad(item) if isinstance(item, str) else _unpack(item), len(item), Place(source, number, "record"))
+        return group_into_runs(
+            (BadRecord(item) if isinstance(item, str) else _unpack(item), len(item), Place(source, number, "record"))
             for number, item in enumerate(msgpack.unpackb(data), self.first)
         )
 
@@ -40,9 +40,9 @@ def cut(records: Iterable[Any], fields: Sequence[str] | None) -> Iterator[tuple[
 
 
 def snapshot(record: Any) -> tuple[Any, int]:
-    """A copy in plain values, and its size. `Bad` if there can be none."""
+    """A copy in plain values, and its size. `BadRecord` if there can be none."""
     packed = _pack(record)
-    return (Bad(packed), 0) if isinstance(packed, str) else (_unpack(packed), len(packed))
+    return (BadRecord(packed), 0) if isinstance(packed, str) else (_unpack(packed), len(packed))
 
 
 def _pack(record: Any) -> bytes | str:
@@ -59,9 +59,9 @@ def _unpack(data: bytes) -> Any:
     except _REFUSALS:
         pass
     try:
-        return Bad(_blame(msgpack.unpackb(data, strict_map_key=False, use_list=False)))
+        return BadRecord(_blame(msgpack.unpackb(data, strict_map_key=False, use_list=False)))
     except _REFUSALS:
-        return Bad("the record cannot be stored: keys must be strings, and nesting at most 250 deep")
+        return BadRecord("the record cannot be stored: keys must be strings, and nesting at most 250 deep")
 
 
 def _blame(record: Any) -> str:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from shardio.errors import UsageError, listing, name_list
+from shardio.sources.registry import FORMAT_NAMES
 
-FORMATS = ("jsonl", "json", "conll", "conllu", "text", "parquet", "arrow")
 T = TypeVar("T")
 
 
@@ -38,11 +38,11 @@ class SourceOptions:
 
         `executor` is the user's or the cluster's, never the local pool, and must be live from `Source.of` on. With
         it no part holds a file's records, and a part may stand for several. So a task must stage each of
-        `base.pieces(part)` on its own, in order, up to the first with a fault, and report each. Those are the parts
+        `base.subparts(part)` on its own, in order, up to the first with a fault, and report each. Those are the parts
         of a local write, which gives the same bytes in bounded memory.
         """
-        if format is not None and format not in FORMATS:
-            raise UsageError(f"the format must be one of {listing(FORMATS)}, not {format!r}")
+        if format is not None and format not in FORMAT_NAMES:
+            raise UsageError(f"the format must be one of {listing(FORMAT_NAMES)}, not {format!r}")
         try:
             "a".encode(encoding or "utf-8")
             if codecs.lookup(encoding or "utf-8").name in ("idna", "punycode"):  # for host names, not for files

@@ -9,10 +9,10 @@ from itertools import chain, islice
 
 from shardio.errors import InputError, ShardError
 from shardio.sources import detect, files, looks, tablefiles, tables, walk
-from shardio.sources.base import Bad, Place, Records, in_runs
 from shardio.sources.compression import SUFFIXES
 from shardio.sources.files import File, Tree
 from shardio.sources.options import SourceOptions
+from shardio.sources.parts import BadRecord, Place, Records, group_into_runs
 from shardio.sources.pieces import Content
 
 Notice = Callable[[str], None]  # hears why a file is left out
@@ -33,7 +33,7 @@ class Unreadable:
         return repr(self)
 
     def read(self) -> Iterator[Records]:
-        return in_runs([(Bad(self.reason), 0, Place(self.path))])
+        return group_into_runs([(BadRecord(self.reason), 0, Place(self.path))])
 
 
 Found = File | Unreadable

@@ -10,7 +10,6 @@ from typing import BinaryIO, Protocol
 
 from shardio.errors import InputError
 from shardio.sources import cuts, detect, files, tablefiles, tables
-from shardio.sources.base import PART_BYTES, Records, Uncut, in_runs
 from shardio.sources.compression import HEAD, SUFFIXES, decompressed
 from shardio.sources.conll import Conll
 from shardio.sources.conllu import Conllu
@@ -19,6 +18,7 @@ from shardio.sources.files import File
 from shardio.sources.jsondocs import JsonDocuments
 from shardio.sources.jsonl import JsonLines
 from shardio.sources.options import SourceOptions
+from shardio.sources.parts import PART_BYTES, Records, Uncut, group_into_runs
 from shardio.sources.text import Text
 
 _LONG_LINE = 32 << 20
@@ -189,7 +189,7 @@ def _section(
 
 def _parse(parser: Parser, data: bytes, name: str) -> Iterator[Records]:
     """A tiny compressed file can hold a billion blank lines, which must not be visited one by one."""
-    return in_runs([], data.count(b"\n")) if data.isspace() else parser.parse(data, name)
+    return group_into_runs([], data.count(b"\n")) if data.isspace() else parser.parse(data, name)
 
 
 def line_parser(content: Content, options: SourceOptions, usual: Conll | None) -> JsonLines | Text | Conll | Conllu:

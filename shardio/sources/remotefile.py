@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import BinaryIO, cast
 
 from shardio.errors import InputError
-from shardio.sources.base import PART_BYTES
 from shardio.sources.compression import HEAD
+from shardio.sources.parts import PART_BYTES
 from shardio.storage.address import Address
 from shardio.storage.download import Download
 from shardio.storage.stats import Stat

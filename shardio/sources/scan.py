@@ -18,8 +18,8 @@ import orjson
 from shardio.format.chunk import Array, Chunk, ranges
 from shardio.format.infer import Coder, infer
 from shardio.format.schema import CODES, INTS
-from shardio.sources.base import Records
 from shardio.sources.jsonl import Lines, may_hold_long_int
+from shardio.sources.parts import Records
 
 _MOST_FIELDS = 16
 _RUNS = 4  # scanned at once
@@ -31,7 +31,7 @@ _MASKS = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)
 _Parse = Callable[[Array, Array], Array]  # the values of the items with these starts and sizes
 
 
-class Scanner:
+class ColumnScanner:
     """For the runs of one part. It gives up at the first that it cannot take, so other input loses little time."""
 
     def __init__(self, coder: Callable[[str], Coder]) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from shardio.errors import InputError, listing
-from shardio.sources.base import Bad, Place, Records, in_runs
 from shardio.sources.columns import is_span, is_tag
+from shardio.sources.parts import BadRecord, Place, Records, group_into_runs
 
 BLANK = " \t\r\f\v"  # other whitespace, such as a no-break space, can be a token
 SENTENCE_END = re.compile(rb"\n[ \t\r]{0,64}\n")
@@ -50,7 +50,7 @@ def _may_be_comment(line: str) -> bool:
 
 
 def records_of(
-    lines: list[str], faults: dict[int, Bad], source: str, parse: Callable[[list[str]], Any]
+    lines: list[str], faults: dict[int, BadRecord], source: str, parse: Callable[[list[str]], Any]
 ) -> Iterator[Records]:
     def entries() -> Iterator[tuple[Any, int, Place]]:
         for block in blocks(lines):
@@ -58,10 +58,10 @@ def records_of(
             odd = next((index for index in block if index in faults), None) if faults else None
             record = parse(inside) if odd is None else faults[odd]._replace(below=odd - block.start)
             if record is not None:
-                below = record.below if isinstance(record, Bad) else 0
+                below = record.below if isinstance(record, BadRecord) else 0
                 yield record, sum(map(len, inside)), Place(source, block.start + below + 1)
 
-    return in_runs(entries(), len(lines))
+    return group_into_runs(entries(), len(lines))
 
 
 def choose(fields: Sequence[str], known: dict[str, int], source: str) -> dict[str, int]:

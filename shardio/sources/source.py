@@ -8,10 +8,10 @@ from typing import Any, cast
 
 from shardio.errors import UsageError, listing
 from shardio.sources import files, objects, paths, tables, urltree
-from shardio.sources.base import Part
 from shardio.sources.bundles import bundled
 from shardio.sources.chosen import chosen, chosen_labels
 from shardio.sources.options import SourceOptions
+from shardio.sources.parts import Part
 from shardio.sources.pieces import Context, Piece
 from shardio.storage.urls import path_text
 

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from shardio.errors import InputError, listing
 from shardio.sources import files
-from shardio.sources.base import PART_BYTES
+from shardio.sources.parts import PART_BYTES
 from shardio.sources.tables import BATCH_BYTES, BATCH_ROWS, LabelNames, arrow, cut_batches, schema_labels
 
 _STREAM_END, _LEAST_FOOTER = b"\xff\xff\xff\xff\0\0\0\0", 24

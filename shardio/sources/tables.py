@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardio.errors import InputError, ShardError, listing
-from shardio.sources.base import MAX_RECORD, PART_BYTES, TOO_LARGE, Place, Records, in_runs
+from shardio.sources.parts import MAX_RECORD, PART_BYTES, TOO_LARGE, Place, Records, group_into_runs
 
 LabelNames = Mapping[str, tuple[str, ...]]
 BATCH_BYTES, BATCH_ROWS = 1 << 20, 1024
@@ -20,7 +20,7 @@ class Rows:
     def parse(self, data: bytes, source: str) -> Iterator[Records]:
         with arrow(source) as pa:
             batches = list(pa.ipc.open_stream(data))
-            yield from in_runs(_entries(batches, source), sum(map(len, batches)))
+            yield from group_into_runs(_entries(batches, source), sum(map(len, batches)))
 
 
 def _entries(batches: list[Any], source: str) -> Iterator[tuple[Any, int, Place]]:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from shardio.sources.base import Place, Records, in_runs
 from shardio.sources.encoding import text_lines
+from shardio.sources.parts import Place, Records, group_into_runs
 
 
 @dataclass(frozen=True)
@@ -22,4 +22,4 @@ class Text:
             for index, line in enumerate(lines)
             if (words := line.split())
         )
-        return in_runs(entries, len(lines))
+        return group_into_runs(entries, len(lines))

@@ -11,7 +11,7 @@ import orjson
 from shardio.errors import InputError
 from shardio.format.chunk import Chunk
 from shardio.format.schema import JSON, is_aligned_name
-from shardio.sources.base import Bad, Place, Records
+from shardio.sources.parts import BadRecord, Place, Records
 
 MAX_COLUMNS = 2_000
 _STRINGS, _NUMBERS, _OTHER_LIST, _SINGLE = (
@@ -84,7 +84,7 @@ def fault(record: Any, shapes: Shapes) -> Fault | None:
 
 
 def _own_fault(record: Any) -> str | None:
-    if isinstance(record, Bad):
+    if isinstance(record, BadRecord):
         return record.reason
     if not isinstance(record, dict):
         return f"a record must be an object with named fields, not {_json_name(record)}"

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from shardio.errors import InputError, whole_number
 from shardio.format.manifest import Manifest
 from shardio.parallel import map_in_order, processes
-from shardio.sources.base import Part
+from shardio.sources.parts import Part
 from shardio.storage.folders import StorageOptions
 from shardio.storage.local import Folder, PathLike
 from shardio.write import checks

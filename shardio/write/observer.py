@@ -3,7 +3,7 @@
 import warnings
 
 from shardio.errors import ShardWarning
-from shardio.sources.base import Place
+from shardio.sources.parts import Place
 
 
 class Observer:

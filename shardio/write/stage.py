@@ -24,8 +24,8 @@ from shardio.format.schema import CODES, JSON, join
 from shardio.format.vocab import Vocab
 from shardio.read.store import Store
 from shardio.read.verify import check_file
-from shardio.sources.base import Part, Place, Records, pieces
-from shardio.sources.scan import Scanner
+from shardio.sources.parts import Part, Place, Records, subparts
+from shardio.sources.scan import ColumnScanner
 from shardio.storage.local import Folder
 from shardio.write import checks
 from shardio.write.builder import Builder, DataFile, Entries
@@ -66,7 +66,7 @@ class Stage:
 
     def read(self, runs: Iterable[Records]) -> None:
         """Add runs, up to the first whose fault ends the write."""
-        for batch, chunks in Scanner(self._coders.__getitem__).batches(runs):
+        for batch, chunks in ColumnScanner(self._coders.__getitem__).batches(runs):
             if chunks is not None and checks.looks_sound(chunks, batch, self.report.shapes):
                 self._keep(chunks, [size for run in batch for size in run.sizes], sum(run.lines for run in batch))
                 continue
@@ -154,7 +154,7 @@ def _clashing_kinds(chunk: Chunk) -> list[str]:
 def stage_part(part: Part, number: int, staging: Folder, options: WriteOptions) -> list[Report]:
     """Stage each piece of a part, up to the first whose fault ends the write."""
     reports: list[Report] = []
-    for piece in pieces(part):
+    for piece in subparts(part):
         reports.append(_stage_piece(piece, number, len(reports), staging, options))
         if reports[-1].faults and not options.skip_bad:
             break

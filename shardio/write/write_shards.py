@@ -9,8 +9,8 @@ from typing import Any
 from shardio.errors import InputError, ShardWarning, UsageError, listing, whole_number
 from shardio.format.manifest import Manifest
 from shardio.parallel import cores
-from shardio.sources.base import Place
 from shardio.sources.options import SourceOptions
+from shardio.sources.parts import Place
 from shardio.sources.source import Source
 from shardio.storage.folders import StorageOptions
 from shardio.storage.local import PathLike

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from shardio.errors import InputError, UsageError
 from shardio.parallel import cores
-from shardio.sources.base import PART_BYTES, RUN_RECORDS, Place, Records
 from shardio.sources.objects import snapshot
+from shardio.sources.parts import PART_BYTES, RUN_RECORDS, Place, Records
 from shardio.storage.folders import StorageOptions
 from shardio.storage.local import Folder, PathLike
 from shardio.write import checks

@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import pytest
 
 from shardio import InputError, ShardError, ShardReader, StorageError, write_shards
-from shardio.sources.base import pieces
+from shardio.sources.parts import subparts
 from tests.remote import web as web_module
 from tests.remote.web import in_sequence
 from tests.sources.support import FORMS, RECORDS, attempt, conll, converted, expected, jsonl, refusal, save
@@ -267,7 +267,7 @@ def test_a_download_that_changes_before_a_retry_is_noticed(web):
     with ThreadPoolExecutor(1) as executor:
         (part,) = parts(url, executor=executor)
     web.fail("a", "cut")
-    cut = pieces(part)
+    cut = subparts(part)
     next(cut)
     served(web, "a.jsonl", jsonl(LONG).replace("open", "shut"))
     with pytest.raises(InputError, match="changed while"):

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from shardio import InputError, ShardWarning, write_shards
-from shardio.sources.base import pieces
 from shardio.sources.options import SourceOptions
+from shardio.sources.parts import subparts
 from shardio.sources.source import Source
 from tests.sources.support import FORMS, RECORDS, array, conll, jsonl, save
 from tests.support import files
@@ -68,7 +68,7 @@ def contents(found):
     return [
         (piece.continues, [(record, str(run.place(n))) for run in piece.read() for n, record in enumerate(run.records)])
         for part in found
-        for piece in pieces(part)
+        for piece in subparts(part)
     ]
 
 

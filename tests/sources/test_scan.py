@@ -44,7 +44,7 @@ def test_a_damaged_line_is_left_to_the_parser_or_read_as_it_would(monkeypatch, s
     rng, taken = random.Random(slot_bits), 0
     for _ in range(ROUNDS):
         coders = defaultdict(Coder)
-        scanner, texts = scan.Scanner(coders.__getitem__), lines(rng, 6, style, rng.choice(["\n", "\r\n"]))
+        scanner, texts = scan.ColumnScanner(coders.__getitem__), lines(rng, 6, style, rng.choice(["\n", "\r\n"]))
         assert scanned(scanner, coders, texts) == list(map(json.loads, texts))
         for row in rng.choices(range(6), k=rng.randint(1, 2)):
             at = rng.randrange(1, len(texts[row]) - 2)

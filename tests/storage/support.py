@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardio import ShardError, ShardReader
-from shardio.sources.base import Place, Records
+from shardio.sources.parts import Place, Records
 from shardio.write.convert import convert
 from shardio.write.observer import Observer
 from shardio.write.options import WriteOptions

@@ -27,7 +27,7 @@ class Place(NamedTuple):
         return self if self.number is None else self._replace(number=self.number + earlier)
 
 
-class Bad(NamedTuple):
+class BadRecord(NamedTuple):
     """Stands where a record could not be parsed, so that faults are reported, or skipped, in input order."""
 
     reason: str
@@ -36,7 +36,7 @@ class Bad(NamedTuple):
 
 @dataclass
 class Records:
-    """A short run of parsed values. The writer checks them, so they may be anything, `Bad` included."""
+    """A short run of parsed values. The writer checks them, so they may be anything, `BadRecord` included."""
 
     records: Sequence[Any]
     sizes: Sequence[int]  # about how many bytes of input each took
@@ -70,14 +70,14 @@ class Uncut:
     continues: bool = False
 
     def key(self) -> str:
-        raise TypeError("stage each of pieces(part): as one part it would give other bytes, in unbounded memory")
+        raise TypeError("stage each of subparts(part): as one part it would give other bytes, in unbounded memory")
 
     def read(self) -> Iterator[Records]:
         """Places count from the start of each piece."""
         return (run for part in self.cut() for run in part.read())
 
 
-def pieces(part: Part) -> Iterator[Part]:
+def subparts(part: Part) -> Iterator[Part]:
     """The parts that a local write would stage in the place of this one."""
     return part.cut() if isinstance(part, Uncut) else iter([part])
 
@@ -89,7 +89,7 @@ def runs(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
     return pairwise([*starts.tolist(), len(sizes)])
 
 
-def in_runs(entries: Iterable[tuple[Any, int, Place]], lines: int = 0) -> Iterator[Records]:
+def group_into_runs(entries: Iterable[tuple[Any, int, Place]], lines: int = 0) -> Iterator[Records]:
     """Gather (record, size, place) entries, which use up this many lines in all."""
     run: list[tuple[Any, int, Place]] = []
     size = 0
