@@ -44,6 +44,13 @@ def test_changing_a_record_does_not_change_the_next_read(tmp_path):
     assert reader[0] == {"token": ["a"], "meta": {"k": [1]}}
 
 
+def test_fields_that_whole_blocks_lack_are_left_out(tmp_path):
+    records = [{"n": n, f"field{n // 40}": [n], "meta": None} if n % 80 < 60 else {} for n in range(200)]
+    path = write(tmp_path / "data", records, shard_size=100)
+    assert list(ShardReader(path)) == records
+    assert ShardReader(path, columns="field4")[[0, 160, 199]] == [{}, {"field4": [160]}, {"field4": [199]}]
+
+
 def test_numbers_come_back_exactly_and_as_the_type_they_were(tmp_path):
     records = [{"x": [0.1, 1, -0.0, 1e300], "y": 2**63 - 1, "z": [True, 1]}, {"x": [math.inf, math.nan], "y": None}]
     path = write(tmp_path / "data", records)
@@ -61,3 +68,13 @@ for args in (["--help"], ["inspect", sys.argv[1], "--batch-size", "8"]):
 print("torch" in sys.modules)
 """
     assert python("-c", script, shards).stdout.endswith("\nFalse\n")
+
+
+def test_help_does_not_wait_for_the_large_libraries():
+    script = """
+import sys
+from shardio.cli.main import main
+main(["write", "--help"], standalone_mode=False)
+print(sorted({"fsspec", "numpy", "rich"} & set(sys.modules)))
+"""
+    assert python("-c", script).stdout.endswith("\n[]\n")

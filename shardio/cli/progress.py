@@ -1,33 +1,44 @@
-"""Progress and notices, on stderr."""
+"""Shows how a command is going: progress bars and notices on stderr, and the closing line of a write on stdout."""
 
 from collections.abc import Iterable
 from typing import Self, TypeVar
 
+import click
 from rich.console import Console
+from rich.filesize import decimal
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn, track
 
-from shardio.cli.wording import count, printable
+from shardio.cli.text import counted, printable
+from shardio.format.manifest import Manifest
 from shardio.sources.parts import Place
 from shardio.write import Observer
 
-MOST_NOTICES = 1000
 T = TypeVar("T")
+_MOST_LISTED_SKIPS = 1000
 
 
-def tracked(steps: Iterable[T], total: int, title: str) -> Iterable[T]:
-    """The steps, with a bar if stderr is a terminal."""
+def with_progress_bar(steps: Iterable[T], total: int, title: str) -> Iterable[T]:
+    """Returns the same steps, which advance a bar if stderr is a terminal."""
     console = Console(stderr=True)
     return track(steps, title, total, console=console, transient=True) if console.is_terminal else steps
 
 
 class WriteProgress(Observer):
-    """Draws only on a terminal, and only when told: a drawing thread would not be safe to fork workers from."""
+    """Prints the notices of a write or a merge, and draws its progress bars if stderr is a terminal.
 
-    def __init__(self, total_bytes: int | None) -> None:
-        self.examples = self.skips = self._combined = 0
-        self._demoted: set[str] = set()
+    The bars are redrawn only on events, because forking workers would not be safe while a drawing thread runs.
+
+    Args:
+        reads_input: Whether to show a bar for reading the input. A merge has no such phase.
+    """
+
+    def __init__(self, *, reads_input: bool) -> None:
+        self._examples_read = 0
+        self._examples_written = 0
+        self._skipped_records = 0
+        self._demoted_columns: set[str] = set()
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
-        self._bar = Progress(
+        self._bars = Progress(
             TextColumn("{task.description}"),
             BarColumn(),
             TaskProgressColumn(),
@@ -40,54 +51,79 @@ class WriteProgress(Observer):
             redirect_stderr=False,
             disable=not self._console.is_terminal,
         )
-        self._parsing = self._bar.add_task("Reading", total=total_bytes, visible=total_bytes != 0, examples=0)
+        self._reading = self._bars.add_task("Reading", total=None, visible=reads_input, examples=0)
         self._writing: TaskID | None = None
 
     def __enter__(self) -> Self:
-        self._bar.start()
+        self._bars.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
+        if not self._bars.disable:  # Stopping disabled bars would print an empty line.
+            self._bars.stop()
+
+    # The events of a write, which `Observer` describes
 
     def expect(self, total_bytes: int | None) -> None:
-        self._bar.update(self._parsing, total=total_bytes)
+        self._bars.update(self._reading, total=total_bytes)
 
     def left_out(self, why: str) -> None:
-        self._say(f"Left out: {why}")
+        self._print(f"Left out: {why}")
 
     def note(self, text: str) -> None:
-        self._say(f"Note: {text}")
+        self._print(f"Note: {text}")
 
     def risk(self, text: str) -> None:
-        self._say(f"Warning: {text}")
+        self._print(f"Warning: {text}")
 
     def parsed(self, size: int, examples: int) -> None:
-        self.examples += examples
-        self._bar.update(self._parsing, advance=size, examples=self.examples, refresh=True)
+        self._examples_read += examples
+        self._bars.update(self._reading, advance=size, examples=self._examples_read, refresh=True)
 
     def skipped(self, place: Place, reason: str) -> None:
-        self.skips += 1
-        if self.skips <= MOST_NOTICES:
-            self._say(f"skipped {place}: {reason}")
+        self._skipped_records += 1
+        if self._skipped_records <= _MOST_LISTED_SKIPS:
+            self._print(f"skipped {place}: {reason}")
 
     def resumed(self, parts: int, examples: int) -> None:
-        self._say(f"Resumed: an earlier run had staged {count(parts, 'part')} ({count(examples, 'example')})")
+        self._print(f"Resumed: an earlier run had staged {counted(parts, 'part')} ({counted(examples, 'example')})")
 
     def demoted(self, column: str, why: str) -> None:
-        if column not in self._demoted:
-            self._demoted.add(column)
-            self._say(f"Note: field {column!r} {why}")
+        if column not in self._demoted_columns:
+            self._demoted_columns.add(column)
+            self._print(f"Note: field {column!r} {why}")
 
     def already_committed(self) -> None:
-        self._say("An earlier run had committed this write, so only its clean-up was left to do")
+        self._print("An earlier run had committed this write, so only its clean-up was left to do")
 
     def combined(self, examples: int) -> None:
         if self._writing is None:
-            self._writing = self._bar.add_task("Writing", total=self.examples or None, examples=0)
-        self._combined += examples
-        self._bar.update(self._writing, advance=examples, examples=self._combined, refresh=True)
+            self._writing = self._bars.add_task("Writing", total=self._examples_read or None, examples=0)
+        self._examples_written += examples
+        self._bars.update(self._writing, advance=examples, examples=self._examples_written, refresh=True)
 
-    def _say(self, text: str) -> None:
+    # The closing lines, for the committed dataset at `label`
+
+    def report_write(self, label: str, manifest: Manifest) -> None:
+        if self._skipped_records:
+            message = f"Skipped {counted(self._skipped_records, 'bad record')}"
+            if self._skipped_records > _MOST_LISTED_SKIPS:
+                message += f"; the first {_MOST_LISTED_SKIPS:,} are listed above"
+            self._print(message)
+        if self._examples_read == 1 and not any(column.type.is_list for column in manifest.columns):
+            self.note("the input is one object, so one example. If it wraps many, unwrap it first")
+        totals = _describe_shards(manifest)
+        if manifest.examples != self._examples_read:
+            totals = f"now {counted(manifest.examples, 'example')}, {totals}"
+        click.echo(f"Wrote {counted(self._examples_read, 'example')} to {printable(label)} ({totals})")
+
+    def report_merge(self, label: str, manifest: Manifest, datasets: int) -> None:
+        totals = f"{counted(manifest.examples, 'example')}, {_describe_shards(manifest)}"
+        click.echo(f"Merged {counted(datasets, 'dataset')} into {printable(label)} ({totals})")
+
+    def _print(self, text: str) -> None:
         self._console.print(printable(text), soft_wrap=True)
+
+
+def _describe_shards(manifest: Manifest) -> str:
+    return f"{counted(len(manifest.shards), 'shard')}, {decimal(manifest.size)}"

@@ -1,7 +1,8 @@
-"""The summary of a dataset, laid out for people."""
+"""Lays out the summary of a dataset as the report that `shardio inspect` prints."""
 
 import json
 from collections.abc import Iterable, Sequence
+from math import ceil
 from typing import Any
 
 from rich import box
@@ -11,164 +12,199 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from shardio.cli.wording import count, printable
+from shardio.cli.text import counted, printable
+from shardio.read.summary import Summary
 
-_MOST_SHARDS, _BAR, _WORD = 20, 40, 24
+_MOST_SHARDS = 20
+_BAR_WIDTH = 40
+_WORD_WIDTH = 24
+_COLUMN_GAP = "    "
 
 
-class _Console(Console):
+class _PipeConsole(Console):
+    """Leaves a closed pipe to the caller. rich would exit with 1, although `| head` is no failure."""
+
     def on_broken_pipe(self) -> None:
-        raise BrokenPipeError  # rich would exit with 1, and `| head` is no failure
+        raise BrokenPipeError
 
 
-def show(summary: dict[str, Any]) -> None:
-    console = _Console(markup=False, emoji=False, highlight=False)
+def print_report(summary: Summary) -> None:
+    """Prints a result of `summarize`, with a section for each part that it has."""
+    console = _PipeConsole(markup=False, emoji=False, highlight=False)
     console.print(printable(summary["path"]), style="bold", soft_wrap=True)
     console.print(
-        f"{count(summary['examples'], 'example')}, {count(summary['tokens'], 'token')}, {decimal(summary['bytes'])} "
-        f"in {count(len(summary['shards']), 'shard')}"
+        f"{counted(summary['examples'], 'example')}, {counted(summary['tokens'], 'token')}, "
+        f"{decimal(summary['bytes'])} in {counted(len(summary['shards']), 'shard')}"
     )
-    _table(
-        console,
-        "Columns",
-        ["name", "type", "kind"],
-        ["vocabulary", "size", "ratio"],
-        map(_column, summary["columns"].items()),
-    )
-    shards = summary["shards"]
-    _table(console, "Shards", ["file"], ["examples", "tokens", "size", "ratio"], map(_shard, shards[:_MOST_SHARDS]))
-    if len(shards) > _MOST_SHARDS:
-        console.print(f"and {len(shards) - _MOST_SHARDS:,} more; --json lists them all")
+    _print_columns(console, summary["columns"])
+    _print_shards(console, summary["shards"])
     if summary["lengths"]:
-        _lengths(console, printable(summary["length_column"]), summary["lengths"])
+        _print_lengths(console, summary["length_column"], summary["lengths"])
     for name, counts in summary["counts"].items():
-        _counts(console, printable(name), counts)
-    for name, why in summary["uncounted"].items():
-        console.print(f"\nValues of {printable(name)}", style="bold")
-        console.print(f"not counted: {printable(why)}")
+        _print_counts(console, name, counts)
+    for name, reason in summary["uncounted"].items():
+        _print_heading(console, f"Values of {name}")
+        console.print(f"not counted: {printable(reason)}")
     if "unknown" in summary:
-        rows = (
-            [printable(name), f"{found['distinct']:,}", f"{found['tokens']:,}", _percent(found["share"])]
-            for name, found in summary["unknown"].items()
-        )
-        _table(console, "Unknown to the other vocabulary", ["column"], ["distinct", "tokens", "share"], rows)
-    if batches := summary.get("batch_table", []) + ([summary["batches"]] if "batches" in summary else []):
-        _batches(console, batches)
+        _print_unknown(console, summary["unknown"])
+    costs = list(summary.get("batch_table", []))
+    if "batches" in summary:
+        costs.append(summary["batches"])
+    if costs:
+        _print_batch_costs(console, costs)
     for sample in summary.get("samples", []):
-        _sample(console, sample["position"], sample["record"], summary["length_column"])
-    if summary["examples"] and not summary.keys() & {"samples", "batch_table"}:
+        _print_sample(console, sample["position"], sample["record"], summary["length_column"])
+    if summary["examples"] and "samples" not in summary and "batch_table" not in summary:
         console.print("\nAdd --samples 3 to see records, or --scan to compare batch sizes and budgets.", style="dim")
 
 
-def _column(entry: tuple[str, dict[str, Any]]) -> list[str]:
-    name, column = entry
-    return [
-        printable(name),
-        column["type"] + ", optional" * column["optional"],
-        column["kind"],
-        "" if column["vocab_size"] is None else f"{column['vocab_size']:,}",
-        decimal(column["bytes"] + column["vocab_bytes"]),
-        f"{column['compression']:.1f}x",
+def _print_columns(console: Console, columns: dict[str, Summary]) -> None:
+    rows = [
+        [
+            printable(name),
+            f"{column['type']}, optional" if column["optional"] else column["type"],
+            column["kind"],
+            "" if column["vocab_size"] is None else f"{column['vocab_size']:,}",
+            decimal(column["bytes"] + column["vocab_bytes"]),
+            f"{column['compression']:.1f}x",
+        ]
+        for name, column in columns.items()
     ]
+    _print_table(console, "Columns", ["name", "type", "kind"], ["vocabulary", "size", "ratio"], rows)
 
 
-def _shard(shard: dict[str, Any]) -> list[str]:
-    counts = f"{shard['examples']:,}", f"{shard['tokens']:,}"
-    return [shard["file"], *counts, decimal(shard["bytes"]), f"{shard['compression']:.1f}x"]
+def _print_shards(console: Console, shards: list[Summary]) -> None:
+    rows = [
+        [
+            shard["file"],
+            f"{shard['examples']:,}",
+            f"{shard['tokens']:,}",
+            decimal(shard["bytes"]),
+            f"{shard['compression']:.1f}x",
+        ]
+        for shard in shards[:_MOST_SHARDS]
+    ]
+    _print_table(console, "Shards", ["file"], ["examples", "tokens", "size", "ratio"], rows)
+    if len(shards) > _MOST_SHARDS:
+        console.print(f"and {len(shards) - _MOST_SHARDS:,} more; --json lists them all")
 
 
-def _lengths(console: Console, name: str, lengths: dict[str, Any]) -> None:
-    console.print(f"\nLengths of {name}", style="bold")
+def _print_lengths(console: Console, name: str, lengths: Summary) -> None:
+    _print_heading(console, f"Lengths of {name}")
     console.print(
         "shortest {min:,}, median {median:,}, mean {mean:,.1f}, 99% up to {p99:,}, longest {max:,}".format(**lengths)
     )
-    bins = lengths["histogram"]
-    most, mark = max(row["examples"] for row in bins), "#" if console.options.ascii_only else "█"
+    fullest = max(row["examples"] for row in lengths["histogram"])
+    mark = "#" if console.options.ascii_only else "█"
     grid = Table.grid(padding=(0, 2))
-    for justify in ("right", "right", "left"):
-        grid.add_column(justify=justify, no_wrap=justify == "right", overflow="crop")
-    for row in bins:
-        span = f"{row['from']:,}" + f"-{row['to']:,}" * (row["to"] > row["from"])
-        grid.add_row(span, f"{row['examples']:,}", Text(mark * -(-_BAR * row["examples"] // most), "cyan"))
+    grid.add_column(justify="right", no_wrap=True, overflow="crop")
+    grid.add_column(justify="right", no_wrap=True, overflow="crop")
+    grid.add_column(overflow="crop")
+    for row in lengths["histogram"]:
+        span = f"{row['from']:,}-{row['to']:,}" if row["to"] > row["from"] else f"{row['from']:,}"
+        bar = mark * ceil(_BAR_WIDTH * row["examples"] / fullest)
+        grid.add_row(span, f"{row['examples']:,}", Text(bar, "cyan"))
     console.print(grid)
 
 
-def _counts(console: Console, name: str, counts: dict[str, Any]) -> None:
-    top, total = counts["commonest"], counts["total"]
-    console.print(f"\nValues of {name}", style="bold")
-    console.print(
-        f"{total:,} in all, {counts['distinct']:,} distinct"
-        + f"; the {len(top)} commonest" * (len(top) < counts["distinct"])
-    )
-    if not top:
+def _print_counts(console: Console, name: str, counts: Summary) -> None:
+    """Prints the commonest values in as many columns as fit, but with at least five to a column."""
+    commonest, total = counts["commonest"], counts["total"]
+    _print_heading(console, f"Values of {name}")
+    totals = f"{total:,} in all, {counts['distinct']:,} distinct"
+    console.print(f"{totals}; the {len(commonest)} commonest" if len(commonest) < counts["distinct"] else totals)
+    if not commonest:
         return
-    words = [_word(entry["value"]) for entry in top]
-    wide, digits = max(map(cell_len, words)), len(f"{top[0]['count']:,}")
+    words = [_format_word(entry["value"]) for entry in commonest]
+    word_width = max(cell_len(word) for word in words)
+    count_width = len(f"{commonest[0]['count']:,}")
     cells = [
-        f"{set_cell_size(word, wide)}  {entry['count']:>{digits},} {_percent(entry['count'] / total):>6}"
-        for word, entry in zip(words, top, strict=True)
+        f"{set_cell_size(word, word_width)}  {entry['count']:>{count_width},} {_percent(entry['count'] / total):>6}"
+        for word, entry in zip(words, commonest, strict=True)
     ]
-    across = max(1, (console.width + 4) // (cell_len(cells[0]) + 4))
-    down = max(-(-len(cells) // across), min(len(cells), 5))
-    for row in range(down):
-        console.print("    ".join(cells[row::down]))
+    columns = max(1, (console.width + len(_COLUMN_GAP)) // (cell_len(cells[0]) + len(_COLUMN_GAP)))
+    rows = max(ceil(len(cells) / columns), min(len(cells), 5))
+    for row in range(rows):
+        console.print(_COLUMN_GAP.join(cells[row::rows]))
 
 
-def _sample(console: Console, position: int, record: dict[str, Any], length_column: str | None) -> None:
-    """One line for each field. Lists that are as long as the tokens are lined up with them."""
-    tokens = record.get(length_column or "") or []
-    console.print(f"\nExample {position:,}" + f", of length {len(tokens):,}" * bool(tokens), style="bold")
-    lists = {
-        name: list(map(_word, value[: console.width]))
+def _print_unknown(console: Console, unknown: dict[str, Summary]) -> None:
+    rows = [
+        [printable(name), f"{counts['distinct']:,}", f"{counts['tokens']:,}", _percent(counts["share"])]
+        for name, counts in unknown.items()
+    ]
+    _print_table(console, "Unknown to the other vocabulary", ["column"], ["distinct", "tokens", "share"], rows)
+
+
+def _print_batch_costs(console: Console, costs: list[Summary]) -> None:
+    """Prints one row for each batch size and then for each budget. One that is listed twice is shown once."""
+    rows, overlong = {}, {}
+    for cost in sorted(costs, key=lambda cost: (cost.get("max_tokens", 0), cost.get("batch_size", 0))):
+        limit = counted(cost["batch_size"], "example") if "batch_size" in cost else counted(cost["max_tokens"], "token")
+        rows[limit] = [limit]
+        for epoch in (cost["bucketed"], cost["unbucketed"]):
+            padding = f"{epoch['padding']:.1%}"
+            rows[limit] += [f"{epoch['steps']:,}", padding if epoch["exact"] else f"~{padding}"]
+        if cost.get("overlong"):
+            overlong[limit] = cost["overlong"]
+    headers = ["with buckets:\nsteps", "padding", "without:\nsteps", "padding"]
+    _print_table(console, "An epoch in batches", ["batch"], headers, rows.values())
+    for limit, examples in overlong.items():
+        console.print(f"Over {limit}: {counted(examples, 'example')}, counted here as overlong='alone'")
+
+
+def _print_sample(console: Console, position: int, record: dict[str, Any], length_column: str | None) -> None:
+    """Prints one line for each field. Lists that are as long as the tokens are lined up with them."""
+    length = len(record.get(length_column or "") or [])
+    _print_heading(console, f"Example {position:,}, of length {length:,}" if length else f"Example {position:,}")
+    aligned = {
+        name: [_format_word(item) for item in value[: console.width]]
         for name, value in record.items()
-        if tokens and isinstance(value, list) and len(value) == len(tokens)
+        if length and isinstance(value, list) and len(value) == length
     }
-    widths = [max(map(cell_len, words)) for words in zip(*lists.values(), strict=True)]
-    margin = max((cell_len(_word(name)) for name in record), default=0)
+    widths = [max(cell_len(word) for word in words) for words in zip(*aligned.values(), strict=True)]
+    name_width = max((cell_len(_format_word(name)) for name in record), default=0)
     for name, value in record.items():
-        text = " ".join(map(set_cell_size, lists[name], widths)) if name in lists else _json(value)
-        console.print(_cut(f"{set_cell_size(_word(name), margin)}  {text}".rstrip(), console.width))
+        if name in aligned:
+            text = " ".join(set_cell_size(word, width) for word, width in zip(aligned[name], widths, strict=True))
+        else:
+            text = json.dumps(value, ensure_ascii=False)
+        line = f"{set_cell_size(_format_word(name), name_width)}  {text}"
+        console.print(_shorten(line.rstrip(), console.width))
 
 
-def _word(value: Any) -> str:
-    """Quoted where its ends would not show."""
-    return _cut(value if isinstance(value, str) and value and " " not in value else _json(value), _WORD)
+def _print_heading(console: Console, title: str) -> None:
+    console.print(f"\n{printable(title)}", style="bold")
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _print_table(
+    console: Console, title: str, text_headers: list[str], number_headers: list[str], rows: Iterable[Sequence[str]]
+) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="")
+    for header in text_headers:
+        table.add_column(header, overflow="fold")
+    for header in number_headers:
+        table.add_column(header, justify="right", no_wrap=True, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(cell) for cell in row))
+    _print_heading(console, title)
+    console.print(table)
 
 
-def _cut(text: str, width: int) -> str:
-    """Printable, and at most this many cells wide. Accents take no cells, so the characters are limited too."""
-    shown = printable(text[: 4 * width])
-    return shown if cell_len(shown) <= width and len(text) <= 4 * width else set_cell_size(shown, width - 3) + "..."
+def _format_word(value: Any) -> str:
+    """Returns a word as it is. Other values come as JSON, and so do strings that are empty or hold a space."""
+    is_word = isinstance(value, str) and value != "" and " " not in value
+    return _shorten(value if is_word else json.dumps(value, ensure_ascii=False), _WORD_WIDTH)
+
+
+def _shorten(text: str, width: int) -> str:
+    """Returns printable text that is at most `width` terminal cells wide."""
+    most_characters = 4 * width  # Combining accents take no cells, so the characters need a limit of their own.
+    shown = printable(text[:most_characters])
+    if cell_len(shown) <= width and len(text) <= most_characters:
+        return shown
+    return set_cell_size(shown, width - 3) + "..."
 
 
 def _percent(share: float) -> str:
     return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
-
-
-def _batches(console: Console, batches: list[dict[str, Any]]) -> None:
-    rows = {}
-    for each in sorted(batches, key=lambda each: (each.get("max_tokens", 0), each.get("batch_size", 0))):
-        name = count(each["batch_size"], "example") if "batch_size" in each else count(each["max_tokens"], "token")
-        rows[name] = [name]
-        for cost in (each["bucketed"], each["unbucketed"]):
-            rows[name] += [f"{cost['steps']:,}", "~" * (not cost["exact"]) + f"{cost['padding']:.1%}"]
-    headers = ["with buckets:\nsteps", "padding", "without:\nsteps", "padding"]
-    _table(console, "An epoch in batches", ["batch"], headers, rows.values())
-    for budget, over in sorted({(each["max_tokens"], each["overlong"]) for each in batches if each.get("overlong")}):
-        console.print(f"Over {count(budget, 'token')}: {count(over, 'example')}, counted here as overlong='alone'")
-
-
-def _table(console: Console, title: str, left: list[str], right: list[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="")
-    for header in left:
-        table.add_column(header, overflow="fold")
-    for header in right:
-        table.add_column(header, justify="right", no_wrap=True, overflow="fold")
-    for row in rows:
-        table.add_row(*map(Text, row))
-    console.print(f"\n{title}", style="bold")
-    console.print(table)

@@ -14,7 +14,7 @@ import numpy as np
 from shardio.errors import UsageError
 from shardio.format.chunk import Array
 from shardio.read.opened import OpenSubset
-from shardio.read.reader import Record, as_records
+from shardio.read.reader import Record, RecordDecoder
 from shardio.sources.objects import snapshot
 from shardio.sources.parts import Place, Records, group_into_runs
 
@@ -41,7 +41,7 @@ class Work:
     def run(self, block: int) -> Iterable[tuple[Any, Place]]:
         store, rows = self.source.store, self.source.rows(block)
         places = [Place(store.folder.label, at, "example") for at in (store.table.starts[block] + rows).tolist()]
-        return self.step(as_records(store, store.read(np.array([block]), self.columns), rows), places)
+        return self.step(RecordDecoder(store, self.columns).in_block(block, rows), places)
 
 
 class _Parcel:

@@ -1,31 +1,51 @@
-"""ShardReader: the records as they were written, by position."""
+"""Reads the records of a dataset as they were written, in stored order or by position."""
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from copy import deepcopy
 from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
 from shardio.errors import UsageError
 from shardio.format.chunk import Array, Chunk, fill
+from shardio.format.schema import JSON
 from shardio.read.fetch import fetch_blocks_ahead
 from shardio.read.store import Store
 from shardio.read.vocabs import Vocabs
-from shardio.storage.folders import StorageOptions, open_folder
-from shardio.storage.local import PathLike
+from shardio.storage.folder import PathLike, StorageOptions, open_folder
 
 Record = dict[str, Any]
-_AT_ONCE = 32  # blocks
+_BLOCKS_PER_FETCH = 32
 
 
 class PositionError(UsageError, IndexError):
-    """An IndexError too, as a sequence's users expect."""
+    """A position is outside the dataset. It is also an IndexError, as the users of a sequence expect."""
 
 
 class ShardReader:
-    """Random access to a dataset's records. Needs no torch.
+    """Gives the records of a dataset as they were written, by iteration or by position. It does not need torch.
 
-    Reading a record decodes its block, so ask for many positions at once: `reader[[7, 2, 9]]` or `reader[10:20]`.
+    `reader[i]` returns one record as a dict, and `reader[10:20]` and `reader[[7, 2, 9]]` return a list of them.
+    Reading a record decodes its whole block, so ask for many positions at once. Each record is a new object that
+    shares nothing with any other, so you may change it.
+
+    Args:
+        path: The dataset's folder or URL.
+        columns: The fields to read. All by default.
+        storage_options: Options for the file system of a URL.
+
+    Attributes:
+        columns: The names of the fields that are read.
+        vocab: A mapping from each column that has a vocabulary to its `Vocab`.
+
+    Example:
+        >>> from shardio import ShardReader
+        >>> reader = ShardReader("out/", columns=["token", "tag"])
+        >>> sorted(reader[0])
+        ['tag', 'token']
+        >>> len(reader[[2, 0, -1]])
+        3
     """
 
     def __init__(
@@ -34,33 +54,45 @@ class ShardReader:
         self._store = Store(open_folder(path, storage_options))
         self.columns = [column.name for column in self._store.select(columns)]
         self.vocab = Vocabs(self._store)
-        self._last: tuple[int, dict[str, Chunk]] = (-1, {})
+        self._decoder = RecordDecoder(self._store, self.columns)
 
     def __len__(self) -> int:
+        """Returns the number of records."""
         return self._store.manifest.examples
 
     def __repr__(self) -> str:
         return f"<ShardReader {self._store.folder.label!r}: {len(self):,} examples>"
 
     def __iter__(self) -> Iterator[Record]:
-        for blocks in fetch_blocks_ahead(self._store, self.columns, self._store.batches_of_blocks()):
-            for block, size in zip(blocks.tolist(), self._store.table.examples[blocks].tolist(), strict=True):
-                yield from self._records(block, np.arange(size))
+        """Yields every record, in stored order."""
+        store = self._store
+        for blocks in fetch_blocks_ahead(store, self.columns, store.batches_of_blocks()):
+            for block in blocks.tolist():
+                yield from self._decoder.in_block(block, np.arange(store.table.examples[block]))
 
     @overload
     def __getitem__(self, key: SupportsIndex) -> Record: ...
     @overload
     def __getitem__(self, key: slice | Iterable[int]) -> list[Record]: ...
     def __getitem__(self, key: Any) -> Record | list[Record]:
+        """Reads records by their stored positions.
+
+        Args:
+            key: A position, a slice, or a list, array or tensor of positions. Negative ones count from the end.
+
+        Returns:
+            The record at a position, or else a list of records in the order that was asked for.
+        """
         if isinstance(key, slice):
-            return self._gather(np.arange(*key.indices(len(self))))
-        if hasattr(key, "tolist"):
+            return self._decoder.at(np.arange(*key.indices(len(self))))
+        if hasattr(key, "tolist"):  # An array or a tensor may hold one position, or many.
             key = key.tolist()
         if isinstance(key, Iterable) and not isinstance(key, str):
-            return self._gather(np.array([self._position(item) for item in key], np.int64))
-        return self._gather(np.array([self._position(key)]))[0]
+            return self._decoder.at(np.array([self._position(item) for item in key], np.int64))
+        return self._decoder.at(np.array([self._position(key)]))[0]
 
     def _position(self, key: Any) -> int:
+        """Checks a position, and returns it counted from the start."""
         if isinstance(key, bool | np.bool_) or not isinstance(key, SupportsIndex):
             raise UsageError(f"a reader takes a position, a slice or a list of positions, not {key!r}")
         position = operator.index(key)
@@ -68,35 +100,57 @@ class ShardReader:
             raise PositionError(f"position {position} is outside {self._store.folder.label}, of {len(self):,} examples")
         return position % len(self)
 
-    def _gather(self, positions: Array) -> list[Record]:
-        """Visit each block once, in whatever order the positions come."""
+
+class RecordDecoder:
+    """Decodes some columns of a store into records, no two of which share a mutable object."""
+
+    def __init__(self, store: Store, columns: Sequence[str]) -> None:
+        self._store = store
+        self._columns = list(columns)
+        self._frame_numbers = [store.frame_number(name) for name in columns]
+        self._latest: tuple[int, dict[str, Chunk]] = (-1, {})  # A block's number, and its decoded columns.
+
+    def at(self, positions: Array) -> list[Record]:
+        """Returns the records at these positions. Each block is decoded once, whatever their order."""
         starts = self._store.table.starts
         order = np.argsort(positions, kind="stable")
-        blocks, firsts = np.unique(np.searchsorted(starts, positions[order], "right") - 1, return_index=True)
-        found: list[Record] = []
-        visits: Iterable[int] = blocks.tolist()
-        if len(blocks) > 1:  # one block may well be the one that is decoded already
-            batches = np.split(blocks, range(_AT_ONCE, len(blocks), _AT_ONCE))
-            visits = (
-                block for batch in fetch_blocks_ahead(self._store, self.columns, batches) for block in batch.tolist()
-            )
-        for block, inside in zip(visits, np.split(positions[order], firsts)[1:], strict=True):
-            found += self._records(block, inside - starts[block])
-        return [found[index] for index in np.argsort(order).tolist()]
+        rising = positions[order]
+        blocks, firsts = np.unique(starts.searchsorted(rising, "right") - 1, return_index=True)
+        positions_by_block = np.split(rising, firsts)[1:]
+        records: list[Record] = []
+        for block, inside in zip(self._fetched(blocks), positions_by_block, strict=True):
+            records += self.in_block(block, inside - starts[block])
+        return [records[index] for index in np.argsort(order).tolist()]
 
-    def _records(self, block: int, rows: Array) -> list[Record]:
-        last, chunks = self._last
-        if last != block:
-            chunks = self._store.read(np.array([block]), self.columns)
-            # Nested values are handed out as they are, so a cached one could come back changed by the caller.
-            if all(chunk.type.item != "json" for chunk in chunks.values()):
-                self._last = block, chunks
-        return as_records(self._store, chunks, rows)
+    def in_block(self, block: int, rows: Array) -> list[Record]:
+        """Returns the records in these rows of a block. The rows must be sorted, and may repeat."""
+        records: list[Record] = [{} for _ in range(len(rows))]
+        for name, whole in self._decode(block).items():
+            chunk = whole.take(rows)
+            if chunk.type == JSON:  # Only this type holds mutable objects. The other lists are built for each row.
+                for repeat in (np.flatnonzero(rows[1:] == rows[:-1]) + 1).tolist():
+                    chunk.values[repeat] = deepcopy(chunk.values[repeat])
+            fill(records, name, chunk, self._store.words(name))
+        return records
 
+    def _fetched(self, blocks: Array) -> Iterator[int]:
+        """Yields these blocks, while the next ones are fetched."""
+        if len(blocks) <= 1:  # A single block is often the one that is already decoded.
+            yield from blocks.tolist()
+            return
+        groups = np.split(blocks, range(_BLOCKS_PER_FETCH, len(blocks), _BLOCKS_PER_FETCH))
+        for group in fetch_blocks_ahead(self._store, self._columns, groups):
+            yield from group.tolist()
 
-def as_records(store: Store, chunks: dict[str, Chunk], rows: Array) -> list[Record]:
-    """Some rows of decoded columns, as they were written."""
-    records: list[Record] = [{} for _ in range(len(rows))]
-    for name, chunk in chunks.items():
-        fill(records, name, chunk.take(rows), store.words(name))
-    return records
+    def _decode(self, block: int) -> dict[str, Chunk]:
+        """Decodes those of the columns that any record of a block has, and keeps them for the next call."""
+        latest_block, chunks = self._latest
+        if block == latest_block:
+            return chunks
+        frame_sizes = self._store.table.size[block, self._frame_numbers]
+        present = [self._columns[index] for index in np.flatnonzero(frame_sizes).tolist()]
+        chunks = self._store.read(np.array([block]), present)
+        # JSON values are handed out as they are, so the caller could change those of a kept block.
+        if all(chunk.type != JSON for chunk in chunks.values()):
+            self._latest = block, chunks
+        return chunks

@@ -1,42 +1,68 @@
-"""What `shardio inspect` tells of a dataset: its sizes and lengths, and what batches of it would cost."""
+"""Computes what `shardio inspect` tells of a dataset, as plain JSON: sizes, lengths, values and the cost of batches."""
 
-from dataclasses import replace
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from math import log2
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardio.errors import CorruptError, UsageError
 from shardio.format import manifest
+from shardio.format.chunk import Chunk
 from shardio.format.index import LengthHistogram
+from shardio.format.manifest import Column
+from shardio.format.schema import CODES, INTS, is_label_name
 from shardio.plan.epoch import Epoch
 from shardio.plan.layout import Layout
 from shardio.plan.options import PlanOptions
-from shardio.read import contents
+from shardio.read.fetch import fetch_blocks_ahead
+from shardio.read.reader import RecordDecoder
 from shardio.read.store import Store
 from shardio.read.supply import Supply
 from shardio.read.view import View
+from shardio.read.vocabs import Vocabs
 
-_SAMPLE = 300_000  # examples to plan for an estimate of the padding
-_BINS = 12
-_BATCH_SIZES = (8, 32, 128)
+Summary = dict[str, Any]
+# Takes some steps, their number and a title, and yields the steps. It may show a progress bar meanwhile.
+Track = Callable[[Iterable[Any], int, str], Iterable[Any]]
+
+_MOST_BINS = 12  # The histogram of lengths has up to this many, and one more for the longest 1%.
+_MOST_WORDS = 20
+_MOST_LABELS = 60
+_QUICK_DICTIONARY_BYTES = 2 << 20  # These hold about 200,000 words, which load in less time than Python starts in.
+_USUAL_BATCH_SIZES = (8, 32, 128)
+_PLANNED_EXAMPLES = 300_000  # Beyond this many, the padding is an estimate.
 
 
-def summarise(
+def summarize(
     store: Store,
-    options: PlanOptions | None = None,
-    length_column: str | None = None,
-    other: Store | None = None,
     *,
-    samples: int = 0,
-    scan: bool = False,
-    track: contents.Track,
-) -> dict[str, Any]:
-    """Plain JSON, from the manifest, the index and small dictionaries unless `samples` or a `scan` is asked for.
+    length_column: str | None,
+    batch_size: int | None,
+    max_tokens: int | None,
+    vocab_store: Store | None,
+    samples: int,
+    scan: bool,
+    track: Track,
+) -> Summary:
+    """Describes a dataset. Its shards are read only for `samples` and for a `scan`.
 
-    With `options`, also what such batches would cost. With `other`, also how much its vocabularies leave unknown.
+    Args:
+        store: The dataset.
+        length_column: The list column to count, or None for the tokens.
+        batch_size: If given, adds what an epoch in batches of this size would cost.
+        max_tokens: The same, for a token budget.
+        vocab_store: If given, adds how much of the dataset is unknown to this one's vocabularies.
+        samples: How many records to include.
+        scan: Whether to count all values, and to compare some batch sizes and budgets.
+        track: Shows the progress of a scan.
     """
-    view = View(Supply.whole(store), length_column=length_column)
-    histogram = store.histogram(view.length_column)
+    length_column = store.length_column(named=length_column)
+    histogram = store.histogram(length_column)
+    has_lengths = length_column is not None and store.manifest.examples > 0
     summary = {
         "path": store.folder.label,
         "format_version": manifest.VERSION,
@@ -44,29 +70,36 @@ def summarise(
         "tokens": histogram.tokens,
         "bytes": store.manifest.size,
         "index_bytes": store.manifest.index.bytes,
-        "length_column": view.length_column,
-        "lengths": _lengths(histogram) if view.length_column is not None and store.manifest.examples else None,
-        "columns": {name: _column(store, name) for name in store.columns},
-        "shards": _shards(store, view.length_column),
-        **contents.count_values(store, scan, track),
+        "length_column": length_column,
+        "lengths": _describe_lengths(histogram) if has_lengths else None,
+        "columns": {name: _describe_column(store, name) for name in store.columns},
+        "shards": _describe_shards(store, length_column),
+        **_describe_values(store, scan, track),
     }
     if samples:
-        summary["samples"] = contents.sample(store, samples)
+        summary["samples"] = _sample_records(store, samples)
     if scan:
-        usual = _usual_options(histogram)
-        summary["batch_table"] = [_batches(view, each) for each in track(usual, len(usual), "Planning batches")]
-    if options is not None:
-        summary["batches"] = _batches(view, options)
-    if other is not None:
-        summary["unknown"] = contents.count_unknown(store, other)
+        limits = _usual_limits(histogram)
+        summary["batch_table"] = [
+            _describe_batches(store, length_column, limit) for limit in track(limits, len(limits), "Planning batches")
+        ]
+    if batch_size:
+        summary["batches"] = _describe_batches(store, length_column, {"batch_size": batch_size})
+    elif max_tokens:
+        summary["batches"] = _describe_batches(store, length_column, {"max_tokens": max_tokens})
+    if vocab_store is not None:
+        summary["unknown"] = _count_unknown(store, vocab_store)
     return summary
 
 
-def _sizes(stored: int, raw: int) -> dict[str, Any]:
+# Sizes and lengths, which the index holds
+
+
+def _describe_sizes(stored: int, raw: int) -> Summary:
     return {"bytes": stored, "raw_bytes": raw, "compression": round(raw / stored, 3) if stored else 1.0}
 
 
-def _column(store: Store, name: str) -> dict[str, Any]:
+def _describe_column(store: Store, name: str) -> Summary:
     column, frame = store.columns[name], store.frame_number(name)
     return {
         "type": column.type.describe(),
@@ -76,70 +109,211 @@ def _column(store: Store, name: str) -> dict[str, Any]:
         "tokens": store.histogram(name).tokens if column.type.is_list else None,
         "vocab_size": column.vocab_size if column.dictionary else None,
         "vocab_bytes": column.dictionary.bytes if column.dictionary else 0,
-        **_sizes(int(store.table.size[:, frame].sum()), int(store.table.raw[:, frame].sum())),
+        **_describe_sizes(int(store.table.size[:, frame].sum()), int(store.table.raw[:, frame].sum())),
     }
 
 
-def _shards(store: Store, length_column: str | None) -> list[dict[str, Any]]:
+def _describe_shards(store: Store, length_column: str | None) -> list[Summary]:
     table = store.table
     tokens = np.bincount(table.shard, store.items(length_column))
-    raw = np.bincount(table.shard, table.raw[:, 1:].sum(axis=1))
+    raw_bytes = np.bincount(table.shard, table.raw[:, 1:].sum(axis=1))  # Frame 0 is the block's page, in the index.
     return [
-        {"file": shard.name, "examples": shard.examples, "tokens": int(tokens[number]), "blocks": shard.blocks}
-        | _sizes(shard.bytes, int(raw[number]))
+        {
+            "file": shard.name,
+            "examples": shard.examples,
+            "tokens": int(tokens[number]),
+            "blocks": shard.blocks,
+            **_describe_sizes(shard.bytes, int(raw_bytes[number])),
+        }
         for number, shard in enumerate(store.manifest.shards)
     ]
 
 
-def _lengths(histogram: LengthHistogram) -> dict[str, Any]:
+def _describe_lengths(histogram: LengthHistogram) -> Summary:
     lengths, counts = histogram
     total = int(counts.sum())
-    median, high = lengths[counts.cumsum().searchsorted([total / 2, total * 0.99])].tolist()
-    # Even bins of a round width for the bulk, and one for the long tail.
     shortest = int(lengths[0])
-    width = next(w for p in range(12) for w in (10**p, 2 * 10**p, 5 * 10**p) if high // w - shortest // w < _BINS)
-    edges = [shortest, *range(shortest - shortest % width + width, high + width + 1, width)]
-    edges = [*(edge for edge in edges if edge <= histogram.longest), histogram.longest + 1]
-    inside = np.diff(np.append(0, counts.cumsum())[lengths.searchsorted(edges)]).tolist()
+    median, p99 = lengths[counts.cumsum().searchsorted([total / 2, total * 0.99])].tolist()
+    edges = _bin_edges(shortest, p99, histogram.longest)
+    shorter_than_edge = np.append(0, counts.cumsum())[lengths.searchsorted(edges)]
+    bins = zip(pairwise(edges), np.diff(shorter_than_edge).tolist(), strict=True)
     return {
         "min": shortest,
         "mean": histogram.tokens / total,
         "median": median,
-        "p99": high,
+        "p99": p99,
         "max": histogram.longest,
-        "histogram": [{"from": edges[i], "to": edges[i + 1] - 1, "examples": n} for i, n in enumerate(inside)],
+        "histogram": [{"from": start, "to": stop - 1, "examples": examples} for (start, stop), examples in bins],
     }
 
 
-def _usual_options(histogram: LengthHistogram) -> list[PlanOptions]:
-    """Some batch sizes, and for each the power of two that is nearest to the tokens of such a batch."""
+def _bin_edges(shortest: int, p99: int, longest: int) -> list[int]:
+    """Returns the edges of even bins of a round width up to `p99`, and of one more bin for the longer examples."""
+    round_widths = (digit * 10**power for power in range(12) for digit in (1, 2, 5))
+    width = next(width for width in round_widths if p99 // width - shortest // width < _MOST_BINS)
+    inner_edges = range((shortest // width + 1) * width, min(p99 + width, longest) + 1, width)
+    return [shortest, *inner_edges, longest + 1]
+
+
+# Words and labels
+
+
+class _ValueCounts(NamedTuple):
+    """The distinct values of a column, and how often each occurs."""
+
+    values: Sequence[Any]
+    counts: Sequence[int]
+
+
+def _describe_values(store: Store, scan: bool, track: Track) -> Summary:
+    """Counts words and labels, and says why any are not counted. Without `scan`, it reads only small dictionaries."""
+    columns = [column for column in store.columns.values() if _has_labels(store, column) or _has_words(store, column)]
+    dictionary_bytes = {c.name: c.dictionary.raw for c in columns if c.dictionary and c.type == CODES}
+    counted: dict[str, _ValueCounts] = {}
+    damage: dict[str, str] = {}
+
+    bytes_read = 0
+    for name in sorted(dictionary_bytes, key=lambda name: dictionary_bytes[name]):
+        bytes_read += dictionary_bytes[name]
+        if bytes_read > _QUICK_DICTIONARY_BYTES and not scan:
+            break
+        try:
+            vocab = store.vocab(name)
+            counted[name] = _ValueCounts(vocab.words, vocab.counts)
+        except CorruptError as error:
+            if scan:
+                raise
+            damage[name] = str(error)  # What the index tells is still worth showing.
+    needs_scan = [column.name for column in columns if column.name not in dictionary_bytes]
+    if scan and needs_scan:
+        counted |= _scan_values(store, needs_scan, track)
+
+    counts, uncounted = {}, {}
+    for column in columns:
+        if column.name in counted:
+            most = _MOST_LABELS if _has_labels(store, column) else _MOST_WORDS
+            counts[column.name] = _commonest(counted[column.name], most)
+        else:
+            uncounted[column.name] = damage.get(column.name, "needs --scan")
+    return {"counts": counts, "uncounted": uncounted}
+
+
+def _has_labels(store: Store, column: Column) -> bool:
+    if column.type.item in ("none", "float") or column.type.width:
+        return False
+    return column.kind == "labels" or is_label_name(column.name) or _replaces(store, column, "tag")
+
+
+def _has_words(store: Store, column: Column) -> bool:
+    return column.kind == "words" or _replaces(store, column, "token")
+
+
+def _replaces(store: Store, column: Column, name: str) -> bool:
+    """Returns whether a column holds the ids of one that the dataset lacks, as `tag_idx` does for `tag`."""
+    return column.name == f"{name}_idx" and column.type == INTS and name not in store.columns
+
+
+def _scan_values(store: Store, names: list[str], track: Track) -> dict[str, _ValueCounts]:
+    """Counts the values of these columns by reading them from the shards."""
+    counters: dict[str, Counter[Any]] = {name: Counter() for name in names}
+    groups = list(store.batches_of_blocks())
+    for blocks in track(fetch_blocks_ahead(store, names, groups), len(groups), "Counting values"):
+        for name, chunk in store.read(blocks, names).items():
+            counters[name].update(_count_chunk(chunk))
+    counted = {}
+    for name, counter in counters.items():
+        # Labels that are stored as ints are shown by their names, if they have any.
+        label_names = dict(enumerate(store.vocab(name).words)) if store.columns[name].dictionary else {}
+        counted[name] = _ValueCounts([label_names.get(value, value) for value in counter], list(counter.values()))
+    return counted
+
+
+def _count_chunk(chunk: Chunk) -> dict[Any, int]:
+    values = chunk.values
+    if chunk.missing is not None and not chunk.type.is_list:
+        values = values[chunk.missing == 0]  # A missing scalar has a placeholder, and a missing list has no items.
+    if chunk.type.is_object:
+        return Counter(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in values)
+    distinct, counts = np.unique(values, return_counts=True)
+    return dict(zip(distinct.tolist(), counts.tolist(), strict=True))
+
+
+def _commonest(counted: _ValueCounts, most: int) -> Summary:
+    counts = np.array(counted.counts, np.int64)
+    distinct = int(np.count_nonzero(counts))
+    top = np.argsort(-counts, kind="stable")[: min(distinct, most)]
+    commonest = [{"value": counted.values[index], "count": counted.counts[index]} for index in top.tolist()]
+    return {"total": int(counts.sum()), "distinct": distinct, "commonest": commonest}
+
+
+def _count_unknown(store: Store, other: Store) -> Summary:
+    """Counts the words and labels of `store` that the vocabularies of `other` lack."""
+    names = [name for name in Vocabs(other) if name in store.columns and store.columns[name].type == CODES]
+    if not names:
+        raise UsageError(f"{other.folder.label} has no vocabulary for any column of strings in {store.folder.label}")
+    unknown = {}
+    for name in names:
+        own, theirs = store.vocab(name), other.vocab(name)
+        counts = np.array(own.counts)
+        unknown_counts = counts[(theirs.lookup(own.words) == theirs.unknown) & (counts > 0)]
+        unknown[name] = {
+            "distinct": len(unknown_counts),
+            "tokens": int(unknown_counts.sum()),
+            "share": unknown_counts.sum() / max(counts.sum(), 1),
+        }
+    return unknown
+
+
+def _sample_records(store: Store, wanted: int) -> list[Summary]:
+    """Returns records that are evenly spaced from the first to the last."""
+    examples = store.manifest.examples
+    positions = np.linspace(0, examples - 1, min(wanted, examples)).round().astype(np.int64)
+    records = RecordDecoder(store, list(store.columns)).at(positions)
+    return [{"position": at, "record": record} for at, record in zip(positions.tolist(), records, strict=True)]
+
+
+# The cost of batches. A limit is {"batch_size": n} or {"max_tokens": n}.
+
+
+def _usual_limits(histogram: LengthHistogram) -> list[dict[str, int]]:
+    """Returns some batch sizes, and for each the power of two that is nearest to the tokens of such a batch."""
     if not histogram.tokens:
         return []
-    mean = max(histogram.tokens / int(histogram.counts.sum()), 1)
-    budgets = [PlanOptions(max_tokens=size * 2 ** round(log2(mean)), overlong="alone") for size in _BATCH_SIZES]
-    return [*map(PlanOptions, _BATCH_SIZES), *budgets]
+    mean_length = max(histogram.tokens / int(histogram.counts.sum()), 1)
+    round_length = 2 ** round(log2(mean_length))
+    batch_sizes = [{"batch_size": size} for size in _USUAL_BATCH_SIZES]
+    budgets = [{"max_tokens": size * round_length} for size in _USUAL_BATCH_SIZES]
+    return batch_sizes + budgets
 
 
-def _batches(view: View, options: PlanOptions) -> dict[str, Any]:
-    asked = {"batch_size": options.batch_size} if options.batch_size else {"max_tokens": options.max_tokens}
-    lengths, counts = view.supply.members[0].histogram(view.length_column)
-    overlong = {"overlong": int(counts[lengths > options.max_tokens].sum())} if options.max_tokens else {}
-    costs = {
-        name: _cost(Layout(view.corpus(), replace(options, bucket=bucket), 1))
-        for name, bucket in (("bucketed", True), ("unbucketed", False))
-    }
-    return asked | overlong | costs
+def _describe_batches(store: Store, length_column: str | None, limit: dict[str, int]) -> Summary:
+    description: Summary = dict(limit)
+    if "max_tokens" in limit:
+        lengths, counts = store.histogram(length_column)
+        description["overlong"] = int(counts[lengths > limit["max_tokens"]].sum())
+    description["bucketed"] = _plan_epoch(store, length_column, limit, bucket=True)
+    description["unbucketed"] = _plan_epoch(store, length_column, limit, bucket=False)
+    return description
 
 
-def _cost(layout: Layout) -> dict[str, Any]:
-    """Plan epoch 0 on one rank; of a large dataset, only the first windows."""
+def _plan_epoch(store: Store, length_column: str | None, limit: dict[str, int], bucket: bool) -> Summary:
+    """Returns the steps and padding of epoch 0 on one rank. Of a large dataset, only the first windows are planned."""
+    options = PlanOptions(
+        batch_size=limit.get("batch_size"),
+        max_tokens=limit.get("max_tokens"),
+        overlong="alone" if "max_tokens" in limit else "error",
+        bucket=bucket,
+    )
+    layout = Layout(View(Supply.whole(store), length_column=length_column).corpus(), options, 1)
     epoch = Epoch(layout, 0, 1)
     examples = tokens = cells = 0
     for job in epoch.jobs(0):
         selection = epoch.select(job)
-        lengths, sizes = selection.lengths, selection.sizes
-        examples, tokens = examples + len(lengths), tokens + int(lengths.sum())
-        cells += int(sizes @ np.maximum.reduceat(lengths, sizes.cumsum() - sizes))
-        if examples >= _SAMPLE:
+        lengths, batch_sizes = selection.lengths, selection.sizes
+        widths = np.maximum.reduceat(lengths, batch_sizes.cumsum() - batch_sizes)
+        examples += len(lengths)
+        tokens += int(lengths.sum())
+        cells += int(batch_sizes @ widths)
+        if examples >= _PLANNED_EXAMPLES:
             break
     return {"steps": epoch.steps, "padding": 1 - tokens / cells if cells else 0.0, "exact": examples == layout.examples}
