@@ -1,1 +1,1 @@
-"""Datasets that are made from others, once, and kept."""
+"""Datasets that are computed from other datasets once, and then found in a cache."""

@@ -1,32 +1,48 @@
-"""derive: map, filter and flat-map a dataset into new shards, once."""
+"""`derive`, which maps, filters or flat-maps a dataset into a new one, and the job that it shares with `tokenize`.
 
+A `Derivation` cuts its source into runs of blocks, and gives those to the writer as parts of an input. The workers of
+the write then read their own records, and run the function on them.
+"""
+
+import pickle
+import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
+import numpy as np
+
+from shardio.derived.cache import ResultCache
 from shardio.derived.fingerprint import fingerprint, identity
-from shardio.derived.parts import Work
-from shardio.derived.results import Results
-from shardio.errors import ShardError, UsageError
+from shardio.errors import InputError, ShardError, UsageError, whole_number
+from shardio.parallel import cores
 from shardio.read.opened import OpenSubset
-from shardio.read.reader import Record
+from shardio.read.reader import Record, RecordDecoder
+from shardio.read.store import Store
 from shardio.read.subset import Subset
-from shardio.sources.parts import Place
-from shardio.storage.folders import StorageOptions
-from shardio.storage.local import PathLike
-from shardio.write import Labels, WriteOptions
+from shardio.sources.objects import snapshot
+from shardio.sources.parts import Place, Records, group_into_runs
+from shardio.storage.folder import PathLike, StorageOptions
+from shardio.write import Labels, Observer, WriteOptions, write_parts
 
-Function = Callable[[Record], Mapping[str, Any] | Iterable[Mapping[str, Any]] | None]
+RecordFunction = Callable[[Record], Mapping[str, Any] | Iterable[Mapping[str, Any]] | None]
+# Takes the records of one block and their places. Yields new records, each with the place of the one that it came from.
+BlockFunction = Callable[[list[Record], list[Place]], Iterable[tuple[Any, Place]]]
 
-# What a function became by running here. One that changes its own state, such as a memo or a count, is still the same.
-_after_runs: dict[str, str] = {}
+_LEAST_PARTS = 64  # A function may be slow, so even a small source is cut finely.
+_MOST_BLOCKS_IN_PART = 16
+
+# A function that changes its own state, such as a counter, is still the same function after it has run.
+# This maps a result's name and the fingerprint after a run to the fingerprint before it.
+_original_fingerprints: dict[tuple[str, str], str] = {}
 
 
 def derive(
     source: PathLike | Subset,
-    function: Function,
+    function: RecordFunction,
     *,
     version: str | int,
     columns: str | Iterable[str] | None = None,
@@ -36,58 +52,218 @@ def derive(
     executor: Executor | None = None,
     storage_options: StorageOptions = None,
 ) -> str:
-    """The path of a dataset of what `function` makes of each record. It is written unless it is there already.
+    """Runs a function over the records of a dataset, and stores what it returns as a new dataset, in the same order.
+
+    The result is cached, so a later call with the same source, function and version returns at once. Every rank of a
+    job may make the same call: one writes, and the others wait for it.
 
     Args:
-        function: Takes a record as written. Returns a dict, None to leave it out, or a list or iterator of dicts.
-        version: Change it whenever the function would give other records. Until then, the result is reused.
+        source: A dataset's folder or URL, or a part of one from `split` or `head`.
+        function: Takes a record as it was written. Returns a dict, a list or iterator of dicts, or None to leave the
+            record out.
+        version: Change this whenever the function would give other records. Until then, the result is reused.
         columns: The fields that the function gets. All by default.
-        labels: More label columns, or orders for them. Those of the source keep their ids unless they are named here.
-        cache_dir: The folder or URL that holds results. By default `derived` in the folder of SHARDIO_CACHE.
-        executor: Runs the function, in place of `workers` local processes.
+        labels: More columns of labels: their names, or a dict from each name to its labels in the order of their ids.
+            The source's label columns keep their ids, unless they are named here.
+        cache_dir: The folder or URL that holds results. By default it is `derived` in the folder `SHARDIO_CACHE`.
+        workers: How many local processes run the function. By default there is one for each core.
+        executor: Runs the function in place of local processes, for example on a Dask cluster.
+        storage_options: Options for the file system of every URL.
+
+    Returns:
+        The path or URL of the new dataset.
+
+    Example:
+        >>> from shardio import ShardReader, derive
+        >>> def first_words(record):
+        ...     return {"token": record["token"][:3], "tag": record["tag"][:3]}
+        >>> path = derive("out/", first_words, version=1, cache_dir="derived/")
+        >>> max(len(record["token"]) for record in ShardReader(path))
+        3
     """
     if not callable(function):
         raise UsageError(f"function must be a function of one record, not {function!r:.60}")
     if type(version) not in (str, int):
         raise UsageError(f"version must be a string or a whole number, not {version!r:.60}")
-    results, data = Results.of(cache_dir, workers, executor, storage_options), OpenSubset.of(source, storage_options)
-    work = Work(data, [column.name for column in data.store.select(columns)], partial(each_record, function))
-    options = like_source(work, WriteOptions.of(labels=labels))
-    name = results.name(getattr(function, "__name__", "derived"), work, options, (version, identity(function)))
-    now = fingerprint(function)
-    now = _after_runs.get(name + now, now)
+    writer = DerivationWriter(workers, executor, storage_options)
+    cache = ResultCache(cache_dir, storage_options)
+    data = OpenSubset.of(source, storage_options)
+    column_names = [column.name for column in data.store.select(columns)]
+    options = inherit_options(WriteOptions.of(labels=labels), data.store, column_names)
+    title = getattr(function, "__name__", "derived")
+    name = cache.name(title, data, column_names, options, recipe=(version, identity(function)))
+
+    current = fingerprint(function)
+    original = _original_fingerprints.get((name, current), current)
+    # An interrupted run is resumed only by the same function, or else a result could be half from each of two.
+    derivation = Derivation(data, column_names, partial(map_records, function), options, key=name + original)
     try:
-        results.make(name, work, options, made_by=now)
+        cache.write_once(name, partial(writer.write, derivation), original)
     finally:
-        _after_runs[name + fingerprint(function)] = now
-    return results.path(name)
+        _original_fingerprints[name, fingerprint(function)] = original
+    return cache.path(name)
 
 
-def like_source(work: Work, options: WriteOptions) -> WriteOptions:
-    """Columns that keep their names keep their pad values and label ids."""
-    store = work.source.store
-    columns = store.select(work.columns)
-    inherited = {
-        column.name: (column, store.vocab(column.name).words if column.dictionary else None)
-        for column in columns
-        if column.kind == "labels"
-    }
-    return replace(options, inherited=inherited, pads={c.name: c.pad for c in columns if c.kind == "numbers" and c.pad})
+def inherit_options(options: WriteOptions, source: Store, column_names: list[str]) -> WriteOptions:
+    """Returns options under which columns that keep their names keep the source's label ids and pad values too."""
+    inherited, pads = {}, {}
+    for column in source.select(column_names):
+        if column.kind == "labels":
+            inherited[column.name] = column, source.vocab(column.name).words if column.dictionary else None
+        elif column.kind == "numbers" and column.pad:
+            pads[column.name] = column.pad
+    return replace(options, inherited=inherited, pads=pads)
 
 
-def each_record(function: Function, records: list[Record], places: list[Place]) -> Iterator[tuple[Any, Place]]:
+def map_records(function: RecordFunction, records: list[Record], places: list[Place]) -> Iterator[tuple[Any, Place]]:
+    """Calls the user's function on each record. With `function` bound, this is a `BlockFunction`."""
     for record, place in zip(records, places, strict=True):
         try:
-            made: object = function(record)
-            if isinstance(made, list | tuple | Iterator):
-                yield from ((each, place) for each in made)
+            result: object = function(record)
+            if isinstance(result, list | tuple | Iterator):
+                for new_record in result:
+                    yield new_record, place
                 continue
-        except Exception as error:  # not as it is: a write drops its finished parts for an error that blames the input
+        except Exception as error:
+            # The error is wrapped, since an InputError would make the write discard the parts that it has finished.
             raise ShardError(f"{place}: the function raised {type(error).__name__}: {error}") from error
-        if isinstance(made, Mapping):
-            yield made, place
-        elif made is not None:
+        if isinstance(result, Mapping):
+            yield result, place
+        elif result is not None:
             raise UsageError(
-                f"{place}: the function gave {made!r:.60}, but must return a dict, a list of dicts or None. "
+                f"{place}: the function gave {result!r:.60}, but must return a dict, a list of dicts or None. "
                 "A filter returns the record to keep it, and None to leave it out"
+            )
+
+
+@dataclass(frozen=True)
+class Derivation:
+    """What to compute: a function of some columns of a source, and the options that its records are written with."""
+
+    source: OpenSubset
+    columns: list[str]
+    function: BlockFunction
+    options: WriteOptions
+    key: str  # A write that was interrupted is resumed only by one with the same key.
+
+    def run(self, block: int) -> Iterable[tuple[Any, Place]]:
+        """Returns the new records that one block of the source gives."""
+        store, rows = self.source.store, self.source.rows(block)
+        records = RecordDecoder(store, self.columns).in_block(block, rows)
+        positions = (store.table.starts[block] + rows).tolist()
+        return self.function(records, [Place(store.folder.label, position, "example") for position in positions])
+
+
+class DerivationWriter:
+    """Writes the results of derivations, with local processes or on an executor."""
+
+    def __init__(self, workers: int | None, executor: Executor | None, storage_options: StorageOptions) -> None:
+        self._workers = cores() if workers is None else max(whole_number("workers", workers, 0), 1)
+        self._executor = executor
+        self._storage_options = storage_options
+
+    def write(self, derivation: Derivation, path: str) -> None:
+        label = derivation.source.store.folder.label
+        parts = self._cut_into_parts(derivation)
+        if not parts:
+            raise InputError(f"the source, {label}, gives no examples to derive from")
+        write_parts(
+            parts,
+            path,
+            derivation.options,
+            workers=self._workers,
+            executor=self._executor,
+            storage_options=self._storage_options,
+            observer=_RefuseEmptyResult(len(parts), label),
+        )
+
+    def _cut_into_parts(self, derivation: Derivation) -> list["_BlocksPart"]:
+        """The cuts depend on the source alone, so the result has the same bytes for any workers."""
+        shared = _SharedDerivation(derivation, is_inherited=self._executor is None and sys.platform == "linux")
+        examples = derivation.source.sizes()
+        blocks = np.flatnonzero(examples)
+        per_part = min(max(len(blocks) // _LEAST_PARTS, 1), _MOST_BLOCKS_IN_PART)
+        runs = [blocks[first : first + per_part] for first in range(0, len(blocks), per_part)]
+        return [_BlocksPart(shared, run.tolist(), int(examples[run].sum())) for run in runs]
+
+
+@dataclass(frozen=True)
+class _BlocksPart:
+    """The new records of some blocks of the source, as a `Part` of the writer's input. Its size is in examples."""
+
+    shared: "_SharedDerivation"
+    blocks: list[int]
+    size: int
+    continues: bool = False
+
+    def key(self) -> str:
+        return f"{self.shared.derivation.key} {self.blocks}"
+
+    def read(self) -> Iterator[Records]:
+        return group_into_runs(self._snapshots())
+
+    def _snapshots(self) -> Iterator[tuple[Any, int, Place]]:
+        """Copies each record as it comes, because a function may yield one dict again with other values."""
+        for block in self.blocks:
+            for record, place in self.shared.derivation.run(block):
+                copy, size = snapshot(record)
+                yield copy, size, place
+
+
+class _SharedDerivation:
+    """Carries a derivation to the workers within each of its parts.
+
+    A forked worker has inherited the derivation, so only its id is sent, and the function need not be picklable. For
+    other workers it is pickled once, and each of them unpickles it once.
+    """
+
+    def __init__(self, derivation: Derivation, is_inherited: bool) -> None:
+        self.derivation = derivation
+        self._is_inherited = is_inherited
+        _shared_by_id[id(self)] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (_find_inherited, (id(self),)) if self._is_inherited else (_unpickle_once, (self._pickled,))
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        try:
+            from cloudpickle import dumps
+
+            advice = ""
+        except ImportError:
+            dumps = pickle.dumps
+            advice = ". Define it at the top of a module, or pip install cloudpickle"
+        try:
+            return bytes(dumps(self.derivation))
+        except Exception as error:
+            raise UsageError(f"the function cannot be sent to the workers: {error}{advice}") from error
+
+
+_shared_by_id: weakref.WeakValueDictionary[int, _SharedDerivation] = weakref.WeakValueDictionary()
+
+
+def _find_inherited(shared_id: int) -> _SharedDerivation:
+    return _shared_by_id[shared_id]
+
+
+@lru_cache(1)
+def _unpickle_once(pickled: bytes) -> _SharedDerivation:
+    return _SharedDerivation(pickle.loads(pickled), is_inherited=False)
+
+
+class _RefuseEmptyResult(Observer):
+    """Names the likely cause if no part gives an example, before the writer complains of an empty input."""
+
+    def __init__(self, parts: int, source_label: str) -> None:
+        self._parts_left = parts
+        self._examples = 0
+        self._source_label = source_label
+
+    def parsed(self, size: int, examples: int) -> None:
+        self._parts_left -= 1
+        self._examples += examples
+        if not self._parts_left and not self._examples:
+            raise InputError(
+                f"the function kept no example of {self._source_label}: it must return the records to keep"
             )

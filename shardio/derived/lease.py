@@ -10,14 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from shardio.errors import StorageError
-from shardio.storage.address import MissingError
-from shardio.storage.remote import RemoteFolder
+from shardio.storage.folder import Folder, MissingError
 
 BEAT, SILENCE = 1.0, 30.0  # seconds between changes, and without one before the holder is taken for dead
 
 
 @contextmanager
-def lease(folder: RemoteFolder, name: str) -> Iterator[bool]:
+def lease(folder: Folder, name: str) -> Iterator[bool]:
     """Try for the lease, for a while. Yields whether it was had."""
     if not _take(folder, name):
         yield False
@@ -40,7 +39,7 @@ def lease(folder: RemoteFolder, name: str) -> Iterator[bool]:
             folder.remove(name)
 
 
-def _take(folder: RemoteFolder, name: str) -> bool:
+def _take(folder: Folder, name: str) -> bool:
     token = secrets.token_bytes(8)
     try:
         if folder.write_new(name, token):

@@ -1,0 +1,110 @@
+"""The folder of derived datasets: how each result is named, and how it comes to be written only once."""
+
+import hashlib
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+
+from shardio.derived.lease import lease
+from shardio.errors import ShardWarning, UsageError
+from shardio.format import manifest
+from shardio.format.manifest import Column
+from shardio.read.opened import OpenSubset
+from shardio.storage.folder import PathLike, StorageOptions, open_folder
+from shardio.storage.settings import cache_folder
+from shardio.write import BusyError, OccupiedError, WriteOptions
+
+
+class ResultCache:
+    """A folder with one dataset for each result. A result is never replaced or evicted."""
+
+    def __init__(self, path: PathLike | None, storage_options: StorageOptions) -> None:
+        self._folder = open_folder(cache_folder("derived") if path is None else path, storage_options)
+
+    def name(self, title: str, source: OpenSubset, columns: list[str], options: WriteOptions, recipe: object) -> str:
+        """Returns a result's name, which ends in a hash of all that shapes the result.
+
+        Args:
+            title: A word for people to know the result by.
+            source: The dataset, or the part of one, that is read.
+            columns: The source's columns that are read.
+            options: How the result is written.
+            recipe: Plain values that stand for what is done to the records.
+        """
+        store = source.store
+        if f"{self._folder.path}/".startswith(f"{store.folder.path}/"):
+            raise UsageError(f"cache_dir is inside the source, {store.folder.label}: choose a folder apart from it")
+        key = f"({store.manifest.digest!a}, {source.subset.key!a}, {columns!a}, {_options_key(options)}, {recipe!a})"
+        prefix = re.sub(r"[^A-Za-z0-9_]", "", title)[:40]
+        return f"{prefix}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+
+    def path(self, name: str) -> str:
+        """Returns the path or URL of a result, with any login that is needed to open it."""
+        return self._folder.full_path(name)
+
+    def write_once(self, name: str, write: Callable[[str], None], fingerprint: str = "") -> bool:
+        """Returns when a result exists. Of all the processes that ask for a missing one, one writes and the rest wait.
+
+        Args:
+            name: The result's name.
+            write: Writes the result to the path that it is given.
+            fingerprint: That of the user's function, if there is one. A result that another made comes with a warning.
+
+        Returns:
+            Whether this call wrote the result.
+        """
+        folder, result = self._folder, self._folder.child(name)
+        # A fingerprint is a hash of bytecode, so each version of Python has a file of its own.
+        fingerprint_file = f".{name}.{sys.implementation.cache_tag}"
+        while not result.exists(manifest.NAME):
+            folder.make()
+            lock_file = f".{name}.lock"
+            with folder.lock(lock_file) if folder.supports_locking else lease(folder, lock_file) as is_held:
+                if not is_held or result.exists(manifest.NAME):
+                    continue
+                if fingerprint:
+                    folder.write(fingerprint_file, fingerprint.encode())
+                # Two processes may both believe that they hold the lock. The other's result is as good as this one's.
+                with suppress(BusyError, OccupiedError):
+                    write(self.path(name))
+                    return True
+
+        if fingerprint and folder.exists(fingerprint_file) and folder.read(fingerprint_file) != fingerprint.encode():
+            warnings.warn(
+                f"{result.label} is reused, but the function or a value that it uses has changed since that was "
+                "written. To run it again, give another version",
+                ShardWarning,
+                stacklevel=3,
+            )
+        return False
+
+
+def _options_key(options: WriteOptions) -> str:
+    """Returns the text that stands for the options in a result's name.
+
+    The first release hashed the reprs of its classes. They are spelled out here, so that its results are still found.
+    """
+    inherited = ", ".join(
+        f"{name!a}: ({_column_key(column)}, {labels!a})" for name, (column, labels) in options.inherited.items()
+    )
+    return (
+        f"Options(shard_size={options.shard_size}, labels={options.labels!a}, skip_bad={options.skip_bad}, "
+        f"pads={options.pads!a}, inherited={{{inherited}}})"
+    )
+
+
+def _column_key(column: Column) -> str:
+    column_type = f"Type(item={column.type.item!a}, is_list={column.type.is_list}, width={column.type.width})"
+    dictionary = "None"
+    if file := column.dictionary:
+        dictionary = (
+            f"FrameFile(name={file.name!a}, bytes={file.bytes}, sha256={file.sha256!a}, offset={file.offset}, "
+            f"raw={file.raw}, crc={file.crc})"
+        )
+    return (
+        f"Column(name={column.name!a}, type={column_type}, kind={column.kind!a}, pad={column.pad}, "
+        f"optional={column.optional}, ordered={column.ordered}, vocab_size={column.vocab_size}, "
+        f"dictionary={dictionary})"
+    )
