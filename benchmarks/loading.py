@@ -103,7 +103,7 @@ def main() -> None:
             took |= timed({f"Loader, batch {size}": loader, f"flat arrays, batch {size}": arrays}, 4 * args.repeats)
         write_files(corpus, scratch / "files")
         collated = {
-            "DataLoader + Collate, batch 24": lambda: DataLoader(dataset(batch_size=24), 24, collate_fn=Collate())
+            "DataLoader with Collate, batch 24": lambda: DataLoader(dataset(batch_size=24), 24, collate_fn=Collate())
         }
         took |= timed(dict(collated), args.repeats)
         slow = timed({f"JSON files, {n} workers": partial(files, num_workers=n) for n in (0, 2)}, 1)
@@ -115,7 +115,7 @@ def main() -> None:
     (best_files,) = min(slow.values())
     met = [
         verdict(f"{name} against JSON files", best_files / median(took[name]), least=least)
-        for name, least in (("Loader, batch 24", 100), ("DataLoader + Collate, batch 24", 12))
+        for name, least in (("Loader, batch 24", 100), ("DataLoader with Collate, batch 24", 12))
     ]
     for size, least in ((24, 2.5), (256, 1.5)):
         ratio = paired_ratio(took[f"flat arrays, batch {size}"], took[f"Loader, batch {size}"])

@@ -1,4 +1,4 @@
-"""write and cat on JSONL."""
+"""The command line: `write` and `cat` on JSONL, messages, exit statuses, pipes and terminals."""
 
 import os
 import pty
@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support import cat, cli, files, sentences, write, write_jsonl
+from tests.support import cat, cli, files, python, sentences, write, write_jsonl
 
 GOOD = '{"token": ["a"], "tag": ["X"]}\n'
 
@@ -26,7 +26,7 @@ def test_cat_equals_the_input_from_files_or_stdin(tmp_path, records):
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    """Enough lines for three parts."""
+    """A file with enough lines to be cut into three parts."""
     path = write_jsonl(tmp_path_factory.mktemp("large") / "in.jsonl", sentences(6000))
     path.write_bytes(path.read_bytes() * 7)
     return path
@@ -92,7 +92,8 @@ def test_an_object_that_wraps_the_examples_gets_a_notice(tmp_path):
 
 @pytest.mark.parametrize("command", ["write", "inspect", "cat"])
 def test_a_missing_path_is_named(tmp_path, command):
-    result = cli(command, tmp_path / "nowhere", *[tmp_path / "out"] * (command == "write"))
+    output = [tmp_path / "out"] if command == "write" else []
+    result = cli(command, tmp_path / "nowhere", *output)
     assert result.exit_code == 1 and "nowhere" in result.stderr and not list(tmp_path.iterdir())
 
 
@@ -134,7 +135,7 @@ def test_cat_into_a_closed_pipe_is_quiet(shards):
 
 
 def on_a_terminal(*args):
-    """What a command prints into a pipe, and what it shows on stderr."""
+    """Runs a command whose stderr is a terminal. Returns what it printed into a pipe, and what it showed there."""
     screen, terminal = pty.openpty()
     command, shown = [sys.executable, "-m", "shardio", *args], b""
     with subprocess.Popen(
@@ -161,3 +162,13 @@ def test_a_scan_shows_its_progress_beside_clean_json(tmp_path):
     printed, shown = on_a_terminal("inspect", out, "--scan", "--json")
     assert b"Counting values" in shown and b"Planning batches" in shown
     assert (printed.decode(), "") == (piped.stdout, piped.stderr)
+
+
+def test_help_does_not_wait_for_the_large_libraries():
+    script = """
+import sys
+from shardio.cli.main import main
+main(["write", "--help"], standalone_mode=False)
+print(sorted({"fsspec", "numpy", "rich"} & set(sys.modules)))
+"""
+    assert python("-c", script).stdout.endswith("\n[]\n")

@@ -1,4 +1,4 @@
-"""shardio inspect"""
+"""`shardio inspect`: the summary as JSON, and the report for people."""
 
 import json
 import shutil
@@ -12,7 +12,7 @@ from shardio.cli.main import main
 from tests.support import cat, cli, files, write, write_jsonl
 
 
-def facts(*args):
+def inspected(*args):
     return json.loads(cli("inspect", *args, "--json").stdout)
 
 
@@ -36,10 +36,10 @@ def test_inspect_needs_only_the_index(shards, records, tmp_path):
     assert sum(b["examples"] for b in bins) == 1000 and summary["lengths"]["max"] == max(lengths)
 
     bare = shutil.copytree(shards, tmp_path / "bare", ignore=shutil.ignore_patterns("*.shard"))
-    assert facts(bare, "--batch-size", 24) == summary | {"path": str(bare)}
+    assert inspected(bare, "--batch-size", 24) == summary | {"path": str(bare)}
     for dictionary in bare.glob("*.dict"):
         dictionary.unlink()
-    found = facts(bare, "--batch-size", 24)
+    found = inspected(bare, "--batch-size", 24)
     assert [why.endswith(".dict is missing") for why in found["uncounted"].values()] == [True, True]
     assert found == summary | {"path": str(bare), "counts": {}, "uncounted": found["uncounted"]}
     assert ".dict" in cli("inspect", bare).stdout and cli("inspect", bare, "--scan").exit_code == 1
@@ -62,7 +62,7 @@ def test_inspect_copes_with_data_that_has_no_tokens(tmp_path, line):
 def test_tags_and_the_commonest_words_are_counted_after_an_append(tmp_path, records):
     more = [{"token": ["late"] * 5000, "tag": ["NEW"] * 5000}]
     out = write(write(tmp_path / "out", records), more, append=True)
-    counts = facts(out)["counts"]
+    counts = inspected(out)["counts"]
     words, tags = (Counter(item for r in records + more for item in r[name]) for name in ("token", "tag"))
     assert list(counts) == ["token", "tag"] and tally(counts["tag"]) == tags
     assert (counts["token"]["total"], counts["token"]["distinct"]) == (words.total(), len(words))
@@ -86,8 +86,8 @@ def test_labels_that_no_dictionary_counts_need_a_scan(tmp_path):
         "label": {1: 2000},
         "labels": {"pos": 2000, "neg": 2000},
     }
-    assert facts(out)["uncounted"] == dict.fromkeys(expected, "needs --scan")
-    scanned = facts(out, "--scan")
+    assert inspected(out)["uncounted"] == dict.fromkeys(expected, "needs --scan")
+    scanned = inspected(out, "--scan")
     assert {name: tally(counts) for name, counts in scanned["counts"].items()} == expected
     assert scanned["uncounted"] == {}
 
@@ -95,22 +95,22 @@ def test_labels_that_no_dictionary_counts_need_a_scan(tmp_path):
 def test_a_large_dictionary_needs_a_scan(tmp_path):
     words = [f"{number:01000}" for number in range(2200)]
     out = write(tmp_path / "out", [{"token": [word] * 3, "tag": ["X"] * 3} for word in [*words, words[5]]])
-    plain = facts(out)
+    plain = inspected(out)
     assert list(plain["counts"]) == ["tag"] and plain["uncounted"] == {"token": "needs --scan"}
-    assert facts(out, "--scan")["counts"]["token"]["commonest"][0] == {"value": words[5], "count": 6}
+    assert inspected(out, "--scan")["counts"]["token"]["commonest"][0] == {"value": words[5], "count": 6}
 
 
 def test_samples_run_from_first_to_last(shards, records):
-    assert facts(shards, "--samples", 4)["samples"] == [
+    assert inspected(shards, "--samples", 4)["samples"] == [
         {"position": at, "record": records[at]} for at in (0, 333, 666, 999)
     ]
-    assert [sample["record"] for sample in facts(shards, "--samples", 5000)["samples"]] == records
+    assert [sample["record"] for sample in inspected(shards, "--samples", 5000)["samples"]] == records
 
 
 def test_a_scan_compares_batch_sizes_and_budgets(shards):
-    table = facts(shards, "--scan")["batch_table"]
+    table = inspected(shards, "--scan")["batch_table"]
     asked = [("--batch-size", size) for size in (8, 32, 128)] + [("--max-tokens", size) for size in (128, 512, 2048)]
-    assert table == [facts(shards, *option)["batches"] for option in asked]
+    assert table == [inspected(shards, *option)["batches"] for option in asked]
     shown = cli("inspect", shards, "--scan", "--max-tokens", 512).stdout
     assert shown.count("\n512 tokens") == shown.count("\n32 examples") == 1
 
@@ -130,4 +130,4 @@ def test_any_word_is_shown_safely(tmp_path, charset):
     assert max(map(cell_len, lines)) <= 80 and len(result.stdout) < 5000
     chinese = "中文" if charset == "utf-8" else "\\u4e2d\\u6587"
     assert all(word in result.stdout for word in ("[/b]", "\\x1b[2J", "a\\nb", '""', '" "', "xxx...", chinese))
-    assert set(tally(facts(out)["counts"]["token"])) == set(words)
+    assert set(tally(inspected(out)["counts"]["token"])) == set(words)

@@ -1,3 +1,5 @@
+"""`ShardReader`: records by position and by iteration."""
+
 import math
 
 import numpy as np
@@ -68,13 +70,3 @@ for args in (["--help"], ["inspect", sys.argv[1], "--batch-size", "8"]):
 print("torch" in sys.modules)
 """
     assert python("-c", script, shards).stdout.endswith("\nFalse\n")
-
-
-def test_help_does_not_wait_for_the_large_libraries():
-    script = """
-import sys
-from shardio.cli.main import main
-main(["write", "--help"], standalone_mode=False)
-print(sorted({"fsspec", "numpy", "rich"} & set(sys.modules)))
-"""
-    assert python("-c", script).stdout.endswith("\n[]\n")

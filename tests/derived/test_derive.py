@@ -1,3 +1,5 @@
+"""`derive` in one process: what it stores, when it reuses a result, and how it fails."""
+
 import os
 import shutil
 import threading

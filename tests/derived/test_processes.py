@@ -1,4 +1,4 @@
-"""Ranks as real processes, and workers on a cluster."""
+"""`derive` from several ranks that are real processes, and with workers on a cluster."""
 
 import os
 import subprocess

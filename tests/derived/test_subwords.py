@@ -1,4 +1,4 @@
-"""Against the tokenizers of the hub, and what transformers itself makes of them."""
+"""`tokenize` and `to_words` with tokenizers from the Hub, checked against what transformers itself gives."""
 
 import copy
 import re
@@ -19,9 +19,9 @@ from shardio import (
     Vocab,
     derive,
     head,
+    to_words,
     tokenize,
 )
-from shardio.derived.subwords import to_words
 from tests.loading.forms import load
 from tests.support import ROOT, TAGS, cli, files, sentences, write
 
@@ -62,7 +62,7 @@ def expected(name, record, vocab, **options):
 
 
 def round_trip(result):
-    """The tags of the words, by way of the stored labels."""
+    """Returns the tags of the words, as `to_words` recovers them from the stored labels."""
     reader = ShardReader(result)
     return to_words(result, {row: reader.vocab["labels"].decode(each["labels"]) for row, each in enumerate(reader)})
 

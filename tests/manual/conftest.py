@@ -10,7 +10,7 @@ from tests.support import ROOT
 
 @pytest.fixture(scope="session")
 def example_data(tmp_path_factory):
-    """A folder after the first block of the loading guide, with a reader's own files."""
+    """A folder in which the first block of the loading guide has run, and which has a reader's own files."""
     folder, page = tmp_path_factory.mktemp("example"), ROOT / "docs" / "loading.md"
     (folder / "tools").symlink_to(ROOT / "tools")
     with chdir(folder):
@@ -23,7 +23,7 @@ def example_data(tmp_path_factory):
 
 @pytest.fixture
 def folder(page, example_data, tmp_path, monkeypatch):
-    """The working folder. The pages that make their own data get none."""
+    """The working folder. It holds the example data, unless the page makes its own."""
     if "make_corpus.py" in "".join(code for _, code in blocks(page)):
         (tmp_path / "tools").symlink_to(ROOT / "tools")
     else:

@@ -23,12 +23,12 @@ RECIPES = [path.read_text() for path in (ROOT / "tools" / "recipes").glob("*.py"
 
 
 def blocks(page):
-    """The (language, code) of each fenced block."""
+    """Returns the language and the code of each fenced block."""
     return re.findall(r"^ *```(\w*)\n(.*?)^ *```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def examples(page):
-    """Those that run here. A quotation from a recipe runs within its script, in tests/distributed."""
+    """Returns the blocks that run here. One that quotes a recipe runs within that script, in tests/distributed."""
     return [
         (language, code)
         for language, code in blocks(page)
@@ -60,7 +60,7 @@ def shell(line, environment):
 
 
 def own_files():
-    """What the pages expect a reader to bring, by name."""
+    """Returns, by name, the files that the pages expect a reader to have."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 

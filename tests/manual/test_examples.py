@@ -1,4 +1,4 @@
-"""Every example of every page runs. A new page is found by itself."""
+"""Every example of every page runs. A new page is found automatically."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""What the pages name exists, and the reference pages leave nothing out."""
+"""Everything that the pages mention exists, and the reference pages leave nothing out."""
 
 import inspect
 import re
@@ -22,7 +22,7 @@ def sections(name):
 
 
 def quoted(text):
-    """The names within backticks."""
+    """Returns the names that stand within backticks."""
     return set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`\n]+)`", text))))
 
 
@@ -103,7 +103,7 @@ def names(signature):
 
 
 def arguments(name, section):
-    """Those of the section's signature and table, each with the default that the table shows."""
+    """Returns the arguments in a section's signature and table, each with the default that the table shows."""
     found = dict.fromkeys(names(re.search(rf"`{name}\((.*?)\)`", section)[1]), "")
     for table in re.findall(r"^\| argument .*?\n\n", section, re.DOTALL | re.MULTILINE):
         for cell, default in re.findall(r"^\| (`.*?) \|(.*?)\|", table, re.MULTILINE):

@@ -29,7 +29,7 @@ class ShardTrainer(Trainer):
         return Loader(self.train_dataset, collate=for_bert)
 
     def get_eval_dataloader(self, eval_dataset: ShardDataset | None = None) -> DataLoader[Any]:
-        # The Trainer gathers predictions, which takes equally many rows on all ranks. This form gives that.
+        # The Trainer gathers predictions, so all ranks need equally many rows, as a DataLoader gives.
         dev = self.eval_dataset if eval_dataset is None else eval_dataset
         return DataLoader(dev, batch_size=BATCH_SIZE, collate_fn=for_bert)
 
