@@ -156,8 +156,7 @@ def inspect(
 
     Only --samples and --scan read its shards.
     """
-    from shardio.cli.progress import with_progress_bar
-    from shardio.cli.report import print_report
+    from shardio.cli.report import print_report, with_progress_bar
     from shardio.read.store import Store
     from shardio.read.summary import summarize
     from shardio.storage.folder import open_folder

@@ -1,26 +1,18 @@
-"""Shows how a command is going: progress bars and notices on stderr, and the closing line of a write on stdout."""
+"""Shows how a write or a merge is going: progress bars and notices on stderr, and a closing line on stdout."""
 
-from collections.abc import Iterable
-from typing import Self, TypeVar
+from typing import Self
 
 import click
 from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn, track
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from shardio.cli.text import counted, printable
 from shardio.format.manifest import Manifest
 from shardio.sources.parts import Place
 from shardio.write import Observer
 
-T = TypeVar("T")
 _MOST_LISTED_SKIPS = 1000
-
-
-def with_progress_bar(steps: Iterable[T], total: int, title: str) -> Iterable[T]:
-    """Returns the same steps, which advance a bar if stderr is a terminal."""
-    console = Console(stderr=True)
-    return track(steps, title, total, console=console, transient=True) if console.is_terminal else steps
 
 
 class WriteProgress(Observer):

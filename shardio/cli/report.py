@@ -1,4 +1,4 @@
-"""Lays out the summary of a dataset as the report that `shardio inspect` prints."""
+"""What `shardio inspect` shows: progress bars during a scan, and then the summary, laid out as a report."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -9,6 +9,7 @@ from rich import box
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.filesize import decimal
+from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
@@ -26,6 +27,12 @@ class _PipeConsole(Console):
 
     def on_broken_pipe(self) -> None:
         raise BrokenPipeError
+
+
+def with_progress_bar(steps: Iterable[Any], total: int, title: str) -> Iterable[Any]:
+    """Returns the same steps, which advance a bar if stderr is a terminal."""
+    console = Console(stderr=True)
+    return track(steps, title, total, console=console, transient=True) if console.is_terminal else steps
 
 
 def print_report(summary: Summary) -> None:
