@@ -1,4 +1,4 @@
-"""A block: one frame for each column, in a shard, and one page of list lengths, in the index."""
+"""The encoding of a block: one frame for each column in a shard, and one page of list lengths in the index."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import orjson
 from shardio.format import frames
 from shardio.format.chunk import IS_ABSENT, Array, Chunk, objects
 from shardio.format.frames import NO_FRAME, Frame
-from shardio.format.schema import ColumnType
+from shardio.format.schema import MAX_EXACT_INT, ColumnType
 
 _ARRAY_KINDS = {"none": "u", "code": "u", "int": "ui", "float": "f", "bool": "b"}
 
@@ -27,24 +27,28 @@ class Block(NamedTuple):
 
 
 def encode_column(chunk: Chunk) -> Frame:
+    """One column of a block as a frame, or NO_FRAME if no example has the field."""
     value = column_value(chunk)
     return NO_FRAME if value is None else frames.pack(value, arrays=not chunk.type.is_object)
 
 
 def column_value(chunk: Chunk) -> dict[str, Any] | None:
-    """What a column's frame holds. None if no example has the field."""
-    if chunk.missing is not None and (chunk.missing == IS_ABSENT).all():
+    """The msgpack value of a column's frame, or None if no example has the field."""
+    # Sparse data has about one frame for each value, and tests on bytes cost far less than calls to numpy.
+    missing = b"" if chunk.missing is None else chunk.missing.tobytes()
+    if chunk.missing is not None and missing == bytes([IS_ABSENT]) * len(missing):
         return None
     values = chunk.values.tolist() if chunk.type.is_object else frames.pack_array(chunk.values)
     value: dict[str, Any] = {"type": str(chunk.type), "values": values}
-    for key, flags in (("missing", chunk.missing), ("was_int", chunk.was_int)):
-        if flags is not None and flags.any():
-            value[key] = frames.pack_array(flags)
+    if missing != bytes(len(missing)):
+        value["missing"] = ["u1", missing]
+    if chunk.was_int is not None and chunk.was_int.any():
+        value["was_int"] = frames.pack_array(chunk.was_int)
     return value
 
 
 def decode_column(value: Any, type: ColumnType, rows: int, lengths: Array | None) -> Chunk:
-    """From an unpacked frame."""
+    """Check the msgpack value of a column's frame, and turn it into a chunk. Call it under `frames.decoding`."""
     if value is None:
         if lengths is not None and lengths.any():
             raise ValueError("the index gives lengths to a column that the block does not have")
@@ -58,7 +62,7 @@ def decode_column(value: Any, type: ColumnType, rows: int, lengths: Array | None
         chunk.missing = _flags(value["missing"], "u1", IS_ABSENT).reshape(rows)
     if "was_int" in value:
         chunk.was_int = _flags(value["was_int"], "b1", 1).reshape(shape)
-        if type.item != "float" or not (abs(chunk.values[chunk.was_int]) <= 2**53).all():
+        if type.item != "float" or not (abs(chunk.values[chunk.was_int]) <= MAX_EXACT_INT).all():
             raise ValueError("a value is marked as an int and cannot be one")
     return chunk
 
@@ -72,7 +76,7 @@ def _values(stored: Any, item: str) -> Array:
         if set(map(type, stored)) <= {str}:
             return objects(stored)
         if item == "json":
-            orjson.dumps(stored)  # raises for what msgpack can hold and JSON cannot
+            orjson.dumps(stored)  # This raises for what msgpack can hold and JSON cannot.
             return objects(stored)
     raise ValueError(f"a frame's values are not of type {item}")
 
@@ -85,7 +89,7 @@ def _flags(stored: Any, name: str, most: int) -> Array:
 
 
 def encode_page(lengths: Sequence[Array | None]) -> Frame:
-    """For each column: nil, its lengths, or the number of an earlier column that has the same."""
+    """A block's page, which has for each column nil, its lengths, or the number of an earlier column with the same."""
     page: list[Any] = []
     for array in lengths:
         entry = None if array is None else frames.pack_array(array)
@@ -94,16 +98,22 @@ def encode_page(lengths: Sequence[Array | None]) -> Frame:
 
 
 def decode_page(page: Any, rows: int, columns: Sequence[int]) -> list[Array]:
-    """From an unpacked frame, the lengths of the list columns with these numbers."""
-    arrays: dict[int, Array] = {}
+    """The lengths of the list columns with these numbers, from the msgpack value of a page.
+
+    Columns with equal lengths share one array.
+    """
+    arrays: dict[int | None, Array] = {}
     lengths = []
     for column in columns:
-        entry = page[column] if column < len(page) else None  # a column that was appended later
-        owner = entry if isinstance(entry, int) else column
+        entry = page[column] if column < len(page) else None  # An append may have added the column later.
+        owner = entry if entry is None or isinstance(entry, int) else column
         if owner not in arrays:
-            if entry is not None and page[owner][0] not in ("u1", "u2", "u4"):  # wider ones could wrap their sum
-                raise ValueError("a page holds lengths that no block can have")
-            stored = np.zeros(rows, np.int64) if entry is None else frames.unpack_array(page[owner]).astype(np.int64)
-            arrays[owner] = stored.reshape(rows)
+            arrays[owner] = np.zeros(rows, np.int64) if owner is None else _lengths(page[owner]).reshape(rows)
         lengths.append(arrays[owner])
     return lengths
+
+
+def _lengths(stored: Any) -> Array:
+    if stored[0] not in ("u1", "u2", "u4"):  # The sum of wider ones could overflow.
+        raise ValueError("a page holds lengths that no block can have")
+    return frames.unpack_array(stored).astype(np.int64)

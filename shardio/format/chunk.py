@@ -1,4 +1,4 @@
-"""One column of a run of examples, in flat arrays."""
+"""`Chunk`: one column of some examples, held in flat arrays. Writers and readers both work on chunks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardio.format.schema import JSON, NULL, STRINGS, ColumnType
+from shardio.format.schema import JSON, MAX_EXACT_INT, NULL, STRINGS, ColumnType
 
 Array = NDArray[Any]
 IS_NULL, IS_ABSENT = 1, 2
@@ -18,18 +18,26 @@ class Absent:
     """The type of `ABSENT`."""
 
 
-ABSENT = Absent()  # stands for a field that a record does not have
+ABSENT = Absent()  # This stands for a field that a record does not have.
 
 
 @dataclass(slots=True)
 class Chunk:
-    """`values` has one entry for each row of a scalar column, and the rows' items end to end for a list column."""
+    """One column of consecutive examples, which are its rows.
+
+    Attributes:
+        values: One entry for each row, or in a list column the items of all rows, end to end. A row whose field is
+            null or absent has a placeholder here, or in a list column no items.
+        lengths: In a list column, the number of items in each row.
+        missing: For each row 0, IS_NULL or IS_ABSENT. It may be None if no row is missing.
+        was_int: In a float column, which values were written as ints. It may be None if none was.
+    """
 
     type: ColumnType
     values: Array
-    lengths: Array | None = None  # of each row, for lists
-    missing: Array | None = None  # 0, IS_NULL or IS_ABSENT for each row; None if all are there
-    was_int: Array | None = None  # which float values were written as ints; None if none was
+    lengths: Array | None = None
+    missing: Array | None = None
+    was_int: Array | None = None
 
     def __len__(self) -> int:
         return len(self.values if self.lengths is None else self.lengths)
@@ -44,6 +52,7 @@ class Chunk:
 
     @classmethod
     def absent(cls, rows: int, type: ColumnType = NULL) -> "Chunk":
+        """Rows that all lack the field."""
         return cls.blank(type, rows, np.full(rows, IS_ABSENT, np.uint8))
 
     def starts(self) -> Array:
@@ -54,14 +63,29 @@ class Chunk:
 
     def cut(self, bounds: Sequence[int]) -> list["Chunk"]:
         """Views of the rows between each two neighbouring bounds."""
-        at = bounds if self.lengths is None else np.append(0, self.lengths.cumsum())[list(bounds)].tolist()
+        item_bounds = bounds if self.lengths is None else np.append(0, self.lengths.cumsum())[list(bounds)].tolist()
         return [
             self._select(slice(*rows), slice(*items))
-            for rows, items in zip(pairwise(bounds), pairwise(at), strict=True)
+            for rows, items in zip(pairwise(bounds), pairwise(item_bounds), strict=True)
         ]
 
     def take(self, rows: Array) -> "Chunk":
-        return self._select(rows, rows if self.lengths is None else ranges(self.starts()[rows], self.lengths[rows]))
+        """A copy of these rows, in this order."""
+        items = rows if self.lengths is None else ranges(self.starts()[rows], self.lengths[rows])
+        return self._select(rows, items)
+
+    def spread(self, rows: Array, count: int) -> "Chunk":
+        """A chunk of `count` rows that has this one's at the rising positions `rows`. The others lack the field."""
+        missing = np.full(count, IS_ABSENT, np.uint8)
+        missing[rows] = 0 if self.missing is None else self.missing
+        if self.lengths is not None:
+            return replace(self, lengths=_scatter(self.lengths, rows, count), missing=missing)
+        was_int = None if self.was_int is None else _scatter(self.was_int, rows, count)
+        return Chunk(self.type, _scatter(self.values, rows, count), None, missing, was_int)
+
+    def present_rows(self) -> Array:
+        """The positions of the rows that have the field, be it null."""
+        return np.arange(len(self)) if self.missing is None else np.flatnonzero(self.missing != IS_ABSENT)
 
     def _select(self, rows: Array | slice, items: Array | slice) -> "Chunk":
         return Chunk(
@@ -73,7 +97,7 @@ class Chunk:
         )
 
     def to_python(self, words: Array | None = None, absent: Any = ABSENT) -> list[Any]:
-        """Each row as it was written, or `absent`. Codes become `words` if those are given."""
+        """Each row as it was written, or `absent` if it lacks the field. Codes are looked up in `words`, if given."""
         values = self.values if words is None or self.type.item != "code" else words[self.values]
         if self.was_int is not None:
             values = values.astype(object)
@@ -85,7 +109,7 @@ class Chunk:
         return rows
 
     def cast(self, type: ColumnType, words: Array | None = None) -> "Chunk":
-        """The same rows under a type that `join` gave. `words` spells out codes."""
+        """The same rows under a wider type that `schema.join` gave. `words` holds the strings of any codes."""
         if type == self.type:
             return self
         if self.type.item == "none" and (type.is_list or not self.type.is_list):
@@ -99,14 +123,20 @@ class Chunk:
         return replace(self, type=type, values=self.values.astype(np.float64), was_int=np.ones(self.values.shape, bool))
 
     def fits_float(self) -> bool:
-        """Whether these values would survive as floats."""
-        return (
-            self.type.item != "int" or not self.values.size or max(-int(self.values.min()), self.values.max()) <= 2**53
-        )
+        """Whether casting to floats would leave every value exact."""
+        if self.type.item != "int" or not self.values.size:
+            return True
+        return max(-int(self.values.min()), int(self.values.max())) <= MAX_EXACT_INT
+
+
+def _scatter(values: Array, positions: Array, count: int) -> Array:
+    array = np.zeros(count, values.dtype)
+    array[positions] = values
+    return array
 
 
 def _lists(values: Array, lengths: list[int]) -> list[Any]:
-    if lengths and lengths.count(lengths[0]) == len(lengths):  # as in most batches from buckets
+    if lengths and lengths.count(lengths[0]) == len(lengths):  # This is so in most batches from buckets.
         rows: list[Any] = values.reshape(len(lengths), lengths[0], *values.shape[1:]).tolist()
         return rows
     items = values.tolist()
@@ -132,7 +162,7 @@ def concat(chunks: Sequence[Chunk]) -> Chunk:
 
 
 def ranges(starts: Array, lengths: Array) -> Array:
-    """All of range(start, start + length), for each pair in turn."""
+    """The concatenation of range(start, start + length) over all pairs of start and length."""
     ends = lengths.cumsum()
     positions: Array = (starts + lengths - ends).repeat(lengths)
     positions += np.arange(len(positions))
@@ -140,12 +170,14 @@ def ranges(starts: Array, lengths: Array) -> Array:
 
 
 def objects(items: Sequence[Any]) -> Array:
-    """A flat array of Python objects; np.array would look inside nested lists."""
+    """A flat array of Python objects. `np.array` would turn nested lists into further dimensions."""
     return np.fromiter(items, object, len(items))
 
 
 def fill(records: Sequence[dict[str, Any]], name: str, chunk: Chunk, words: Array | None = None) -> None:
-    """Set one field of each record from a chunk."""
+    """Set one field of each record from a chunk. Only the records that have the field cost any Python work."""
+    if chunk.missing is not None:
+        present = chunk.present_rows()
+        records, chunk = [records[row] for row in present.tolist()], chunk.take(present)
     for record, value in zip(records, chunk.to_python(words), strict=True):
-        if value is not ABSENT:
-            record[name] = value
+        record[name] = value

@@ -1,4 +1,8 @@
-"""The unit of storage: one msgpack value in one zstd frame, under a checksum that is kept elsewhere."""
+"""Frames and arrays, the two encodings from which all data files are built.
+
+A frame is one msgpack value in one zstd frame. Its sizes and CRC-32 are stored in the block table or the manifest.
+An array is the msgpack list [type, bytes], with little-endian items.
+"""
 
 import struct
 import threading
@@ -14,8 +18,10 @@ import zstandard
 from shardio.errors import CorruptError, InputError
 from shardio.format.chunk import Array
 
-MAX_FRAME = 1 << 30  # bytes, decompressed
-_LEVEL, _TIGHT_LEVEL, _MOST_TIGHT = 3, 15, 1 << 20
+MAX_FRAME = 1 << 30  # The limit on a frame's decompressed bytes.
+_LEVEL = 3
+_TIGHT_LEVEL = 15
+_MAX_TIGHT_BYTES = 1 << 20
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, struct.error, zstandard.ZstdError)
 _INTS = [
     (name, int(np.iinfo(name).min), int(np.iinfo(name).max)) for name in ("u1", "i1", "u2", "i2", "u4", "i4", "i8")
@@ -24,11 +30,11 @@ _DTYPES = {name: np.dtype("<" + name) for name in ("b1", "u1", "i1", "u2", "i2",
 
 
 class _Codecs(threading.local):
-    """zstd contexts are costly to make and not safe to share between threads."""
+    """Each thread's zstd contexts, which are costly to make and not safe to share."""
 
     def __init__(self) -> None:
         self.compressor = zstandard.ZstdCompressor(level=_LEVEL)
-        # Short matches in arrays of ids are chance. Passing them over costs no size and saves a quarter of decoding.
+        # Short matches in arrays of ids occur by chance. Ignoring them costs no size and speeds decoding by a quarter.
         longer = zstandard.ZstdCompressionParameters(compression_level=_LEVEL, min_match=6)
         self.array_compressor = zstandard.ZstdCompressor(compression_params=longer)
         self.decompressor = zstandard.ZstdDecompressor()
@@ -38,22 +44,26 @@ _codecs = _Codecs()
 
 
 class Frame(NamedTuple):
-    """Compressed bytes, with the size and the CRC-32 that their reader expects."""
+    """Compressed bytes, with their expected decompressed size and CRC-32."""
 
     data: bytes
     raw: int
     crc: int
 
 
-NO_FRAME = Frame(b"", 0, 0)
+NO_FRAME = Frame(b"", 0, 0)  # This stands for a column that no example of a block has.
 
 
 def pack(value: Any, *, arrays: bool = False, tight: bool = False) -> Frame:
-    """`tight` takes a tenth off a dictionary, in 30 times the time, and so is only for small frames."""
+    """Encode and compress a value.
+
+    `arrays` says that it mostly holds arrays of numbers. `tight` makes a dictionary a tenth smaller in 30 times the
+    time, and so applies only to small frames.
+    """
     raw = msgpack.packb(value)
     if len(raw) > MAX_FRAME:
         raise InputError(f"one column of one block takes {len(raw):,} bytes; the limit is {MAX_FRAME:,}")
-    if tight and len(raw) <= _MOST_TIGHT:
+    if tight and len(raw) <= _MAX_TIGHT_BYTES:
         data = zstandard.compress(raw, _TIGHT_LEVEL)
     else:
         data = (_codecs.array_compressor if arrays else _codecs.compressor).compress(raw)
@@ -61,25 +71,27 @@ def pack(value: Any, *, arrays: bool = False, tight: bool = False) -> Frame:
 
 
 def check(frame: Frame) -> None:
+    """Compare a frame with its checksum. Call it under `decoding`."""
     if zlib.crc32(frame.data) != frame.crc:
         raise ValueError("the checksum does not match")
 
 
 def unpack(frames: Sequence[Frame]) -> list[Any]:
-    """Check and decode frames; NO_FRAME gives None. Call it under `decoding`."""
+    """Check and decode frames. NO_FRAME gives None. Call it under `decoding`."""
     return list(map(parse, decompress(frames)))
 
 
 def parse(raw: Any) -> Any:
+    """The value in one result of `decompress`."""
     return msgpack.unpackb(raw) if len(raw) else None
 
 
 def decompress(frames: Sequence[Frame]) -> list[Any]:
-    """Each frame's msgpack bytes, in some kind of buffer."""
+    """Check frames, and return a buffer of msgpack bytes for each. Call it under `decoding`."""
     filled = [frame for frame in frames if frame != NO_FRAME]
     for frame in filled:
         check(frame)
-        # zstd allocates whatever a frame declares, so look before it does.
+        # zstd allocates whatever a frame declares, so the size is checked first.
         if not 0 < frame.raw <= MAX_FRAME or zstandard.frame_content_size(frame.data) != frame.raw:
             raise ValueError(f"a frame declares a size that is not the index's, or is over {MAX_FRAME:,} bytes")
     data: list[Any] = [frame.data for frame in filled]
@@ -103,7 +115,7 @@ def decoding(place: str) -> Iterator[None]:
 
 
 def pack_array(array: Array) -> list[Any]:
-    """[type, bytes], in the narrowest little-endian type that loses nothing."""
+    """Encode an array in the narrowest type that loses nothing."""
     if array.dtype.kind == "b":
         name = "b1"
     elif array.dtype.kind == "f":
@@ -116,12 +128,13 @@ def pack_array(array: Array) -> list[Any]:
 
 
 def unpack_array(value: Any) -> Array:
+    """Decode an array, without copying or widening it."""
     name, data = value
     return np.frombuffer(data, _DTYPES[name])
 
 
 def unpack_counts(value: Any) -> Array:
-    """Sizes or counts, widened so that sums cannot wrap."""
+    """Decode an array of sizes or counts as int64, so that sums cannot overflow."""
     array = unpack_array(value)
     if array.dtype.kind not in "ui" or (array.dtype.kind == "i" and array.min(initial=0) < 0):
         raise ValueError("a count is negative or not whole")

@@ -11,8 +11,8 @@ from shardio.format.chunk import Array
 from shardio.format.frames import Frame
 from shardio.format.manifest import MAX_BLOCK_EXAMPLES, Manifest
 
-PAGE = 0  # a block's page of lengths is its frame 0; column c is frame c + 1
-_FRAME_OVERHEAD = 256  # bytes of keys and headers, at most
+PAGE = 0  # A block's page of lengths is its frame 0, and column c is its frame c + 1.
+_FRAME_OVERHEAD = 256  # The most bytes that a frame's keys and headers take.
 
 
 class LengthHistogram(NamedTuple):
@@ -40,7 +40,17 @@ class LengthHistogram(NamedTuple):
 
 @dataclass
 class BlockTable:
-    """`size`, `raw` and `crc` are [blocks, 1 + columns]; `items` is [blocks, columns] and counts list items."""
+    """The last frame of the index file, decoded.
+
+    Attributes:
+        examples: The number of examples in each block.
+        shard: The number of each block's shard.
+        size: The compressed size of each frame, as [blocks, 1 + columns].
+        raw: The decompressed size of each frame, in the same shape.
+        crc: The CRC-32 of each frame, in the same shape.
+        items: The number of list items, as [blocks, columns].
+        histograms: The lengths of each list column, by name.
+    """
 
     examples: Array
     shard: Array
@@ -57,6 +67,7 @@ class BlockTable:
 
     @cached_property
     def page_offsets(self) -> Array:
+        """Where each block's page starts in the index file, and where the last one ends."""
         return np.append(0, self.size[:, PAGE].cumsum(dtype=np.int64))
 
     @cached_property
@@ -81,12 +92,24 @@ class BlockTable:
         return part
 
     def encode(self) -> Frame:
-        value = {name: frames.pack_array(getattr(self, name)) for name in ("examples", "size", "raw", "crc", "items")}
-        histograms = {name: list(map(frames.pack_array, pair)) for name, pair in self.histograms.items()}
-        return frames.pack({**value, "histograms": histograms})
+        """The table as it is stored. The manifest says which shard holds each block."""
+        histograms = {
+            name: [frames.pack_array(histogram.lengths), frames.pack_array(histogram.counts)]
+            for name, histogram in self.histograms.items()
+        }
+        value = {
+            "examples": frames.pack_array(self.examples),
+            "size": frames.pack_array(self.size),
+            "raw": frames.pack_array(self.raw),
+            "crc": frames.pack_array(self.crc),
+            "items": frames.pack_array(self.items),
+            "histograms": histograms,
+        }
+        return frames.pack(value)
 
     @classmethod
     def decode(cls, frame: Frame, manifest: Manifest) -> "BlockTable":
+        """Decode the table and check it against the manifest. Call it under `frames.decoding`."""
         (value,) = frames.unpack([frame])
         examples = frames.unpack_counts(value["examples"])
         counts = [shard.blocks for shard in manifest.shards]
@@ -95,18 +118,18 @@ class BlockTable:
         blocks, columns = len(examples), len(manifest.columns)
         size, raw, crc = (_unsigned(value[key]).reshape(blocks, 1 + columns) for key in ("size", "raw", "crc"))
         items = _unsigned(value["items"]).reshape(blocks, columns)
-        histograms = {
-            column.name: LengthHistogram(*map(frames.unpack_counts, value["histograms"][column.name]))
-            for column in manifest.columns
-            if column.type.is_list
-        }
+        histograms = {}
+        for column in manifest.columns:
+            if column.type.is_list:
+                lengths, totals = value["histograms"][column.name]
+                histograms[column.name] = LengthHistogram(frames.unpack_counts(lengths), frames.unpack_counts(totals))
         table = cls(examples, np.repeat(np.arange(len(counts)), counts), size, raw, crc, items, histograms)
         table._check_files(manifest)
         table._check_sizes(manifest)
         return table
 
     def _check_files(self, manifest: Manifest) -> None:
-        """The frames must fill their files exactly."""
+        """Check that the frames fill their files exactly."""
         shards = manifest.shards
         if (
             np.bincount(self.shard, self.examples).tolist() != [shard.examples for shard in shards]
@@ -116,7 +139,7 @@ class BlockTable:
             raise ValueError("the block table and the manifest disagree")
 
     def _check_sizes(self, manifest: Manifest) -> None:
-        """Whatever is allocated later is as large as this table says, so a frame may declare only what it can need."""
+        """Check that no frame declares more bytes than it can need, since readers allocate what this table says."""
         rows, columns = self.examples, len(manifest.columns)
         if not ((rows > 0) & (rows <= MAX_BLOCK_EXAMPLES)).all():
             raise ValueError(f"the block table declares a block that is empty or over {MAX_BLOCK_EXAMPLES:,} examples")
@@ -137,7 +160,7 @@ class BlockTable:
 
 
 def _unsigned(value: Any) -> Array:
-    """Left narrow: the table of a large dataset has millions of entries."""
+    """Decode an array of sizes without widening it, since a large dataset's table has millions of entries."""
     array = frames.unpack_array(value)
     if array.dtype.kind != "u":
         raise ValueError(f"the block table declares a size that is negative or over the limit of {frames.MAX_FRAME:,}")

@@ -1,4 +1,7 @@
-"""From a column of Python values to a typed chunk, with no Python step for each item."""
+"""Type inference: turns a column of Python values into a typed chunk.
+
+This runs over every token of a write, so it uses `map` and other built-ins that loop in C.
+"""
 
 import marshal
 import struct
@@ -13,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from shardio.format.chunk import ABSENT, IS_ABSENT, IS_NULL, Absent, Array, Chunk, objects
-from shardio.format.schema import CODES, EMPTY, INTS, JSON, NULL, STRINGS, ColumnType
+from shardio.format.schema import CODES, EMPTY, INTS, JSON, MAX_EXACT_INT, NULL, STRINGS, ColumnType
 
 
 class Coder:
@@ -27,8 +30,9 @@ class Coder:
         codes, known = self.codes, len(self.codes)
         try:
             found = itemgetter(*items)(codes) if len(items) > 1 else [codes[item] for item in items]
-            "".join(islice(reversed(codes), len(codes) - known)).encode()  # only new items need the check
+            "".join(islice(reversed(codes), len(codes) - known)).encode()  # Only the new items need this check.
         except (TypeError, UnicodeEncodeError):
+            # Forget the items that this call added.
             while len(codes) > known:
                 codes.popitem()
             codes.default_factory = count(known).__next__
@@ -36,6 +40,7 @@ class Coder:
         return _array("i", found)
 
     def words(self) -> Array:
+        """The strings seen so far, by code."""
         return objects(list(self.codes))
 
 
@@ -44,12 +49,14 @@ def infer(values: Sequence[Any], coder: Coder | None = None) -> Chunk:
     kinds = set(map(type, values))
     missing = None
     if NoneType in kinds or Absent in kinds:
-        missing = np.array([IS_NULL if v is None else IS_ABSENT * (v is ABSENT) for v in values], np.uint8)
+        missing = np.array(
+            [IS_NULL if value is None else IS_ABSENT if value is ABSENT else 0 for value in values], np.uint8
+        )
         kinds -= {NoneType, Absent}
         if not kinds:
             return Chunk.blank(NULL, len(values), missing)
-        blank: Any = [] if kinds <= {list, tuple} else False if kinds == {bool} else 0.0 if kinds == {float} else 0
-        values = [blank if v is None or v is ABSENT else v for v in values]
+        placeholder = _placeholder(kinds)
+        values = [placeholder if value is None or value is ABSENT else value for value in values]
     chunk = _lists(values, coder) if kinds <= {list, tuple} else _numbers(values, kinds)
     if chunk is None:
         chunk = Chunk(JSON, objects(values))
@@ -57,7 +64,17 @@ def infer(values: Sequence[Any], coder: Coder | None = None) -> Chunk:
     return chunk
 
 
+def _placeholder(kinds: set[type]) -> Any:
+    """A value for missing rows that does not widen a column of these types."""
+    if kinds <= {list, tuple}:
+        return []
+    if kinds == {bool}:
+        return False
+    return 0.0 if kinds == {float} else 0
+
+
 def _lists(rows: Sequence[Any], coder: Coder | None) -> Chunk | None:
+    """A list column, or None if the items do not fit one. The helpers below return None in the same case."""
     items = _flatten(rows)
     if not items:
         return Chunk.blank(EMPTY, len(rows), None)
@@ -69,7 +86,8 @@ def _lists(rows: Sequence[Any], coder: Coder | None) -> Chunk | None:
 
 def _strings(items: list[Any], coder: Coder | None) -> Chunk | None:
     if coder is None:
-        return Chunk(STRINGS, objects(items)) if all(issubclass(k, str) for k in set(map(type, items))) else None
+        are_strings = all(issubclass(kind, str) for kind in set(map(type, items)))
+        return Chunk(STRINGS, objects(items)) if are_strings else None
     codes = coder.encode(items)
     return None if codes is None else Chunk(CODES, codes)
 
@@ -97,7 +115,7 @@ def _numbers(items: Sequence[Any], kinds: set[type]) -> Chunk | None:
     if kinds == {int}:
         try:
             return Chunk(ColumnType("int"), _array("q", items))
-        except struct.error:  # beyond int64
+        except struct.error:  # Some int is beyond int64.
             return None
     if kinds == {float}:
         return Chunk(ColumnType("float"), _array("d", items))
@@ -105,7 +123,7 @@ def _numbers(items: Sequence[Any], kinds: set[type]) -> Chunk | None:
         return Chunk(ColumnType("bool"), _array("?", items))
     if kinds == {int, float}:
         was_int = np.fromiter(map(int.__instancecheck__, items), bool, len(items))
-        if max(map(abs, objects(items)[was_int])) <= 2**53:
+        if max(map(abs, objects(items)[was_int])) <= MAX_EXACT_INT:
             return Chunk(ColumnType("float"), _array("d", items), was_int=was_int)
     return None
 
@@ -128,4 +146,5 @@ def _flatten(rows: Sequence[Any]) -> list[Any]:
 
 
 def _array(code: str, items: Sequence[Any]) -> Array:
-    return np.frombuffer(struct.pack(f"{len(items)}{code}", *items), code)  # twice as fast as np.array
+    """An array of the `struct` type with this code. Packing is twice as fast as `np.array`."""
+    return np.frombuffer(struct.pack(f"{len(items)}{code}", *items), code)

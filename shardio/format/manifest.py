@@ -1,11 +1,14 @@
-"""manifest.json: the schema, the files and their digests. Publishing it commits a dataset."""
+"""manifest.json, which lists a dataset's columns and files. Publishing it commits the dataset.
+
+The stored keys and their order are spelled out in `to_json` and `from_json`, so the fields here can be renamed freely.
+"""
 
 import hashlib
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import orjson
 
@@ -14,31 +17,54 @@ from shardio.format.frames import decoding
 from shardio.format.schema import LABEL_PAD, ColumnType
 
 NAME = "manifest.json"
-STAGING, LOCK, RECEIPT = ".shardio-staging", ".shardio-lock", ".shardio-receipt"  # there only during a write
-COMMITS = ".shardio-commits"  # in an object store, for writers alone
-MAX_BLOCK_EXAMPLES = 4096
-MAX_BYTES = 256 << 20
 VERSION = 1
+MAX_BYTES = 256 << 20
+MAX_BLOCK_EXAMPLES = 4096
 DATA_FILE = r"[0-9]{5,}-[0-9a-f]{16}\.(?:shard|dict|index)"
+
+# These names in a dataset's folder belong to its writers. docs/format.md describes their use.
+STAGING = ".shardio-staging"
+LOCK = ".shardio-lock"
+RECEIPT = ".shardio-receipt"
+COMMITS = ".shardio-commits"
+
 _HEAD = b'{\n  "checksum": "%s",'
 _HEAD_SIZE = len(_HEAD % bytes(64))
+
+T = TypeVar("T")
+ColumnKind = Literal["words", "labels", "numbers", "other"]
 
 
 @dataclass(frozen=True)
 class File:
+    """A shard, an index or a dictionary."""
+
     name: str
     bytes: int
     sha256: str
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(DATA_FILE, self.name):  # a manifest must not lead out of its folder
+        if not re.fullmatch(DATA_FILE, self.name):  # A manifest must not lead out of its folder.
             raise ValueError(f"{self.name!r} is not the name of a data file")
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "bytes": self.bytes, "sha256": self.sha256}
 
 
 @dataclass(frozen=True)
 class ShardFile(File):
+    """A file of blocks."""
+
     examples: int
     blocks: int
+
+    def to_json(self) -> dict[str, Any]:
+        return {**super().to_json(), "examples": self.examples, "blocks": self.blocks}
+
+    @classmethod
+    def from_json(cls, value: dict[str, Any]) -> "ShardFile":
+        name, size, sha256 = _get(value, "name", str), _get_int(value, "bytes"), _get(value, "sha256", str)
+        return cls(name, size, sha256, _get_int(value, "examples"), _get_int(value, "blocks"))
 
 
 @dataclass(frozen=True)
@@ -49,17 +75,28 @@ class FrameFile(File):
     raw: int
     crc: int
 
+    def to_json(self) -> dict[str, Any]:
+        return {**super().to_json(), "offset": self.offset, "raw": self.raw, "crc": self.crc}
+
+    @classmethod
+    def from_json(cls, value: dict[str, Any]) -> "FrameFile":
+        name, size, sha256 = _get(value, "name", str), _get_int(value, "bytes"), _get(value, "sha256", str)
+        return cls(name, size, sha256, _get_int(value, "offset"), _get_int(value, "raw"), _get_int(value, "crc"))
+
 
 @dataclass(frozen=True)
 class Column:
-    """`kind` is labels, words, numbers or other. An `optional` column is null or absent in some record.
+    """What the manifest says of one field of the records.
 
-    The labels of an `ordered` column were put in their order by the user, not by frequency.
+    Attributes:
+        pad: The value with which batches are padded.
+        optional: Whether the field may be null or absent in some record.
+        ordered: Whether the user set the order of the labels. Otherwise they are ordered by frequency.
     """
 
     name: str
     type: ColumnType
-    kind: str
+    kind: ColumnKind
     pad: int = 0
     optional: bool = False
     ordered: bool = False
@@ -68,70 +105,120 @@ class Column:
 
     @classmethod
     def of(cls, name: str, type: ColumnType, *, labels: bool, optional: bool) -> "Column":
+        """A column of the kind that suits its type. It holds labels if `labels` is set and the type allows it."""
         if type.is_object:
             return cls(name, type, "other", optional=optional)
         if labels and type.item in ("int", "code", "none") and not type.width:
             return cls(name, type, "labels", LABEL_PAD, optional)
         return cls(name, type, "words" if type.item == "code" else "numbers", optional=optional)
 
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "type": str(self.type),
+            "kind": self.kind,
+            "pad": self.pad,
+            "optional": self.optional,
+            "ordered": self.ordered,
+            "vocab_size": self.vocab_size,
+            "dictionary": None if self.dictionary is None else self.dictionary.to_json(),
+        }
+
+    @classmethod
+    def from_json(cls, value: dict[str, Any]) -> "Column":
+        column = cls(
+            name=_get(value, "name", str),
+            type=ColumnType.parse(value["type"]),
+            kind=value["kind"],
+            pad=_get_int(value, "pad", least=-(2**31)),
+            optional=_get(value, "optional", bool),
+            ordered=_get(value, "ordered", bool),
+            vocab_size=_get_int(value, "vocab_size"),
+            dictionary=None if value["dictionary"] is None else FrameFile.from_json(value["dictionary"]),
+        )
+        is_labels = column.kind == "labels"
+        needs_dictionary = column.ordered or column.type.item == "code"
+        if (
+            column.kind != cls.of(column.name, column.type, labels=is_labels, optional=column.optional).kind
+            or (column.ordered and not is_labels)
+            or needs_dictionary != (column.dictionary is not None)
+        ):
+            raise ValueError(f"the type, kind and dictionary of column {column.name!r} do not go together")
+        return column
+
 
 @dataclass(frozen=True)
 class Manifest:
+    """One version of a dataset. `checksum` is the one that was read, and is empty in a new manifest."""
+
     examples: int
     columns: tuple[Column, ...]
     shards: tuple[ShardFile, ...]
     index: FrameFile
-    checksum: str = field(default="", compare=False)  # as it was read; empty in a manifest that is new
+    checksum: str = field(default="", compare=False)
 
     def files(self) -> Iterator[File]:
+        """All files of the dataset, except the manifest itself."""
         yield self.index
         yield from (column.dictionary for column in self.columns if column.dictionary)
         yield from self.shards
 
     @cached_property
     def digest(self) -> str:
-        """Identifies the dataset in checkpoints, so it follows the stored bytes and not how this release encodes."""
+        """Identifies the dataset in checkpoints. It follows the stored bytes, however this release would encode."""
         return (self.checksum or str(orjson.loads(self.encode())["checksum"]))[:16]
 
     @property
     def size(self) -> int:
-        """The bytes of all files, this one included."""
+        """The bytes of all files, the manifest included."""
         return len(self.encode()) + sum(file.bytes for file in self.files())
 
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": "shardio",
+            "version": VERSION,
+            "examples": self.examples,
+            "columns": [column.to_json() for column in self.columns],
+            "shards": [shard.to_json() for shard in self.shards],
+            "index": self.index.to_json(),
+        }
+
+    @classmethod
+    def from_json(cls, value: dict[str, Any]) -> "Manifest":
+        examples = _get_int(value, "examples")
+        columns = tuple(Column.from_json(column) for column in value["columns"])
+        shards = tuple(ShardFile.from_json(shard) for shard in value["shards"])
+        if len({column.name for column in columns}) < len(columns):
+            raise ValueError("two columns have one name")
+        if not all(0 < shard.blocks <= shard.examples <= shard.blocks * MAX_BLOCK_EXAMPLES for shard in shards):
+            raise ValueError(f"a shard declares blocks that are empty or over {MAX_BLOCK_EXAMPLES:,} examples")
+        if examples != sum(shard.examples for shard in shards):
+            raise ValueError("the shards' examples do not add up")
+        return cls(examples, columns, shards, FrameFile.from_json(value["index"]), _get(value, "checksum", str))
+
     def encode(self) -> bytes:
-        value = {"format": "shardio", "version": VERSION, **asdict(self)}
-        del value["checksum"]
-        value["columns"] = [{**asdict(column), "type": str(column.type)} for column in self.columns]
-        body = orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)[1:]
+        """The file's bytes. Its first key is the checksum of everything after that key."""
+        text = orjson.dumps(self.to_json(), option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+        body = text.removeprefix(b"{")
         return _head(body) + body
 
     @classmethod
     def decode(cls, data: bytes, place: str) -> "Manifest":
+        """Parse and check the file's bytes. `place` names the file in errors."""
         if not is_ours(data):
-            raise (InputError if data else CorruptError)(f"{place} is not a shardio manifest, or is damaged")
+            error = InputError if data else CorruptError
+            raise error(f"{place} is not a shardio manifest, or is damaged")
         with decoding(place):
             value = orjson.loads(data)
-            whole = data[:_HEAD_SIZE] == _head(data[_HEAD_SIZE:])
+            is_intact = data[:_HEAD_SIZE] == _head(data[_HEAD_SIZE:])
             if value["version"] != VERSION:
                 versions = f"format version {value['version']!r:.20}, and this shardio reads version {VERSION}"
-                if whole:
+                if is_intact:
                     raise InputError(f"{place} has {versions}: upgrade shardio")
                 raise CorruptError(f"{place} is damaged, or needs an upgrade of shardio: it has {versions}")
-            if not whole:
+            if not is_intact:
                 raise ValueError("the checksum does not match")
-            columns = tuple(map(_column, value["columns"]))
-            shards = tuple(_checked(ShardFile(**shard)) for shard in value["shards"])
-            if len({column.name for column in columns}) < len(columns):
-                raise ValueError("two columns have one name")
-            if not all(0 < shard.blocks <= shard.examples <= shard.blocks * MAX_BLOCK_EXAMPLES for shard in shards):
-                raise ValueError(f"a shard declares blocks that are empty or over {MAX_BLOCK_EXAMPLES:,} examples")
-            if value["examples"] != sum(shard.examples for shard in shards):
-                raise ValueError("the shards' examples do not add up")
-            index = _checked(FrameFile(**value["index"]))
-            return _checked(cls(value["examples"], columns, shards, index, value["checksum"]))
-
-
-_Entry = TypeVar("_Entry", ShardFile, FrameFile, Column, Manifest)
+            return cls.from_json(value)
 
 
 def is_ours(data: bytes) -> bool:
@@ -141,6 +228,7 @@ def is_ours(data: bytes) -> bool:
 
 
 def file_name(number: int, sha256: str, suffix: str) -> str:
+    """The name of a data file, which holds the start of its digest."""
     return f"{number:05}-{sha256[:16]}.{suffix}"
 
 
@@ -148,22 +236,16 @@ def _head(body: bytes) -> bytes:
     return _HEAD % hashlib.sha256(body).hexdigest().encode()
 
 
-def _column(value: dict[str, Any]) -> Column:
-    dictionary = None if value["dictionary"] is None else _checked(FrameFile(**value["dictionary"]))
-    column = _checked(Column(**{**value, "type": ColumnType.parse(value["type"]), "dictionary": dictionary}))
-    usual = Column.of(column.name, column.type, labels=column.kind == "labels", optional=column.optional)
-    named = column.ordered and column.kind == "labels"
-    if (column.kind, column.ordered, bool(dictionary)) != (usual.kind, named, named or column.type.item == "code"):
-        raise ValueError(f"the type, kind and dictionary of column {column.name!r} do not go together")
-    return column
+def _get(value: dict[str, Any], key: str, expected: type[T]) -> T:
+    """Read one key and check its type, since anyone can compute a valid checksum."""
+    found = value[key]
+    if type(found) is not expected:
+        raise ValueError(f"{key} is {found!r:.40}")
+    return found
 
 
-def _checked(entry: _Entry) -> _Entry:
-    """JSON can put any value anywhere, and a valid checksum only says that someone meant it."""
-    for each in fields(entry):
-        value = getattr(entry, each.name)
-        if each.type in (int, str, bool) and type(value) is not each.type:
-            raise ValueError(f"{each.name} is {value!r:.40}")
-        if each.type is int and not (-(2**31) if each.name == "pad" else 0) <= value < 2**62:
-            raise ValueError(f"{each.name} is {value}")
-    return entry
+def _get_int(value: dict[str, Any], key: str, least: int = 0) -> int:
+    number = _get(value, key, int)
+    if not least <= number < 2**62:
+        raise ValueError(f"{key} is {number}")
+    return number

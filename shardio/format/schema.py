@@ -1,10 +1,11 @@
-"""Column types, and what a column's name implies."""
+"""The types of columns, and what a column's name says about its meaning."""
 
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-LABEL_PAD = -100  # what torch's losses ignore
+LABEL_PAD = -100  # This is the target that torch's losses ignore.
+MAX_EXACT_INT = 2**53  # A float holds every int up to this size exactly.
 TOKEN_NAMES = ("token", "tokens", "token_idx")
 _TYPE = r"(int|float|bool)(\[\](\[[1-9][0-9]{0,8}\])?)?|(none|code|str)\[\]|none|json"
 
@@ -12,8 +13,11 @@ _TYPE = r"(int|float|bool)(\[\](\[[1-9][0-9]{0,8}\])?)?|(none|code|str)\[\]|none
 class ColumnType(NamedTuple):
     """What a column holds.
 
-    `item` is int, float, bool, code (a string in the dictionary), str or json; or none while only nulls and empty
-    lists have been seen. A list with a `width` holds vectors of that many items.
+    Attributes:
+        item: "int", "float", "bool", "code" (a string in the dictionary), "str" or "json". It is "none" if the column
+            holds only nulls and empty lists.
+        is_list: Whether each example holds a list of such items.
+        width: If not 0, the list holds vectors of this many items.
     """
 
     item: str
@@ -21,10 +25,14 @@ class ColumnType(NamedTuple):
     width: int = 0
 
     def __str__(self) -> str:
-        return self.item + "[]" * self.is_list + (f"[{self.width}]" if self.width else "")
+        """The type as it is stored, such as "int", "code[]" or "float[][3]"."""
+        if self.width:
+            return f"{self.item}[][{self.width}]"
+        return f"{self.item}[]" if self.is_list else self.item
 
     @classmethod
     def parse(cls, text: str) -> "ColumnType":
+        """The type that `str()` turns into this text."""
         if not re.fullmatch(_TYPE, text):
             raise ValueError(f"unknown column type {text!r:.40}")
         item, is_list, width = text.partition("[]")
@@ -32,6 +40,7 @@ class ColumnType(NamedTuple):
 
     @property
     def is_text(self) -> bool:
+        """Whether the column holds lists of strings, with a dictionary or without."""
         return self.item in ("code", "str")
 
     @property
@@ -40,6 +49,7 @@ class ColumnType(NamedTuple):
         return self.item in ("str", "json")
 
     def describe(self) -> str:
+        """The type in words, for messages."""
         if self.item == "json":
             return "other JSON"
         if self.item == "none":
@@ -73,6 +83,7 @@ def join(a: ColumnType, b: ColumnType) -> ColumnType:
 
 
 def is_label_name(name: str) -> bool:
+    """Whether a column of this name holds labels without the user saying so."""
     return name in ("tag", "tags", "label", "labels") or name.endswith("_tags")
 
 
@@ -82,6 +93,6 @@ def is_aligned_name(name: str) -> bool:
 
 
 def pick_length_column(list_columns: Iterable[str]) -> str | None:
-    """The column that lengths and buckets follow: the tokens, else the first list."""
+    """The column that lengths and buckets follow: the tokens if there are any, or else the first list column."""
     names = list(list_columns)
     return next((name for name in (*TOKEN_NAMES, *names) if name in names), None)

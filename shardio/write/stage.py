@@ -137,7 +137,7 @@ def _by_frequency(chunk: Chunk, words: Array, kind: str) -> tuple[Vocab, Chunk]:
     used = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
     if kind == "labels":  # as in a whole dataset, since an order that all parts share is kept
         used = np.array(sorted(used.tolist(), key=lambda code: (-counts[code], words[code])), np.int64)
-    vocab = Vocab(words[used].tolist(), kind=kind, counts=counts[used])
+    vocab = Vocab(words[used].tolist(), kind="labels" if kind == "labels" else "words", counts=counts[used])
     return vocab, replace(chunk, values=vocab.lookup(words).astype(np.int32).take(chunk.values))
 
 

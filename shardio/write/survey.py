@@ -164,7 +164,7 @@ def _vocab(column: Column, seen: _Found, kept: Vocab | None, options: WriteOptio
     words = [*known, *new]
     totals = np.fromiter(map(counts.get, words, repeat(0)), np.int64, len(words))
     counts.clear()  # before the vocabulary takes as much memory again
-    return Vocab(words, kind=column.kind, counts=totals)
+    return Vocab(words, kind="labels" if column.kind == "labels" else "words", counts=totals)
 
 
 def _set_order(seen: _Found, kept: Vocab | None) -> Order | None:
