@@ -24,7 +24,7 @@ def steps(feed: Feed, dataset: ShardDataset) -> dict[str, Callable[[], object]]:
     def decompress() -> None:
         for blocks in store.batches_of_blocks():
             for name in COLUMNS:
-                frames.decompress(store.copy_frames(blocks, name))
+                frames.decompress([found[name] for found in store.block_frames(blocks, [name])])
 
     def decode() -> None:
         for job in epoch.jobs(0):

@@ -6,19 +6,21 @@ import os
 import signal
 import sys
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from shardio.errors import ShardError
+from shardio.errors import ShardError, StorageError
 
 T = TypeVar("T")
 U = TypeVar("U")
+_CANCEL_POLL = 0.1  # The seconds between two checks of whether a waiting thread was cancelled.
 _cancelled_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
@@ -48,8 +50,15 @@ def map_on_threads(function: Callable[[T], U], items: Iterable[T], threads: int)
     if threads <= 1:
         yield from map(function, items)
         return
-    with ThreadPoolExecutor(threads, "shardio-io") as executor:
+    started: list[threading.Thread] = []
+    executor = ThreadPoolExecutor(threads, "shardio-io", lambda: started.append(threading.current_thread()))
+    try:
         yield from map_in_order(executor, function, zip(items), threads)
+    finally:
+        # After an error or Ctrl-C, the calls that are still running must not go on waiting for a server.
+        for thread in started:
+            cancel_io(thread)
+        executor.shutdown(cancel_futures=True)
 
 
 def queue_futures(futures: Iterator[Future[T]], is_due: Callable[[deque[Future[T]]], bool]) -> Iterator[Future[T]]:
@@ -78,6 +87,28 @@ def queue_futures(futures: Iterator[Future[T]], is_due: Callable[[deque[Future[T
 def cancel_io(thread: threading.Thread) -> None:
     """Make a thread's waits for a server, now and later, end with a StorageError, since its work is not wanted."""
     _cancelled_threads.add(thread)
+
+
+def wait_for_io(future: Future[T]) -> T:
+    """Return a future's result, unless `cancel_io` is called for this thread first."""
+    while not future.done():
+        _raise_if_cancelled()
+        with suppress(TimeoutError):
+            future.exception(_CANCEL_POLL)
+    return future.result()
+
+
+def sleep_unless_cancelled(seconds: float) -> None:
+    """Sleep, unless `cancel_io` is called for this thread first."""
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        _raise_if_cancelled()
+        time.sleep(min(left, _CANCEL_POLL))
+
+
+def _raise_if_cancelled() -> None:
+    if threading.current_thread() in _cancelled_threads:
+        raise StorageError("the read was cancelled")
 
 
 @contextmanager

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 
-from shardio.derived.lease import lease
 from shardio.errors import ShardWarning, UsageError
 from shardio.format import manifest
 from shardio.format.manifest import Column
@@ -61,7 +60,7 @@ class ResultCache:
         while not result.exists(manifest.NAME):
             folder.make()
             lock_file = f".{name}.lock"
-            with folder.lock(lock_file) if folder.supports_locking else lease(folder, lock_file) as is_held:
+            with folder.lock(lock_file) as is_held:
                 if not is_held or result.exists(manifest.NAME):
                     continue
                 if fingerprint:

@@ -1,4 +1,4 @@
-"""Fetch what the plan will need next, while earlier work is being done."""
+"""The fetch stage: starts the downloads for work that comes later, while earlier work is being done."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -6,16 +6,17 @@ from typing import Generic, NamedTuple, TypeVar
 
 from shardio.format.chunk import Array
 from shardio.read.store import Store
-from shardio.storage.fetch import Request
+from shardio.storage.ranges import Prefetch
 
 T = TypeVar("T")
-# A rank begins up to 4 windows at once, so that many must be on their way, and more where they are small.
-_LEAST_JOBS, _MOST_JOBS, _MOST_GIVEN = 4, 16, 64
-_LEAST_BYTES, _MOST_BYTES = 8 << 20, 64 << 20
+# A rank begins up to four windows at once, so that many must be on their way, and more of them if they are small.
+_MIN_ITEMS_AHEAD, _MAX_ITEMS_AHEAD = 4, 16
+_MIN_BYTES_AHEAD, _MAX_BYTES = 8 << 20, 64 << 20
+_MAX_ITEMS_UNREAD = 64
 
 
 class BlockRequest(NamedTuple):
-    """The pages of these blocks, which rise, and their frames in these columns."""
+    """Asks for the pages of some blocks, given in rising order, and for their frames in some columns."""
 
     store: Store
     blocks: Array
@@ -29,47 +30,55 @@ class Fetched(NamedTuple, Generic[T]):
     is_downloading: bool
 
 
-def fetch_ahead(jobs: Iterable[T], wants: Callable[[T], Iterable[BlockRequest]]) -> Iterator[Fetched[T]]:
-    """The jobs, as they come, and whether each needed a download. A local disk is read on demand.
+def fetch_ahead(items: Iterable[T], requests_of: Callable[[T], Iterable[BlockRequest]]) -> Iterator[Fetched[T]]:
+    """Yield the items, while the blocks that the next few will need are being fetched.
 
-    The bytes are kept while this iterator is, and closing or dropping it cancels what is still to come.
+    The bytes are kept for as long as this iterator is, and closing or dropping it cancels the downloads. If no store
+    has a high latency, no item is taken early.
     """
-    coming: deque[tuple[T, set[Request]]] = deque()
-    given: list[set[Request]] = []  # a job may be read long after it was handed out
+    ahead: deque[tuple[T, set[Prefetch]]] = deque()
+    unread: deque[set[Prefetch]] = deque(maxlen=_MAX_ITEMS_UNREAD)  # An item may be read long after it is yielded.
 
-    def give() -> Fetched[T]:
-        job, requests = coming.popleft()
-        given[:] = [earlier for earlier in given[-_MOST_GIVEN:] if any(request.unread for request in earlier)]
-        while _bytes(given) > _MOST_BYTES:
-            del given[0]
-        given.append(requests)
-        return Fetched(job, bool(requests))
+    def take_oldest() -> Fetched[T]:
+        item, prefetches = ahead.popleft()
+        still_unread = [earlier for earlier in unread if any(prefetch.unread for prefetch in earlier)]
+        unread.clear()
+        unread.extend(still_unread)
+        while _total_size(unread) > _MAX_BYTES:
+            unread.popleft()
+        unread.append(prefetches)
+        return Fetched(item, is_downloading=bool(prefetches))
 
     try:
-        remote = False
-        for number, job in enumerate(jobs):
-            wanted = [want for want in wants(job) if want.store.folder.remote]
-            remote = remote or bool(wanted)
-            coming.append((job, {each for want in wanted for each in want.store.fetch(want.blocks, want.columns)}))
-            # The first job goes out alone: nothing competes with the first batch, and a peek costs one window.
-            while coming and not (remote and number and _has_room([requests for _, requests in coming])):
-                yield give()
-        while coming:
-            yield give()
-    finally:  # a traceback can keep this frame alive
-        coming.clear()
-        given.clear()
+        has_latency = False
+        for number, item in enumerate(items):
+            requests = list(requests_of(item))
+            has_latency = has_latency or any(request.store.folder.high_latency for request in requests)
+            ahead.append((item, _start(requests)))
+            # The first item goes out alone, so nothing competes with the first batch, and a peek costs one window.
+            looks_ahead = has_latency and number > 0
+            while ahead and not (looks_ahead and _has_room([prefetches for _, prefetches in ahead])):
+                yield take_oldest()
+        while ahead:
+            yield take_oldest()
+    finally:  # A traceback can keep this frame alive, and with it the downloads.
+        ahead.clear()
+        unread.clear()
 
 
 def fetch_blocks_ahead(store: Store, columns: Sequence[str], batches: Iterable[Array]) -> Iterator[Array]:
-    """`fetch_ahead`, where each job is some blocks of one store."""
-    return (blocks for blocks, _ in fetch_ahead(batches, lambda blocks: [BlockRequest(store, blocks, columns)]))
+    """Like `fetch_ahead`, where each item is an array of blocks of one store."""
+    return (fetched.item for fetched in fetch_ahead(batches, lambda blocks: [BlockRequest(store, blocks, columns)]))
 
 
-def _has_room(coming: Sequence[set[Request]]) -> bool:
-    size = _bytes(coming)
-    return len(coming) <= _MOST_JOBS and size < (_MOST_BYTES if len(coming) <= _LEAST_JOBS else _LEAST_BYTES)
+def _start(requests: Iterable[BlockRequest]) -> set[Prefetch]:
+    return {prefetch for store, blocks, columns in requests for prefetch in store.prefetch(blocks, columns)}
 
 
-def _bytes(jobs: Iterable[set[Request]]) -> int:
-    return sum(request.bytes for requests in jobs for request in requests)
+def _has_room(ahead: Sequence[set[Prefetch]]) -> bool:
+    limit = _MAX_BYTES if len(ahead) <= _MIN_ITEMS_AHEAD else _MIN_BYTES_AHEAD
+    return len(ahead) <= _MAX_ITEMS_AHEAD and _total_size(ahead) < limit
+
+
+def _total_size(items: Iterable[set[Prefetch]]) -> int:
+    return sum(prefetch.size for prefetches in items for prefetch in prefetches)

@@ -1,85 +1,99 @@
-"""An open dataset: checked access to its index, dictionaries and blocks."""
+"""An open dataset: checked access to its index, its vocabularies and its blocks."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import cached_property
-from itertools import groupby, pairwise
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from shardio.errors import CorruptError, StorageError, UsageError, listing, name_list
-from shardio.format import blocks as block_format
-from shardio.format import frames, manifest
+from shardio.errors import UsageError, listing, name_list
+from shardio.format import frames
+from shardio.format.blocks import decode_column, decode_page
 from shardio.format.chunk import Array, Chunk, concat
 from shardio.format.frames import Frame, decoding
 from shardio.format.index import PAGE, BlockTable, LengthHistogram
-from shardio.format.manifest import Column, FrameFile
+from shardio.format.manifest import Column, File
 from shardio.format.schema import pick_length_column
-from shardio.format.vocab import Vocab, decode_dictionary
-from shardio.read.commits import read_manifest as read_manifest
-from shardio.read.memory import FrameCache as FrameCache
-from shardio.read.remoteframes import RemoteFrames
-from shardio.storage.address import MissingError
-from shardio.storage.fetch import Request
-from shardio.storage.local import Folder
-from shardio.storage.remote import RemoteFolder
+from shardio.format.vocab import Vocab
+from shardio.read.files import DatasetFiles, ReplacedError, batches_of_blocks
+from shardio.read.files import read_manifest as read_manifest
+from shardio.read.recovery import AppendRecovery
+from shardio.storage.folder import Folder
+from shardio.storage.ranges import Prefetch
 
-_BATCH_BLOCKS, _BATCH_BYTES = 32, 2 << 20
+_CACHE_ENTRY_BYTES = 250  # What a key and its place in the dict take.
+
+
+class FrameCache:
+    """Decompressed frames in memory, up to `limit` bytes. A pickle of it is empty.
+
+    It fills up and then keeps what it has: an epoch visits every block once, so evicting would leave nothing to find.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._used = 0
+        self._frames: dict[Hashable, bytes] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrameCache, (self._limit,)
+
+    def get(self, key: Hashable) -> bytes | None:
+        return self._frames.get(key)
+
+    def offer(self, key: Hashable, data: Any) -> None:
+        """Keep a copy of this buffer, if there is room."""
+        size = len(data) + _CACHE_ENTRY_BYTES
+        if self._used + size <= self._limit and key not in self._frames:
+            self._used += size
+            self._frames[key] = bytes(data)
 
 
 class Store:
-    """One version of a dataset. Opening reads the manifest alone; the rest is loaded when it is needed."""
+    """One version of a dataset, which stays readable when the dataset is appended to.
+
+    Opening reads only the manifest. The block table and the vocabularies are loaded when they are first needed, and
+    a pickle leaves them out. Where a method takes `blocks`, that is an array of block numbers.
+
+    Args:
+        folder: Where the dataset is.
+        frame_cache: Keeps decompressed frames for later epochs.
+        cache: Whether downloads go through the disk cache.
+    """
 
     def __init__(self, folder: Folder, frame_cache: FrameCache | None = None, *, cache: bool = True) -> None:
-        """Without `cache`, a remote dataset is read from its server alone."""
-        self.folder, self._memory = folder, frame_cache
-        self.manifest = read_manifest(folder)
-        self._remote = RemoteFrames(folder, self.manifest, cache) if isinstance(folder, RemoteFolder) else None
+        self._files = DatasetFiles(folder, cache)
+        self._frame_cache = frame_cache
+        self.folder = folder
+        self.manifest = self._files.manifest
         self.columns = {column.name: column for column in self.manifest.columns}
-        self._numbers = {name: number for number, name in enumerate(self.columns)}
+        self._column_numbers = {name: number for number, name in enumerate(self.columns)}
+        self._table: BlockTable | None = None
         self._vocabs: dict[str, Vocab] = {}
+        self._index_recovery: AppendRecovery | None = None  # Set once an append has deleted the index.
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out what a worker can load for itself."""
-        return {**{key: value for key, value in vars(self).items() if key != "table"}, "_vocabs": {}}
+        return {**vars(self), "_files": copy.copy(self._files), "_table": None, "_vocabs": {}, "_index_recovery": None}
 
     def unloaded(self) -> "Store":
-        """The same version of the dataset, with an index and dictionaries that are freed when the copy is."""
-        store = copy.copy(self)
-        store._remote = copy.copy(self._remote)
-        return store
+        """A copy whose block table and vocabularies are loaded separately, and so are freed with it."""
+        return copy.copy(self)
 
     def for_section(self, table: BlockTable) -> "Store":
         """An unloaded copy that has only the blocks of this section of the block table."""
         store = self.unloaded()
-        store.table = table
+        store._table = table
         return store
 
-    @cached_property
-    def table(self) -> BlockTable:
-        index = self.manifest.index
-        with decoding(self.folder.place(index.name)):
-            return BlockTable.decode(self._last_frame(index), self.manifest)
+    def expecting(self, name: str) -> AbstractContextManager[None]:
+        """A context in which the error for a missing file says whether the dataset is damaged or was replaced."""
+        return self._files.expecting(name)
 
-    def vocab(self, name: str) -> Vocab:
-        if name not in self._vocabs:
-            column = self.columns[name]
-            assert column.dictionary is not None
-            with decoding(self.folder.place(column.dictionary.name)):
-                vocab = decode_dictionary(self._last_frame(column.dictionary), column.kind)
-                if len(vocab) != column.vocab_size:
-                    raise ValueError("the dictionary and the manifest disagree")
-            self._vocabs[name] = vocab
-        return self._vocabs[name]
-
-    def words(self, name: str) -> Array | None:
-        """What a column's codes stand for, if it has codes."""
-        return self.vocab(name).array if self.columns[name].type.item == "code" else None
+    # Columns and vocabularies
 
     def select(self, names: str | Iterable[str] | None) -> list[Column]:
-        """The columns of these names, in this order, or all of them."""
+        """The columns of these names, in this order, or all columns."""
         if names is None:
             return list(self.columns.values())
         names = name_list(names)
@@ -92,16 +106,49 @@ class Store:
         return [self.columns[name] for name in names]
 
     def length_column(self, among: Sequence[Column] = (), named: str | None = None) -> str | None:
-        """The column to follow: the named one, else the best of `among`, else the best of all."""
-        if named is None:
-            choices = [pick_length_column(c.name for c in cs if c.type.is_list) for cs in (among, self.select(None))]
-            return choices[0] if choices[0] is not None else choices[1]
-        (column,) = self.select([named])
-        if not column.type.is_list:
-            raise UsageError(f"column {named!r} holds {column.type.describe()}, so it has no lengths to follow")
-        return named
+        """The column that gives an example's length: the named one, else the best of `among`, else the best of all."""
+        if named is not None:
+            (column,) = self.select([named])
+            if not column.type.is_list:
+                raise UsageError(f"column {named!r} holds {column.type.describe()}, so it has no lengths to follow")
+            return named
+        for candidates in (among, self.manifest.columns):
+            best = pick_length_column(column.name for column in candidates if column.type.is_list)
+            if best is not None:
+                return best
+        return None
+
+    def frame_number(self, name: str) -> int:
+        """The position of a column's frame in the block table's `size`, `raw` and `crc`."""
+        return 1 + self._column_numbers[name]
+
+    def vocab(self, name: str) -> Vocab:
+        """The vocabulary of a column that has a dictionary."""
+        if name not in self._vocabs:
+            try:
+                self._vocabs[name] = self._files.read_vocab(self.columns[name])
+            except ReplacedError:
+                self._vocabs[name] = (self._index_recovery or AppendRecovery(self._files)).vocab(self.columns[name])
+        return self._vocabs[name]
+
+    def words(self, name: str) -> Array | None:
+        """The strings that a column's codes stand for, or None if it has no codes."""
+        return self.vocab(name).array if self.columns[name].type.item == "code" else None
+
+    # The index. Where a column's name may be None, that stands for a column whose lengths are all 0.
+
+    @property
+    def table(self) -> BlockTable:
+        if self._table is None:
+            try:
+                self._table = self._files.read_table()
+            except ReplacedError:
+                self._index_recovery = AppendRecovery(self._files)
+                self._table = self._index_recovery.table()
+        return self._table
 
     def histogram(self, name: str | None) -> LengthHistogram:
+        """How many examples have each length in a column."""
         if name is None:
             return LengthHistogram(np.zeros(1, np.int64), np.array([self.manifest.examples]))
         return self.table.histograms[name]
@@ -110,159 +157,161 @@ class Store:
         """How many list items each block holds in a column."""
         if name is None:
             return np.zeros_like(self.table.examples)
-        return self.table.items[:, self._numbers[name]].astype(np.int64)
+        return self.table.items[:, self._column_numbers[name]].astype(np.int64)
 
     def batches_of_blocks(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
-        """The blocks in order, as many at a time as are worth one call and are small when decoded."""
-        weight = np.maximum(self.table.raw[start:stop].sum(axis=1) / _BATCH_BYTES, 1 / _BATCH_BLOCKS)
-        firsts = np.unique((weight.cumsum() - weight).astype(np.int64), return_index=True)[1]
-        return (start + np.arange(*bounds) for bounds in pairwise([*firsts.tolist(), len(weight)]))
-
-    def frame_number(self, name: str) -> int:
-        return 1 + self._numbers[name]
+        """A range of blocks in order, as many at a time as are worth one call and are small when decoded."""
+        return batches_of_blocks(self.table, start, stop)
 
     def lengths(self, blocks: Array, name: str | None) -> Array:
-        """One column's lengths in these blocks, end to end. Reads the index alone."""
+        """One column's lengths in these blocks, end to end, for planning. This reads only the index."""
         if name is None:
             return np.zeros(self.table.examples[blocks].sum(), np.int64)
-        if self._remote:
-            self._remote.planning(len(blocks))
+        self._files.expect_pages(len(blocks))
         return np.concatenate([page[name] for page in self.pages(blocks, [name])])
-
-    def fetch(self, blocks: Array, names: Iterable[str]) -> set[Request]:
-        """Begin to download these blocks' pages and columns. Hold the result until they have been read."""
-        if self._remote is None:
-            return set()
-        wanted = dict.fromkeys([PAGE, *map(self.frame_number, names)], blocks)
-        if memory := self._memory:
-            for number in wanted:
-                wanted[number] = blocks[[memory.get(key) is None for key in self._keys(blocks, number)]]
-        return self._remote.start(self.table, wanted)
 
     def pages(self, blocks: Array, names: Iterable[str]) -> list[dict[str, Array]]:
         """For each block, the lengths of those of these columns that are lists."""
         names = [name for name in names if self.columns[name].type.is_list]
         if not names:
             return [{} for _ in blocks]
-        numbers = [self._numbers[name] for name in names]
-        with decoding(self.folder.place(self.manifest.index.name)):
-            found = self._values(self.manifest.index.name, blocks, PAGE)
+        numbers = [self._column_numbers[name] for name in names]
+        index, sizes = self.manifest.index, self.table.examples[blocks].tolist()
+        with decoding(self.folder.place(index.name)):
             return [
-                dict(zip(names, block_format.decode_page(page, rows, numbers), strict=True))
-                for page, rows in zip(found, self.table.examples[blocks].tolist(), strict=True)
+                dict(zip(names, decode_page(page, size, numbers), strict=True))
+                for page, size in zip(self._read_values(index, blocks, PAGE), sizes, strict=True)
             ]
+
+    # Blocks
+
+    def prefetch(self, blocks: Array, names: Iterable[str]) -> set[Prefetch]:
+        """Begin to fetch these blocks' pages and columns, where that pays. Hold the result until they are read."""
+        if not self.folder.high_latency:
+            return set()
+        table = self.table
+        wanted = {number: self._uncached(blocks, number) for number in [PAGE, *map(self.frame_number, names)]}
+        pages = self._index_recovery.prefetch_pages(wanted.pop(PAGE)) if self._index_recovery else set()
+        return pages | self._files.prefetch(table, wanted)
 
     def read(self, blocks: Array, names: Sequence[str]) -> dict[str, Chunk]:
         """Decode these columns of these blocks, end to end."""
-        requests = self.fetch(blocks, names)
+        prefetches = self.prefetch(blocks, names)
         try:
             pages = self.pages(blocks, names)
             return {name: concat(self.chunks(blocks, name, pages)) for name in names}
         finally:
-            requests.clear()
+            prefetches.clear()  # A traceback would keep them running.
 
     def chunks(self, blocks: Array, name: str, pages: Sequence[Mapping[str, Array]]) -> list[Chunk]:
-        """Decode one column of each block."""
-        column = self.columns[name]
+        """Decode one column of each block. `pages` is what `pages` returned for the same blocks."""
+        column, number = self.columns[name], self.frame_number(name)
         sizes = self.table.examples[blocks].tolist()
         chunks: list[Chunk] = []
-        for file, run in self._by_shard(blocks):
-            with decoding(f"{self.folder.place(file)} (column {name!r})"):
-                for value in self._values(file, run, self.frame_number(name)):
-                    at = len(chunks)
-                    chunk = block_format.decode_column(value, column.type, sizes[at], pages[at].get(name))
-                    if column.type.item == "code" and not _are_codes(chunk.values, column.vocab_size):
-                        raise ValueError("a code is not in the dictionary")
-                    chunks.append(chunk)
+        for shard, run in self._files.by_file(self.table, blocks, number):
+            with self._decoding_column(shard, name):
+                for index, value in enumerate(self._read_values(shard, run, number), start=len(chunks)):
+                    chunks.append(_decode(value, column, sizes[index], pages[index].get(name)))
         return chunks
 
-    def copy_frames(self, blocks: Array, name: str) -> list[Frame]:
-        """One column's frames, checked but still compressed."""
-        copies: list[Frame] = []
-        for file, run in self._by_shard(blocks):
-            found = self._frames(file, run, self.frame_number(name))
-            with decoding(f"{self.folder.place(file)} (column {name!r})"):
-                for frame in found:
-                    frames.check(frame)
-            copies += found
-        return copies
+    def block_frames(self, blocks: Array, names: Iterable[str] | None = None) -> list[dict[str, Frame]]:
+        """For each block, the checked but still compressed frames that it has in these columns, or in all."""
+        all_names = list(self.columns)
+        is_wanted = np.zeros(len(all_names), bool)
+        is_wanted[[self._column_numbers[name] for name in (all_names if names is None else names)]] = True
+        result = []
+        for shard, run in self._files.by_file(self.table, blocks, 1):
+            selected = (self.table.size[run, 1:] > 0) & is_wanted
+            stored = iter(self._files.read_selected_frames(shard, self.table, run, selected))
+            for row in selected:
+                found = {all_names[number]: next(stored) for number in np.flatnonzero(row).tolist()}
+                self._check_frames(shard, found)
+                result.append(found)
+        return result
 
-    def _by_shard(self, blocks: Array) -> Iterator[tuple[str, Array]]:
-        done = 0
-        for shard, run in groupby(self.table.shard[blocks].tolist()):
-            count = len(list(run))
-            yield self.manifest.shards[shard].name, blocks[done : done + count]
-            done += count
+    def decode_frame(self, block: int, name: str, frame: Frame, lengths: Array | None) -> Chunk:
+        """Decode one frame from `block_frames`. `lengths` are the column's in the block's page, if it is a list."""
+        with self._decoding_column(self.manifest.shards[self.table.shard[block]], name):
+            (value,) = frames.unpack([frame])
+            return _decode(value, self.columns[name], int(self.table.examples[block]), lengths)
 
-    def _values(self, file: str, blocks: Array, number: int) -> list[Any]:
-        """The msgpack value of one frame of each block. Call it under `decoding`."""
-        if self._memory is None:
-            return frames.unpack(self._frames(file, blocks, number))
-        keys = self._keys(blocks, number)
-        found = list(map(self._memory.get, keys))
+    def copy_frames(self, blocks: Array, name: str) -> list[Frame]:  # SHIM
+        return [found.get(name, frames.NO_FRAME) for found in self.block_frames(blocks, [name])]
+
+    fetch = prefetch  # SHIM
+
+    def _check_frames(self, shard: File, by_column: Mapping[str, Frame]) -> None:
+        for name, frame in by_column.items():
+            try:
+                frames.check(frame)
+            except ValueError:  # Entering the context for every frame would cost more than the check.
+                with self._decoding_column(shard, name):
+                    raise
+
+    def _decoding_column(self, shard: File, name: str) -> AbstractContextManager[None]:
+        return decoding(f"{self.folder.place(shard.name)} (column {name!r})")
+
+    def _read_values(self, file: File, blocks: Array, number: int) -> list[Any]:
+        """The msgpack value of one frame of each block, through the frame cache. Call it under `decoding`."""
+        cache = self._frame_cache
+        if cache is None:
+            return frames.unpack(self._read_frames(file, blocks, number))
+        keys = self._cache_keys(blocks, number)
+        found = [cache.get(key) for key in keys]
         if missing := [index for index, raw in enumerate(found) if raw is None]:
-            for index, raw in zip(missing, frames.decompress(self._frames(file, blocks[missing], number)), strict=True):
+            decompressed = frames.decompress(self._read_frames(file, blocks[missing], number))
+            for index, raw in zip(missing, decompressed, strict=True):
                 found[index] = raw
-                self._memory.offer(keys[index], raw)
-        return list(map(frames.parse, found))
+                cache.offer(keys[index], raw)
+        return [frames.parse(raw) for raw in found]
 
-    def _keys(self, blocks: Array, number: int) -> list[tuple[str, int, int]]:
+    def _read_frames(self, file: File, blocks: Array, number: int) -> list[Frame]:
+        table = self.table
+        if number != PAGE:
+            return self._files.read_frames(file, table, blocks, number)
+        if self._index_recovery is None:
+            try:
+                return self._files.read_frames(file, table, blocks, PAGE)
+            except ReplacedError:
+                self._index_recovery = AppendRecovery(self._files)
+        return self._index_recovery.pages(table, blocks)
+
+    def _cache_keys(self, blocks: Array, number: int) -> list[tuple[str, int, int]]:
         return [(self.manifest.digest, block, number) for block in blocks.tolist()]
 
-    def _frames(self, file: str, blocks: Array, number: int) -> list[Frame]:
-        table = self.table
-        with self.expecting(file):
-            if self._remote:
-                found = self._remote.read(table, blocks, number)
-            else:
-                ranges = zip(table.offsets(blocks, number).tolist(), table.size[blocks, number].tolist(), strict=True)
-                found = self.folder.read_ranges(file, ranges)
-        return list(map(Frame, found, table.raw[blocks, number].tolist(), table.crc[blocks, number].tolist()))
-
-    def _last_frame(self, file: FrameFile) -> Frame:
-        if not 0 < file.bytes - file.offset <= 2 * frames.MAX_FRAME or file.raw > frames.MAX_FRAME:
-            raise ValueError(f"{manifest.NAME} declares a frame that is empty or over {frames.MAX_FRAME:,} bytes")
-        with self.expecting(file.name):
-            if self._remote:
-                data = self._remote.last_frame(file)
-            else:
-                (data,) = self.folder.read_ranges(file.name, [(file.offset, file.bytes - file.offset)])
-        return Frame(data, file.raw, file.crc)
-
-    @contextmanager
-    def expecting(self, file: str) -> Iterator[None]:
-        """Explain why a file that the manifest names is gone."""
-        try:
-            yield
-        except StorageError as error:
-            if not isinstance(error, MissingError) and (self.folder.remote or self.folder.exists(file)):
-                raise
-            current = None
-            with suppress(StorageError):
-                current = read_manifest(self.folder)
-            if current == self.manifest:
-                raise CorruptError(f"{self.folder.place(file)} is missing") from error
-            raise ReplacedError(
-                f"{self.folder.label} was replaced or deleted while it was being read ({file} is gone): open it again"
-            ) from error
+    def _uncached(self, blocks: Array, number: int) -> Array:
+        """Those blocks whose frame of this number is not in the frame cache."""
+        if self._frame_cache is None:
+            return blocks
+        return blocks[[self._frame_cache.get(key) is None for key in self._cache_keys(blocks, number)]]
 
 
-class ReplacedError(StorageError):
-    """The version of the dataset that was opened is gone."""
-
-
-def _are_codes(values: Array, size: int) -> bool:
-    return not values.size or int(values.max()) < size
+def _decode(value: Any, column: Column, examples: int, lengths: Array | None) -> Chunk:
+    chunk = decode_column(value, column.type, examples, lengths)
+    if column.type.item == "code" and chunk.values.size and int(chunk.values.max()) >= column.vocab_size:
+        raise ValueError("a code is not in the dictionary")
+    return chunk
 
 
 class NoVocabError(UsageError, KeyError):
-    """A KeyError too, as a mapping's users expect."""
+    """A column has no vocabulary. It is a KeyError too, as the users of a mapping expect."""
 
     __str__ = UsageError.__str__
 
 
 class Vocabs(Mapping[str, Vocab]):
-    """A dataset's vocabularies by column, each loaded on first use. `given` ones stand in for the stored ones."""
+    """A dataset's vocabularies, as a read-only mapping from column names. Each is loaded when it is first used.
+
+    Args:
+        store: The open dataset.
+        given: Vocabularies that take the place of the stored ones.
+
+    Example:
+        >>> from shardio import ShardReader
+        >>> vocabs = ShardReader("out/").vocab
+        >>> "token" in vocabs
+        True
+    """
 
     def __init__(self, store: Store, given: Mapping[str, Vocab] | None = None) -> None:
         self._store = store

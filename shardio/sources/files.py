@@ -13,9 +13,8 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 from shardio.errors import InputError
 from shardio.format import manifest
 from shardio.sources.compression import HEAD
-from shardio.sources.remotefile import RemoteFile
 from shardio.storage import threads
-from shardio.storage.local import reporting
+from shardio.storage.folder import InputFile, reporting
 
 STDIN = "-"
 _OWN = ("/dev/stdin", "/dev/fd/", "/proc/self/fd/")  # another process would find something else there
@@ -29,7 +28,7 @@ class File(NamedTuple):
     size: int | None  # None for a pipe, or a download, which can be read only from its start
     version: tuple[int | str, ...] = ()
     home: str = ""  # where a relative path starts: a worker may be somewhere else
-    remote: RemoteFile | None = None
+    remote: InputFile | None = None
 
     @property
     def name(self) -> str:
@@ -73,7 +72,7 @@ def chunks(stream: BinaryIO) -> Iterator[bytes]:
 
 def probes(file: File, offsets: Iterable[int]) -> Iterator[tuple[int, bytes]]:
     """Each offset, with the first few bytes from there."""
-    read = file.remote.read if file.remote else file.read
+    read = file.remote.read_unchecked if file.remote else file.read
     return together(lambda at: (at, read(at, min(_PROBE, (file.size or 0) - at))), offsets, bool(file.remote))
 
 

@@ -12,11 +12,11 @@ from functools import partial
 from shardio.format import manifest
 from shardio.sources import files
 from shardio.sources.files import File, Tree
-from shardio.sources.remotefile import RemoteFile
-from shardio.storage.address import Address, MissingError, StorageOptions
-from shardio.storage.stats import FOLDER, Stat
+from shardio.storage.folder import FileInfo as Stat
+from shardio.storage.folder import Folder, InputFile, MissingError, StorageOptions, open_folder
 from shardio.storage.urls import is_url, redact
 
+FOLDER = Stat(None, is_folder=True)
 _Listing = tuple[dict[str, Stat], set[str]]  # the files and the folders in a folder
 
 
@@ -25,7 +25,7 @@ def locate(name: str, options: StorageOptions) -> tuple[Tree, str]:
     if not is_url(name):
         return Tree(), name
     root, rest = _at_last_folder(name)
-    tree = UrlTree(Address(root, options), "" if rest else hashlib.sha256(name.encode()).hexdigest())
+    tree = UrlTree(open_folder(root, options), "" if rest else hashlib.sha256(name.encode()).hexdigest())
     return tree, tree.top + rest
 
 
@@ -50,7 +50,7 @@ class UrlTree(Tree):
 
     is_remote = True
 
-    def __init__(self, root: Address, salt: str) -> None:
+    def __init__(self, root: Folder, salt: str) -> None:
         self._root, self._salt = root, salt  # which tells apart URLs that differ only in their queries
         self.top = root.label if root.label.endswith("://") else root.label.rstrip("/")
         self._listings: dict[str, _Listing] = {}
@@ -60,9 +60,9 @@ class UrlTree(Tree):
         name = self._name(path)
         if (stat := self._stat(name)).is_folder:
             raise MissingError(f"{path}: cannot read: it is a folder")
-        remote = RemoteFile.of(self._root, name, stat)
+        remote = InputFile(self._root, name, stat)
         # Without a version nothing tells whether the file has changed, so no part of it is resumed.
-        return File(path, remote.size, (remote.version or secrets.token_hex(8), self._salt), remote=remote)
+        return File(path, stat.size, (*(stat.version or [secrets.token_hex(8)]), self._salt), remote=remote)
 
     def exists(self, path: str) -> bool:
         with suppress(MissingError):
@@ -71,16 +71,16 @@ class UrlTree(Tree):
         return False
 
     def is_folder(self, path: str) -> bool:
-        return not self._root.is_http and self.exists(path) and self._stat(self._name(path)).is_folder
+        return self._root.supports_listing and self.exists(path) and self._stat(self._name(path)).is_folder
 
     def is_many(self, path: str) -> bool:
-        return not self._root.is_http and super().is_many(path)
+        return self._root.supports_listing and super().is_many(path)
 
     def is_broken_link(self, path: str) -> bool:
         return False
 
     def is_dataset(self, folder: str) -> bool:
-        if self._root.is_http or not folder.startswith(self.top):
+        if not self._root.supports_listing or not folder.startswith(self.top):
             return False
         name = self._name(folder)
         found = (f"{folder}/{each}" for each in self._list(name, deep=False)[0] if each == manifest.NAME)
@@ -116,7 +116,7 @@ class UrlTree(Tree):
     def _name(self, path: str) -> str:
         return path.removeprefix(self.top).strip("/")
 
-    def _address(self, name: str) -> Address:
+    def _address(self, name: str) -> Folder:
         return self._root.child(name) if name else self._root
 
     def _entries(self, folder: str) -> Iterator[tuple[str, bool]]:
@@ -132,7 +132,7 @@ class UrlTree(Tree):
                 raise MissingError(f"{self._address(name).label}: cannot read: no such file")
             return inside.get(last, FOLDER)
         if name not in self._stats:
-            self._stats[name] = self._address(name).stat()
+            self._stats[name] = self._address(name).info()
         return self._stats[name]
 
     def _list(self, folder: str, deep: bool) -> _Listing:
@@ -140,7 +140,7 @@ class UrlTree(Tree):
         if folder not in self._listings or (deep and not self._is_known(folder)):
             listings: dict[str, _Listing] = {folder: ({}, set())}
             with suppress(MissingError):
-                for name, stat in self._address(folder).entries(deep):
+                for name, stat in self._address(folder).entries(deep=deep):
                     above, _, last = _join(folder, name).rpartition("/")
                     inside, folders = _listing(listings, above)
                     if last and not stat.is_folder:

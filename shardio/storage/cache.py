@@ -1,146 +1,170 @@
-"""The disk cache: one small file for each downloaded range, in a folder named after its data file's content.
+"""The disk cache for downloads, which all processes of a machine share.
 
-Readers check what they get, so nothing here is synced, and any file may vanish at any time. No fault of the disk
-leaves this module: without a cache, reading only gets slower.
+    HASH/OFFSET-SIZE   one downloaded range, in a folder that is named after the content of its data file
+    total              the bytes that the cache holds, as a decimal number
+    claims             an empty file, in which a process locks the byte ranges that it is downloading
+
+Entries are checked whenever they are read, so nothing is synced, and any file may vanish at any time. No error of the
+disk leaves this module: without a cache, reading only gets slower.
 """
 
+import asyncio
 import errno
 import fcntl
 import functools
 import hashlib
 import logging
+import math
 import os
 import re
 import secrets
-import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import NamedTuple
 
-from shardio.storage.threads import pause
+from shardio.storage.ranges import CheckedRange, StoredFile
 
-_FOLDER, _ENTRY = re.compile(r"[0-9a-f]{32}"), re.compile(r"\d+-\d+(\.[0-9a-f]{8})?")
-_BLOCK = 4096  # what the smallest file takes on a disk
-_FULL, _KEPT = 0.95, 0.8  # of the limit, before and after an eviction; each looks at every file, so they must be rare
-_ADVANCE = 1 / 4096  # of the limit: a process counts this much before it writes it, so that it seldom has to count
-_REST = 60  # seconds without writing, after the disk refused
-_POLL = 0.02
-_NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-
-Range = tuple[int, int]  # offset and size
+_FOLDER_NAME = re.compile(r"[0-9a-f]{32}")
+_ENTRY_NAME = re.compile(r"\d+-\d+(\.[0-9a-f]{8})?")  # With the suffix, it is still being written.
+_DISK_BLOCK = 4096
+_EVICT_ABOVE, _EVICT_DOWN_TO = 0.95, 0.8  # Shares of the limit. An eviction looks at every file, so it must be rare.
+_COUNT_AHEAD = 1 / 4096  # The share of the limit that a process adds to the total in advance, to update it seldom.
+_PAUSE_AFTER_ERROR = 60  # Seconds.
+_LOCK_POLL = 0.02  # Seconds.
 
 
 @functools.cache
-def cache_at(folder: str, limit: int, pid: int) -> "Cache":
-    """One for each process: its locks are the process's own."""
-    return Cache(folder, limit)
+def open_cache(folder: str, limit: int, pid: int) -> "DiskCache":
+    """One cache object for each process, since file locks belong to a process."""
+    return DiskCache(folder, limit)
 
 
-class Cache:
+class DiskCache:
+    """Ranges of data files, up to about `limit` bytes. `put` and `claim` run on the event loop."""
+
     def __init__(self, folder: str, limit: int) -> None:
-        self._folder, self._limit = folder, limit
-        self._uncounted: list[int] = []
-        self._counting = threading.Lock()
-        self._rest_until, self._mark = 0.0, secrets.token_hex(4)
+        self._folder = folder
+        self._limit = limit
+        self._uncounted = 0  # Bytes that were written and are not in the total. Negative if counted in advance.
+        self._is_counting = False
+        self._paused_until = 0.0
         self._claims: int | None = None
-        with self._forgiving():
-            self._claims = self._open("claims")  # never closed: that would drop every thread's locks
+        with self._pausing_on_error():
+            self._claims = self._open("claims")  # It is never closed, which would release all the process's claims.
 
-    def has(self, content: str, ranges: Sequence[Range]) -> list[bool]:
-        folder = self._locate(content)
-        return [os.access(f"{folder}/{offset}-{size}", os.F_OK) for offset, size in ranges]
+    def has(self, file: StoredFile, wanted: CheckedRange) -> bool:
+        return os.access(self._entry_path(file, wanted), os.F_OK)
 
-    def get(self, content: str, ranges: Sequence[Range]) -> list[bytes | None]:
-        folder = self._locate(content)
-        found = [_read(f"{folder}/{offset}-{size}", size) for offset, size in ranges]
-        if any(found):
+    def get(self, file: StoredFile, ranges: Sequence[CheckedRange]) -> dict[CheckedRange, bytes]:
+        """Those of the ranges that are in the cache and match their checksums."""
+        found = {}
+        for wanted in ranges:
+            data = _read_entry(self._entry_path(file, wanted), wanted.size)
+            if wanted.matches(data):
+                found[wanted] = data
+        if found:
             with suppress(OSError):
-                os.utime(folder)  # the folders that were used longest ago are evicted first
+                os.utime(f"{self._folder}/{_folder_name(file.sha256)}")  # Eviction goes by this time.
         return found
 
-    def put(self, content: str, pieces: Mapping[int, bytes]) -> None:
-        if time.monotonic() < self._rest_until or sum(self._uncounted) > self._limit * (1 - _KEPT):
-            pieces = {}
-        with self._forgiving():
-            for offset, data in pieces.items():
-                path = f"{self._locate(content)}/{offset}-{len(data)}"
-                _write(path, f"{path}.{self._mark}", data)
-                self._uncounted.append(_on_disk(len(data)))
-        # One thread counts for all, so that the others do not queue for the lock.
-        if sum(self._uncounted) > 0 and self._counting.acquire(blocking=False):
-            counted = False
-            with self._forgiving():
-                counted = self._count()
-            self._counting.release()
-            if counted:
-                self.put(content, {})  # what came in meanwhile
+    async def put(self, file: StoredFile, entries: Mapping[CheckedRange, bytes]) -> None:
+        """Store downloaded ranges, and evict others if the cache is nearly full."""
+        with self._pausing_on_error():
+            if not self._is_paused() and self._uncounted <= self._limit * (1 - _EVICT_DOWN_TO):
+                await asyncio.to_thread(self._write_entries, file, entries)
+                self._uncounted += sum(_size_on_disk(wanted.size) for wanted in entries)
+            # One task updates the total on behalf of all, so that the others do not wait for an eviction.
+            if not self._is_counting:
+                self._is_counting = True
+                try:
+                    while self._uncounted > 0 and await self._update_total():
+                        pass
+                finally:
+                    self._is_counting = False
 
-    def claim(self, content: str, start: int, stop: int, patience: float) -> AbstractContextManager[object]:
-        """Wait while another process downloads some of these bytes. A claim dies with its process."""
-        if self._claims is None or time.monotonic() < self._rest_until:
-            return nullcontext()
-        return _locked(self._claims, int(_name(content)[:15], 16) + start, stop - start, patience)
+    @asynccontextmanager
+    async def claim(self, file: StoredFile, start: int, stop: int, timeout: float) -> AsyncIterator[None]:
+        """Wait while another process downloads any of these bytes, and then make others wait."""
+        if self._claims is None or self._is_paused():
+            yield
+            return
+        region = int(_folder_name(file.sha256)[:15], 16)  # Each data file has its own region of the claims file.
+        async with _lock_bytes(self._claims, region + start, stop - start, timeout):
+            yield
 
-    def _locate(self, content: str) -> str:
-        return f"{self._folder}/{_name(content)}"
+    def _entry_path(self, file: StoredFile, wanted: CheckedRange) -> str:
+        return f"{self._folder}/{_folder_name(file.sha256)}/{wanted.offset}-{wanted.size}"
 
     def _open(self, name: str) -> int:
         os.makedirs(self._folder, exist_ok=True)
         return os.open(f"{self._folder}/{name}", os.O_RDWR | os.O_CREAT, 0o666)
 
-    def _count(self) -> bool:
-        """Add to the total that all processes share, and evict if that nears the limit."""
+    def _write_entries(self, file: StoredFile, entries: Mapping[CheckedRange, bytes]) -> None:
+        for wanted, data in entries.items():
+            with suppress(FileNotFoundError):  # An eviction has deleted the folder just now.
+                _write_entry(self._entry_path(file, wanted), data)
+
+    async def _update_total(self) -> bool:
+        """Add the uncounted bytes to the shared total. Returns False if another process keeps it locked."""
         descriptor = self._open("total")
         try:
-            with _locked(descriptor, 0, 1, patience=0.5) as had:
-                if had:
-                    advance = int(self._limit * _ADVANCE)
-                    added = advance + sum(self._uncounted.pop() for _ in range(len(self._uncounted)))
-                    self._uncounted.append(-advance)
-                    text = os.pread(descriptor, 20, 0)
-                    if not text.isdigit() or (total := int(text) + added) > self._limit * _FULL:
-                        total = self._evict() + advance
-                    os.pwrite(descriptor, b"%020d" % total, 0)
-                return had
+            async with _lock_bytes(descriptor, 0, 1, timeout=0.5) as is_locked:
+                if not is_locked:
+                    return False
+                advance = int(self._limit * _COUNT_AHEAD)
+                added = self._uncounted + advance
+                stored = os.pread(descriptor, 20, 0)
+                if stored.isdigit() and int(stored) + added <= self._limit * _EVICT_ABOVE:
+                    total = int(stored) + added
+                else:
+                    total = await asyncio.to_thread(self._evict) + advance
+                os.pwrite(descriptor, b"%020d" % total, 0)
+                self._uncounted -= added
+                return True
         finally:
             os.close(descriptor)
 
     def _evict(self) -> int:
-        """Returns the true total, which also mends one that a killed process or a user's rm has left wrong."""
-        folders = [path for _, _, path in _listing(self._folder, _FOLDER)]
-        total = sum(size for folder in folders for _, size, _ in _listing(folder, _ENTRY))
-        for folder in folders if total > self._limit * _KEPT else []:
-            for _, size, path in _listing(folder, _ENTRY):
-                if total <= self._limit * _KEPT:
+        """Delete the least recently used entries, and return the true total, whatever the stored one said."""
+        folders = [folder.path for folder in _list_oldest_first(self._folder, _FOLDER_NAME)]
+        total = sum(entry.size for folder in folders for entry in _list_oldest_first(folder, _ENTRY_NAME))
+        for folder in folders:
+            for entry in _list_oldest_first(folder, _ENTRY_NAME):
+                if total <= self._limit * _EVICT_DOWN_TO:
                     return total
                 with suppress(FileNotFoundError):
-                    os.unlink(path)
-                total -= size
+                    os.unlink(entry.path)
+                total -= entry.size
             with suppress(OSError):
                 os.rmdir(folder)
         return total
 
+    def _is_paused(self) -> bool:
+        return time.monotonic() < self._paused_until
+
     @contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def _pausing_on_error(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            first, self._rest_until = not self._rest_until, time.monotonic() + _REST
-            if first:  # not a warning, which a filter could turn into an error
+            if not self._paused_until:  # It is logged, since a filter could turn a warning into an error.
                 logging.getLogger("shardio").warning("%s: cannot cache downloads: %s", self._folder, error.strerror)
+            self._paused_until = time.monotonic() + _PAUSE_AFTER_ERROR
 
 
 @functools.lru_cache(1024)
-def _name(content: str) -> str:
-    """Hashed again, because it comes from a manifest and must not lead out of the cache."""
-    return hashlib.sha256(content.encode()).hexdigest()[:32]
+def _folder_name(sha256: str) -> str:
+    """The digest is hashed again, because it comes from a manifest and must not lead out of the cache."""
+    return hashlib.sha256(sha256.encode()).hexdigest()[:32]
 
 
-def _on_disk(size: int) -> int:
-    return -(-size // _BLOCK) * _BLOCK
+def _size_on_disk(size: int) -> int:
+    return math.ceil(size / _DISK_BLOCK) * _DISK_BLOCK
 
 
-def _read(path: str, size: int) -> bytes | None:
+def _read_entry(path: str, size: int) -> bytes:
+    """An entry's bytes, or none. The built-in `open` would make more system calls, each of which gives up the GIL."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -148,57 +172,57 @@ def _read(path: str, size: int) -> bytes | None:
         finally:
             os.close(descriptor)
     except OSError:
-        return None
+        return b""
 
 
-def _write(path: str, temporary: str, data: bytes) -> None:
-    """In as few system calls as may be: each one hands the GIL to another thread."""
+def _write_entry(path: str, data: bytes) -> None:
+    temporary = f"{path}.{secrets.token_hex(4)}"
+    if not os.path.isdir(os.path.dirname(path)):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
     try:
-        try:
-            descriptor = os.open(temporary, _NEW, 0o666)
-        except FileNotFoundError:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            descriptor = os.open(temporary, _NEW, 0o666)
-        try:
-            if os.write(descriptor, data) < len(data):
+        with open(temporary, "xb", buffering=0) as file:
+            if file.write(data) < len(data):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        finally:
-            os.close(descriptor)
         os.replace(temporary, path)
-    except OSError as error:
+    except OSError:
         with suppress(OSError):
             os.unlink(temporary)
-        if not isinstance(error, FileNotFoundError | FileExistsError):  # an eviction, or another thread, came between
-            raise
+        raise
 
 
-def _listing(folder: str, ours: re.Pattern[str]) -> list[tuple[float, int, str]]:
-    """(time, size, path) of what the cache made in a folder, oldest first."""
+class _CacheEntry(NamedTuple):
+    last_used: float
+    size: int
+    path: str
+
+
+def _list_oldest_first(folder: str, own_name: re.Pattern[str]) -> list[_CacheEntry]:
+    """What the cache itself has made in a folder."""
     found = []
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
         for entry in entries:
-            if ours.fullmatch(entry.name) and not entry.is_symlink():
+            if own_name.fullmatch(entry.name) and not entry.is_symlink():
                 with suppress(FileNotFoundError):
-                    stat = entry.stat()
-                    found.append((stat.st_mtime, _on_disk(stat.st_size), entry.path))
+                    status = entry.stat()
+                    found.append(_CacheEntry(status.st_mtime, _size_on_disk(status.st_size), entry.path))
     return sorted(found)
 
 
-@contextmanager
-def _locked(descriptor: int, start: int, size: int, patience: float) -> Iterator[bool]:
-    """Yields whether the lock was had in time. Unlike flock's locks, these are not passed on by a fork."""
+@asynccontextmanager
+async def _lock_bytes(descriptor: int, start: int, size: int, timeout: float) -> AsyncIterator[bool]:
+    """Lock a byte range, and yield whether that succeeded in time. The lock dies with its process."""
 
-    def change(operation: int) -> bool:
+    def try_to(operation: int) -> bool:
         try:
             fcntl.lockf(descriptor, operation, size, start)
         except OSError as error:
-            return error.errno not in (errno.EAGAIN, errno.EACCES)  # on a file system without locks, go ahead
+            return error.errno not in (errno.EAGAIN, errno.EACCES)  # On a file system without locks, go ahead.
         return True
 
-    deadline = time.monotonic() + patience
-    while not (had := change(fcntl.LOCK_EX | fcntl.LOCK_NB)) and time.monotonic() < deadline:
-        pause(_POLL)
+    deadline = time.monotonic() + timeout
+    while not (is_locked := try_to(fcntl.LOCK_EX | fcntl.LOCK_NB)) and time.monotonic() < deadline:
+        await asyncio.sleep(_LOCK_POLL)
     try:
-        yield had
+        yield is_locked
     finally:
-        change(fcntl.LOCK_UN)
+        try_to(fcntl.LOCK_UN)

@@ -12,13 +12,14 @@ from shardio.storage.interface import (
     NewFile,
     PathLike,
     StorageOptions,
+    UnsupportedError,
     reporting,
 )
-from shardio.storage.local import LocalFolder
-from shardio.storage.remote import RemoteFolder
+from shardio.storage.local import TEMPORARY, LocalFolder
 from shardio.storage.urls import is_url, path_text
 
 __all__ = [
+    "TEMPORARY",
     "ExistsError",
     "FileInfo",
     "Folder",
@@ -27,6 +28,7 @@ __all__ = [
     "NewFile",
     "PathLike",
     "StorageOptions",
+    "UnsupportedError",
     "open_folder",
     "read_file",
     "reporting",
@@ -37,7 +39,12 @@ __all__ = [
 def open_folder(path: PathLike, storage_options: StorageOptions = None) -> Folder:
     """A local folder, or one at any URL that fsspec knows. Nothing is read yet."""
     name = path_text(path)
-    return RemoteFolder(Address(name, storage_options)) if is_url(name) else LocalFolder(name)
+    if not is_url(name):
+        return LocalFolder(name)
+    address = Address(name, storage_options)  # This explains a missing fsspec, so it comes before the import.
+    from shardio.storage.remote import RemoteFolder
+
+    return RemoteFolder(address)
 
 
 def read_file(path: PathLike, storage_options: StorageOptions = None) -> bytes:

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from shardio.errors import StorageError
 from shardio.parallel import map_on_threads
+from shardio.storage.ranges import RangeReader
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -25,13 +26,17 @@ class ExistsError(StorageError):
     """A server refused a conditional write, because the file exists or has changed."""
 
 
+class UnsupportedError(StorageError):
+    """A server does not implement what was asked of it, such as a conditional write."""
+
+
 @contextmanager
 def reporting(action: str, place: str) -> Iterator[None]:
     """Turn an OSError into a StorageError that says what was tried, and where."""
     try:
         yield
     except OSError as error:
-        kind = MissingError if isinstance(error, FileNotFoundError) else StorageError
+        kind = MissingError if isinstance(error, FileNotFoundError | NotADirectoryError) else StorageError
         raise kind(f"{place}: cannot {action}: {error.strerror or error}") from error
 
 
@@ -71,7 +76,7 @@ class Folder(ABC):
         label: The path or URL as the user gave it, without credentials.
         path: The absolute path, or the URL without credentials, for comparing folders.
         durable: False for scratch files, which are neither synced nor cached.
-        supports_locking: Whether `lock` works. If not, writers rely on `write_new` and `replace`.
+        supports_locking: Whether `lock` surely excludes others. If not, writers rely on `write_new` and `replace`.
         supports_listing: Whether `names` and `entries` work.
         visible_to_other_processes: False for a file system in this process's memory.
         high_latency: Whether each call costs a round trip, so that it pays to make few, and to make them early.
@@ -152,12 +157,20 @@ class Folder(ABC):
     # Reading
 
     @abstractmethod
+    def sha256(self, name: str, size: int) -> str:
+        """The digest in hex of a file, as `size` has just measured it, in bounded memory."""
+
+    @abstractmethod
     def read(self, name: str, most: int = -1) -> bytes:
         """A file as it is now, or its first `most` bytes."""
 
     @abstractmethod
     def read_ranges(self, name: str, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
         """Read (offset, size) pairs of a file that never changes. A range past the end comes back short."""
+
+    @abstractmethod
+    def range_reader(self, largest_file: int, cache: bool) -> RangeReader:
+        """A reader for the dataset in this folder. With `cache`, downloads are kept, so the largest file must fit."""
 
     @abstractmethod
     def open(self, name: str, info: FileInfo, checked: bool = True) -> AbstractContextManager[BinaryIO]:
@@ -197,26 +210,29 @@ class Folder(ABC):
     def remove_if_empty(self) -> None:
         """Delete the folder, if it holds nothing."""
 
-    # Keeping writers apart. A folder has either `lock` or the other three, as `supports_locking` tells.
+    # Keeping writers apart. Only a folder without `supports_locking` has the conditional writes.
 
+    @abstractmethod
     def lock(self, name: str) -> AbstractContextManager[bool]:
-        """Try for an exclusive lock, which dies with its process. Yields whether it was acquired."""
-        raise StorageError(f"{self.label} cannot be locked")
+        """Try for a while to take a lock that ends with its process, and yield whether that succeeded.
+
+        Without `supports_locking`, two processes may rarely hold it at once, so it serves only to save work.
+        """
 
     def write_new(self, name: str, data: bytes) -> bool:
         """Write a file only if there is none of that name, and return whether it was written."""
-        raise StorageError(f"{self.label} has no conditional writes")
+        raise UnsupportedError(f"{self.label} has no conditional writes")
 
     def version(self, name: str) -> str | None:
         """The token that `replace` needs, or None if there is no such file."""
-        raise StorageError(f"{self.label} has no conditional writes")
+        raise UnsupportedError(f"{self.label} has no conditional writes")
 
     def replace(self, name: str, data: bytes, version: str) -> bool:
         """Write a file only if it still has this version, and return whether it was written.
 
         A store that cannot check the version writes the file in any case.
         """
-        raise StorageError(f"{self.label} has no conditional writes")
+        raise UnsupportedError(f"{self.label} has no conditional writes")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -230,8 +246,8 @@ class InputFile:
         data: Its bytes, after `fetched`.
     """
 
-    folder: Folder
-    name: str
+    folder: Folder = dataclasses.field(repr=False)
+    name: str = dataclasses.field(repr=False)
     info: FileInfo
     data: bytes | None = dataclasses.field(default=None, repr=False)
 

@@ -1,39 +1,45 @@
-"""A folder on a local or mounted disk. Every OSError leaves here as a StorageError."""
+"""A folder on a local or mounted disk."""
 
 import copy
 import errno
 import fcntl
+import hashlib
 import os
 import secrets
 import shutil
 import stat
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from shardio.errors import InputError
-from shardio.storage.interface import FileInfo, NewFile
+from shardio.storage.interface import (
+    FileInfo,
+    NewFile,
+)
 from shardio.storage.interface import Folder as Folder
 from shardio.storage.interface import PathLike as PathLike
 from shardio.storage.interface import reporting as reporting
+from shardio.storage.ranges import CheckedRange, RangeReader, StoredFile, join_ranges
 from shardio.storage.urls import path_text
 
-TEMPORARY = r"\.shardio-[0-9a-f]{16}\.tmp"
-_MOST_GAP, _MOST_JOINED = 16 << 10, 4 << 20
-_LOCK_PATIENCE = 1.0  # seconds; the workers of a killed writer hold its lock for a moment longer
+TEMPORARY = r"\.shardio-[0-9a-f]{16}\.tmp"  # The name of a file that is still being written.
+_LOCK_TIMEOUT = 1.0  # Seconds. The workers of a killed writer hold its lock for a moment longer.
 
 
 class LocalFolder(Folder):
-    """Named, immutable files. Holds no descriptor, so it survives forks and pickles."""
+    """A folder on a disk. A file appears whole because it is written under a temporary name and then renamed."""
 
-    supports_locking = supports_listing = visible_to_other_processes = True
+    supports_locking = True
+    supports_listing = True
+    visible_to_other_processes = True
     high_latency = False
     concurrency = 1
 
     def __init__(self, path: PathLike) -> None:
         self.label = path_text(path)
-        self.path = os.path.realpath(os.path.expanduser(self.label))  # a later chdir must not move the dataset
+        self.path = os.path.realpath(os.path.expanduser(self.label))  # A later chdir must not move the dataset.
         self.durable = True
 
     def full_path(self, name: str = "") -> str:
@@ -43,6 +49,16 @@ class LocalFolder(Folder):
         child = copy.copy(self)  # A link is not resolved: deleting scratch files must never reach outside.
         child.label, child.path = self.place(name), self.locate(name)
         return child
+
+    def exists(self, name: str = "") -> bool:
+        return os.path.lexists(self.locate(name))
+
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.path)
+
+    def names(self) -> list[str]:
+        with reporting("list the folder", self.label):
+            return sorted(os.listdir(self.path))
 
     def entries(self, name: str = "", deep: bool = False) -> list[tuple[str, FileInfo]]:
         subfolder = self.child(name)
@@ -59,6 +75,31 @@ class LocalFolder(Folder):
         with reporting("read", self.place(name)):
             return _file_info(os.stat(self.locate(name)))
 
+    def size(self, name: str) -> int:
+        with reporting("read", self.place(name)):
+            return os.stat(self.locate(name)).st_size
+
+    def sha256(self, name: str, size: int) -> str:
+        with reporting("read", self.place(name)), open(self.locate(name), "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def read(self, name: str, most: int = -1) -> bytes:
+        with reporting("read", self.place(name)), open(self.locate(name), "rb") as file:
+            # Reading allocates all that is asked for, so a generous limit is cut down to the file's size.
+            return file.read(min(most, os.fstat(file.fileno()).st_size))
+
+    def read_ranges(self, name: str, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
+        with reporting("read", self.place(name)), open(self.locate(name), "rb", buffering=0) as file:
+            file_size = os.fstat(file.fileno()).st_size
+            found = []
+            for run in join_ranges(ranges):
+                size = min(run.stop, file_size) - run.start
+                found += run.split(os.pread(file.fileno(), size, run.start) if size > 0 else b"")
+            return found
+
+    def range_reader(self, largest_file: int, cache: bool) -> RangeReader:
+        return _DiskReader(self)
+
     @contextmanager
     def open(self, name: str, info: FileInfo, checked: bool = True) -> Iterator[BinaryIO]:
         with reporting("read", self.place(name)), open(self.locate(name), "rb") as stream:
@@ -70,52 +111,22 @@ class LocalFolder(Folder):
     def require_writable(self) -> None:
         """Only an attempt tells whether a disk can be written to."""
 
-    def exists(self, name: str = "") -> bool:
-        return os.path.lexists(self.locate(name) if name else self.path)
-
-    def is_folder(self) -> bool:
-        return os.path.isdir(self.path)
-
-    def names(self) -> list[str]:
-        with reporting("list the folder", self.label):
-            return sorted(os.listdir(self.path))
-
-    def size(self, name: str) -> int:
-        with reporting("read", self.place(name)):
-            return os.stat(self.locate(name)).st_size
-
-    def read(self, name: str, most: int = -1) -> bytes:
-        with reporting("read", self.place(name)), open(self.locate(name), "rb") as file:
-            return file.read(most)
-
-    def read_ranges(self, name: str, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
-        """Read (offset, size) pairs. A range past the end comes back short, for the caller's checksum to catch."""
-        with reporting("read", self.place(name)), open(self.locate(name), "rb", buffering=0) as file:
-            found, end = [], os.fstat(file.fileno()).st_size
-            for start, stop, inside in joined(ranges):
-                # Not past the end, since pread allocates all that is asked for.
-                data = os.pread(file.fileno(), min(stop, end) - start, start) if start < end else b""
-                found += [data[offset - start : offset - start + size] for offset, size in inside]
-            return found
-
     def make(self) -> None:
         with reporting("create the folder", self.label):
             os.makedirs(self.path, exist_ok=True)
             if self.durable:
-                with suppress(PermissionError):  # one may be allowed to write in a folder and not to read its parent
+                with suppress(PermissionError):  # One may be allowed to write in a folder and not to read its parent.
                     _sync_folder(os.path.dirname(self.path))
 
     def create(self) -> NewFile:
-        return _LocalNewFile(self)
+        return _TemporaryFile(self)
 
     def write(self, name: str, data: bytes) -> None:
-        """Put a whole file in place at once."""
         file = self.create()
         file.write(data)
         file.publish(name)
 
     def sync(self) -> None:
-        """Make the folder's renames survive a power cut."""
         if self.durable:
             with reporting("sync", self.label):
                 _sync_folder(self.path)
@@ -126,7 +137,10 @@ class LocalFolder(Folder):
 
     def remove_all(self) -> None:
         with reporting("delete", self.label), suppress(FileNotFoundError):
-            (os.unlink if os.path.islink(self.path) else shutil.rmtree)(self.path)
+            if os.path.islink(self.path):
+                os.unlink(self.path)
+            else:
+                shutil.rmtree(self.path)
 
     def remove_if_empty(self) -> None:
         with suppress(OSError):
@@ -134,7 +148,6 @@ class LocalFolder(Folder):
 
     @contextmanager
     def lock(self, name: str) -> Iterator[bool]:
-        """Try for an exclusive lock, which dies with its process. Yields whether it was had."""
         path = self.locate(name)
         with reporting("lock", self.place(name)):
             descriptor = _take_lock(path)
@@ -147,64 +160,28 @@ class LocalFolder(Folder):
                 os.close(descriptor)
 
 
-def _file_info(status: os.stat_result) -> FileInfo:
-    if not stat.S_ISREG(status.st_mode):
-        return FileInfo(None, is_folder=stat.S_ISDIR(status.st_mode))
-    return FileInfo(status.st_size, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+class _DiskReader(RangeReader):
+    """Reads ranges when they are needed. The operating system does the caching."""
+
+    def __init__(self, folder: LocalFolder) -> None:
+        self._folder = folder
+
+    def read(self, file: StoredFile, ranges: Sequence[CheckedRange]) -> list[bytes]:
+        return self._folder.read_ranges(file.name, [(offset, size) for offset, size, _ in ranges])
 
 
-def joined(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int, list[tuple[int, int]]]]:
-    """Runs of rising ranges that lie so close that one read of them all is cheaper."""
-    runs: list[tuple[int, int, list[tuple[int, int]]]] = []
-    for offset, size in ranges:
-        near = runs and 0 <= offset - runs[-1][1] <= _MOST_GAP and offset + size - runs[-1][0] <= _MOST_JOINED
-        start, _, inside = runs.pop() if near else (offset, offset, [])
-        inside.append((offset, size))
-        runs.append((start, offset + size, inside))
-    return runs
+class _TemporaryFile(NewFile):
+    """A file that grows under a temporary name in its folder."""
 
-
-def _sync_folder(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot sync a folder
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def _take_lock(path: str) -> int | None:
-    deadline = time.monotonic() + _LOCK_PATIENCE
-    while time.monotonic() < deadline:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The last holder deletes the file, and a lock on a deleted file keeps nobody out.
-            if os.path.samestat(os.fstat(descriptor), os.stat(path)):
-                return descriptor
-        except (BlockingIOError, FileNotFoundError):
-            time.sleep(0.02)
-        except OSError:
-            os.close(descriptor)
-            raise
-        os.close(descriptor)
-    return None
-
-
-class _LocalNewFile(NewFile):
-    """A file being written. It gets its name only when it is whole."""
-
-    def __init__(self, folder: Folder) -> None:
-        self.name = f".shardio-{secrets.token_hex(8)}.tmp"
-        self._folder, self._path = folder, folder.locate(self.name)
+    def __init__(self, folder: LocalFolder) -> None:
+        self._folder = folder
+        self._path = folder.locate(f".shardio-{secrets.token_hex(8)}.tmp")
         with reporting("write", folder.label):
             open(self._path, "xb").close()
 
     def write(self, data: bytes) -> None:
-        # Opened for each write, so a writer that fails leaves no descriptor to clean up. Never created here:
-        # a file that was deleted meanwhile must not come back without its beginning.
+        # The file is opened for each write, so that a writer that fails leaves no descriptor behind. It is never
+        # created here: a file that was deleted meanwhile must not come back without its beginning.
         with reporting("write", self._folder.label), open(self._path, "r+b") as file:
             file.seek(0, os.SEEK_END)
             file.write(data)
@@ -215,3 +192,42 @@ class _LocalNewFile(NewFile):
                 with open(self._path, "r+b") as file:
                     os.fsync(file.fileno())
             os.replace(self._path, self._folder.locate(name))
+
+
+def _file_info(status: os.stat_result) -> FileInfo:
+    if not stat.S_ISREG(status.st_mode):
+        return FileInfo(None, is_folder=stat.S_ISDIR(status.st_mode))
+    return FileInfo(status.st_size, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+def _sync_folder(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _take_lock(path: str) -> int | None:
+    """Return a descriptor that holds the lock, or None if another process keeps it.
+
+    The format has a writer delete its lock file, which the filelock package does not allow for.
+    """
+    deadline = time.monotonic() + _LOCK_TIMEOUT
+    while time.monotonic() < deadline:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # A lock on a file that its last holder has deleted would keep nobody out.
+            if os.path.samestat(os.fstat(descriptor), os.stat(path)):
+                return descriptor
+        except (BlockingIOError, FileNotFoundError):
+            time.sleep(0.02)
+        except OSError:
+            os.close(descriptor)
+            raise
+        os.close(descriptor)
+    return None

@@ -1,106 +1,183 @@
-"""A folder in an object store or on a web server."""
+"""A folder in an object store, on a web server, or in any other fsspec file system."""
 
+import hashlib
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any, BinaryIO, cast
 
-from shardio.errors import StorageError
-from shardio.storage.address import Address, ExistsError, MissingError
-from shardio.storage.interface import FileInfo, Folder, NewFile, reporting
-from shardio.storage.local import joined
-from shardio.storage.remotefile import RemoteFile as _RemoteFile
-from shardio.storage.stats import Stat
-from shardio.storage.threads import each
+from shardio.errors import InputError, StorageError
+from shardio.parallel import map_on_threads
+from shardio.storage.address import Address
+from shardio.storage.clients import MAX_DOWNLOADS, file_info, version_of
+from shardio.storage.downloads import Downloader
+from shardio.storage.interface import (
+    ExistsError,
+    FileInfo,
+    Folder,
+    MissingError,
+    NewFile,
+    UnsupportedError,
+    reporting,
+)
+from shardio.storage.lease import lease
+from shardio.storage.ranges import RangeReader, join_ranges
+from shardio.storage.streams import DownloadStream, RangeStream, changed_error
+
+_READ_STEP, _READS_AT_ONCE = 4 << 20, 4  # For reading a large file from start to end.
 
 
 class RemoteFolder(Folder):
-    """A file appears whole or not at all. There is no rename and no lock; over HTTP, no listing and no writing."""
+    """A folder at a URL. It has no rename and no true lock. Over HTTP it has no listing and no writing either."""
 
     supports_locking = False
     high_latency = True
     concurrency = 16
 
     def __init__(self, address: Address, durable: bool = True) -> None:
-        self.address, self.durable = address, durable
-        self.label, self.path = address.label, address.label.rstrip("/")
+        self._address = address
+        self.label = address.label
+        self.path = address.label.rstrip("/")
+        self.durable = durable
         self.supports_listing = not address.is_http
         self.visible_to_other_processes = not self.label.startswith("memory:")
 
     def full_path(self, name: str = "") -> str:
-        return self.address.child(name).full_url()
+        return self._address.child(name).full_url()
 
     def child(self, name: str) -> "RemoteFolder":
-        return RemoteFolder(self.address.child(name), self.durable)
-
-    def entries(self, name: str = "", deep: bool = False) -> list[tuple[str, FileInfo]]:
-        return [(inner, _info(stat)) for inner, stat in self.address.child(name).entries(deep)]
-
-    def info(self, name: str = "") -> FileInfo:
-        return _info(self.address.child(name).stat())
-
-    @contextmanager
-    def open(self, name: str, info: FileInfo, checked: bool = True) -> Iterator[BinaryIO]:
-        file = _RemoteFile(self.address, name, info.size, str(info.version[0]) if info.version else "")
-        with reporting("read", self.place(name)), file.open(checked) as stream:
-            yield stream
-
-    def require_writable(self) -> None:
-        writable(self.address)
-
-    def version(self, name: str) -> str | None:
-        with suppress(MissingError):
-            return self.address.child(name).stat().version
-        return None
+        return RemoteFolder(self._address.child(name), self.durable)
 
     def exists(self, name: str = "") -> bool:
-        with suppress(MissingError):
-            return bool((self.address.child(name) if name else self.address).stat())
-        return False
+        try:
+            self.info(name)
+        except MissingError:
+            return False
+        return True
 
     def is_folder(self) -> bool:
-        with suppress(MissingError):
-            return self.listable and self.address.stat().is_folder
-        return False
+        try:
+            return self.supports_listing and self.info().is_folder
+        except MissingError:
+            return False
 
     def names(self) -> list[str]:
-        """Empty if nothing is there: in an object store, a folder is only the start of its files' names."""
-        if not self.listable:
+        """A missing folder counts as empty: in an object store, a folder is only the start of its files' names."""
+        try:
+            entries = self.entries()
+        except MissingError:
+            return []
+        return sorted({name.strip("/") for name, _ in entries} - {""})
+
+    def entries(self, name: str = "", deep: bool = False) -> list[tuple[str, FileInfo]]:
+        """Some tools mark a folder with an empty file, which is listed with a name that is empty or ends in a slash."""
+        if not self.supports_listing:
             raise StorageError(f"{self.label}: cannot list a folder over HTTP")
-        with suppress(MissingError):
-            return sorted({name.strip("/") for name, _ in self.address.entries(deep=False)} - {""})
-        return []
+
+        def list_entries(fs: Any, path: str) -> list[tuple[str, FileInfo]]:
+            listed = fs.find(path, detail=True).values() if deep else fs.ls(path, detail=True)
+            prefix = f"{path.strip('/')}/".lstrip("/")
+            entries = [(details["name"].lstrip("/"), file_info(details)) for details in listed]
+            return [(inner.removeprefix(prefix), info) for inner, info in entries if inner.startswith(prefix)]
+
+        return self._address.child(name).call("list the folder", list_entries)
+
+    def info(self, name: str = "") -> FileInfo:
+        return self._address.child(name).call("read", lambda fs, path: self._address.client().info(path))
 
     def size(self, name: str) -> int:
-        return self.address.child(name).size()
+        file, info = self._address.child(name), self.info(name)
+        if info.is_folder:
+            raise MissingError(f"{file.label}: cannot read: it is a folder")
+        if info.size is not None:
+            return info.size
+        # The server ignores ranges, so the client downloads the file once and serves these reads from its copy.
+        file.forget()
+        size = 0
+        while data := file.read(size, _READ_STEP):
+            size += len(data)
+        return size
+
+    def sha256(self, name: str, size: int) -> str:
+        file, digest = self._address.child(name), hashlib.sha256()
+        offsets = range(0, size, _READ_STEP)
+        for data in map_on_threads(lambda offset: file.read(offset, _READ_STEP), offsets, _READS_AT_ONCE):
+            digest.update(data)
+        return digest.hexdigest()
 
     def read(self, name: str, most: int = -1) -> bytes:
-        file = self.address.child(name)
-        file.forget()  # what is read whole, such as a manifest, may have changed
+        file = self._address.child(name)
+        file.forget()
         return file.read(0, None if most < 0 else most)
 
     def read_ranges(self, name: str, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
-        file, runs = self.address.child(name), joined(ranges)
-        found = each(lambda run: file.read(run[0], run[1] - run[0]), runs)
-        return [
-            data[offset - start : offset - start + size]
-            for (start, _, inside), data in zip(runs, found, strict=True)
-            for offset, size in inside
-        ]
+        file, runs = self._address.child(name), join_ranges(ranges)
+        threads = min(len(runs), MAX_DOWNLOADS)
+        results = map_on_threads(lambda run: run.split(file.read(run.start, run.stop - run.start)), runs, threads)
+        return [data for result in results for data in result]
+
+    def range_reader(self, largest_file: int, cache: bool) -> RangeReader:
+        return Downloader(self._address, largest_file, cache and self.durable)
+
+    @contextmanager
+    def open(self, name: str, info: FileInfo, checked: bool = True) -> Iterator[BinaryIO]:
+        file = self._address.child(name)
+        with reporting("read", file.label):
+            if info.size is None:
+                with DownloadStream(file) as download:
+                    yield cast(BinaryIO, download)
+                return
+            stream = RangeStream(file, info.size)
+            try:
+                yield cast(BinaryIO, stream)
+            except InputError:
+                self._require_unchanged(name, info)  # Ranges from two versions would look like bad input.
+                raise
+            # Most ETags of S3 are the file's MD5, which spares a small file the second request.
+            if checked and (stream.md5(),) != info.version:
+                self._require_unchanged(name, info)
+
+    def require_writable(self) -> None:
+        if self._address.is_http:
+            raise StorageError(f"{self.label}: cannot write over HTTP: write to a folder or an object store")
 
     def make(self) -> None:
-        """Object stores, whose clients are all asynchronous, need no folders, and would make a mistyped bucket."""
-        self._writable().call("create the folder", lambda fs, path: fs.async_impl or fs.makedirs(path, exist_ok=True))
+        def make_folder(fs: Any, path: str) -> None:
+            # Object stores, whose clients are all asynchronous, need no folders, and would create a mistyped bucket.
+            if not fs.async_impl:
+                fs.makedirs(path, exist_ok=True)
 
-    def create(self) -> "Upload":
-        return Upload(self._writable())
+        self._target().call("create the folder", make_folder)
+
+    def create(self) -> NewFile:
+        return _Upload(self._target())
 
     def write(self, name: str, data: bytes) -> None:
-        self._writable().child(name).call("write", lambda fs, path: fs.pipe_file(path, data))
+        self._target(name).call("write", lambda fs, path: fs.pipe_file(path, data))
+
+    def sync(self) -> None:
+        """What a server has accepted is already safe."""
+
+    def remove(self, name: str) -> None:
+        with suppress(MissingError):
+            self._target(name).call("delete", lambda fs, path: fs.rm_file(path))
+
+    def remove_all(self) -> None:
+        """Delete the files one by one, because fsspec's recursive delete takes a * or [ in a name for a pattern."""
+        folder = self._target()
+        with suppress(MissingError):
+            names = [name for name, _ in self.entries(deep=True)]
+            list(map_on_threads(self.remove, names, min(len(names), MAX_DOWNLOADS)))
+            folder.call("delete", _remove_empty_folders)
+
+    def remove_if_empty(self) -> None:
+        """In an object store, a folder disappears with its last file."""
+
+    def lock(self, name: str) -> AbstractContextManager[bool]:
+        return lease(self, name)
 
     def write_new(self, name: str, data: bytes) -> bool:
-        """Write a file only if there is none of that name, and say whether that was so. Of two rivals, one wins."""
         attempts = 0
 
         def put(fs: Any, path: str) -> None:
@@ -109,68 +186,50 @@ class RemoteFolder(Folder):
             fs.pipe_file(path, data, mode="create")
 
         try:
-            self._writable().child(name).call("write", put)
+            self._target(name).call("write", put)
         except ExistsError:
-            return attempts > 1 and self.read(name) == data  # an attempt may have worked, and its answer got lost
+            return attempts > 1 and self.read(name) == data  # An earlier attempt may have worked, and lost its answer.
         return True
 
-    def replace(self, name: str, data: bytes, version: str) -> bool:
-        """On S3, an ExistsError unless the file still has that version. Other stores just write."""
+    def version(self, name: str) -> str | None:
+        try:
+            return self._address.child(name).call("read", lambda fs, path: version_of(fs.info(path)))
+        except MissingError:
+            return None
 
+    def replace(self, name: str, data: bytes, version: str) -> bool:
         def put(fs: Any, path: str) -> None:
-            fs.pipe_file(path, data, **({"IfMatch": version} if version and "s3" in fs.protocol else {}))
+            condition = {"IfMatch": version} if version and "s3" in fs.protocol else {}
+            fs.pipe_file(path, data, **condition)
 
         try:
-            self._writable().child(name).call("write", put)
+            self._target(name).call("write", put)
         except (ExistsError, MissingError):
             return False
-        except StorageError as error:
-            if "HTTP 501" not in str(error):
-                raise
+        except UnsupportedError:
             self.write(name, data)
         return True
 
-    def sync(self) -> None:
-        """What a server has accepted is safe."""
+    def _target(self, name: str = "") -> Address:
+        """The address of a file that is about to be written or deleted."""
+        self.require_writable()
+        if re.match(r"s3a?://.*(//|/\.\.?/)", self.path + "/"):
+            raise StorageError(f"{self.label}: cannot write: S3 servers differ on what an empty part, . or .. means")
+        return self._address.child(name)
 
-    def remove(self, name: str) -> None:
-        with suppress(MissingError):
-            self._writable().child(name).call("delete", lambda fs, path: fs.rm_file(path))
-
-    def remove_all(self) -> None:
-        """One by one, because fsspec's recursive delete would take a * or [ in the folder's name for a pattern."""
-        with suppress(MissingError):
-            each(self.remove, [name for name, _ in self._writable().entries(deep=True)])
-            self.address.call("delete", _remove_folders)
-
-    def remove_if_empty(self) -> None:
-        """An object store's folder goes with its last file."""
-
-    def _writable(self) -> Address:
-        return writable(self.address)
+    def _require_unchanged(self, name: str, info: FileInfo) -> None:
+        now = self.info(name)
+        if now.size != info.size or (info.version and now.version != info.version):
+            raise changed_error(self._address.child(name))
 
 
-def _info(stat: Stat) -> FileInfo:
-    if not stat.has_ranges:
-        return FileInfo(None)
-    return FileInfo(stat.size, (stat.version.strip('"'),) if stat.version else (), stat.is_folder)
-
-
-def writable(address: Address) -> Address:
-    if address.is_http:
-        raise StorageError(f"{address.label}: cannot write over HTTP: write to a folder or an object store")
-    if re.match(r"s3a?://.*(//|/\.\.?/)", address.label.rstrip("/") + "/"):
-        raise StorageError(f"{address.label}: cannot write: S3 servers differ on what an empty part, . or .. means")
-    return address
-
-
-class Upload(NewFile):
-    """Grows in the system's temporary folder, and is sent when it is whole."""
+class _Upload(NewFile):
+    """A file that grows in the system's temporary folder, and is sent when it is whole."""
 
     def __init__(self, folder: Address) -> None:
-        self._address = folder
+        self._folder = folder
         with reporting("write", tempfile.gettempdir()):
-            self._file = tempfile.NamedTemporaryFile(prefix="shardio-")  # noqa: SIM115 - deleted when it is dropped
+            self._file = tempfile.NamedTemporaryFile(prefix="shardio-")  # noqa: SIM115
 
     def write(self, data: bytes) -> None:
         with reporting("write", self._file.name):
@@ -179,10 +238,10 @@ class Upload(NewFile):
 
     def publish(self, name: str) -> None:
         with self._file:
-            self._address.child(name).call("write", lambda fs, path: fs.put_file(self._file.name, path))
+            self._folder.child(name).call("write", lambda fs, path: fs.put_file(self._file.name, path))
 
 
-def _remove_folders(fs: Any, path: str) -> None:
+def _remove_empty_folders(fs: Any, path: str) -> None:
     if not fs.async_impl:
         for folder, _, _ in list(fs.walk(path, topdown=False)):
             with suppress(FileNotFoundError):

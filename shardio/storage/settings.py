@@ -1,4 +1,4 @@
-"""How remote data is fetched and cached. These belong to the machine, so they come from its environment."""
+"""The settings for downloads. They belong to the machine, so they come from environment variables."""
 
 import math
 import os
@@ -12,15 +12,18 @@ _OFF = ("off", "0", "false", "no", "none")
 
 
 class Settings(NamedTuple):
-    cache: str | None  # the folder; None if there is to be no cache
+    """The cache's folder (None if it is off) and size in bytes, a request's timeout in seconds, and its retries."""
+
+    cache_folder: str | None
     cache_size: int
     timeout: float
     retries: int
 
     @classmethod
     def read(cls) -> "Settings":
+        is_cache_off = os.environ.get("SHARDIO_CACHE", "").lower() in _OFF
         return cls(
-            None if os.environ.get("SHARDIO_CACHE", "").lower() in _OFF else cache_folder("downloads"),
+            None if is_cache_off else cache_folder("downloads"),
             _number("SHARDIO_CACHE_SIZE", "10GB", parse_size, 1, "a size such as 500MB (SHARDIO_CACHE=off for none)"),
             _number("SHARDIO_TIMEOUT", "30", float, 0.001, "a number of seconds"),
             _number("SHARDIO_RETRIES", "7", int, 0, "a whole number"),
@@ -28,17 +31,19 @@ class Settings(NamedTuple):
 
 
 def cache_folder(name: str) -> str:
+    """The absolute path of a subfolder of shardio's cache."""
     root = os.environ.get("SHARDIO_CACHE", "")
     if root.lower() in ("", *_OFF):
         root = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardio")
     return os.path.join(os.path.abspath(os.path.expanduser(root)), name)
 
 
-def _number(name: str, default: str, parse: Callable[[str], T], least: T, expected: str) -> T:
-    text = os.environ.get(name) or default
+def _number(variable: str, default: str, parse: Callable[[str], T], minimum: T, expected: str) -> T:
+    text = os.environ.get(variable) or default
     try:
-        if least <= (value := parse(text)) < math.inf:
+        value = parse(text)
+        if minimum <= value < math.inf:
             return value
     except ValueError:
         pass
-    raise UsageError(f"{name} must be {expected}, not {text!r}")
+    raise UsageError(f"{variable} must be {expected}, not {text!r}")

@@ -11,8 +11,7 @@ from typing import NamedTuple
 from shardio.errors import CorruptError, InputError, StorageError
 from shardio.format import manifest
 from shardio.format.manifest import COMMITS, Manifest
-from shardio.storage.address import ExistsError, MissingError
-from shardio.storage.folder import Folder
+from shardio.storage.folder import ExistsError, Folder, MissingError
 from shardio.storage.threads import each
 from shardio.write.target import is_data_file, listed
 

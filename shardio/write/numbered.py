@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from shardio.errors import ShardError, StorageError
 from shardio.format import manifest
 from shardio.format.manifest import STAGING, Manifest
-from shardio.storage.remote import RemoteFolder
+from shardio.storage.folder import Folder
 from shardio.storage.threads import each
 from shardio.write import target
 from shardio.write.ledger import Commit, Ledger, files_of, fingerprint
@@ -98,7 +98,7 @@ class _Numbered(Output):
 
 
 @contextmanager
-def claim(folder: RemoteFolder, append: bool, overwrite: bool, resumable: bool) -> Iterator[Output]:
+def claim(folder: Folder, append: bool, overwrite: bool, resumable: bool) -> Iterator[Output]:
     ledger = Ledger(folder)
     latest = ledger.look().latest
     found, unfinished = _catch_up(ledger, latest)

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager
 from shardio.errors import StorageError, UsageError
 from shardio.storage.folders import StorageOptions, open_folder
 from shardio.storage.local import Folder, PathLike
-from shardio.storage.remote import RemoteFolder
 from shardio.write import locked, numbered
 from shardio.write.target import BusyError, OccupiedError, Output
 
@@ -26,6 +25,6 @@ def open_output(
     if append and overwrite:
         raise UsageError("choose either append or overwrite, not both")
     folder = writable(path, storage_options)
-    if isinstance(folder, RemoteFolder):
+    if not folder.supports_locking:
         return numbered.claim(folder, append, overwrite, resumable)
     return locked.claim(folder, append, overwrite, resumable)

@@ -24,9 +24,7 @@ class Section:
 
     def open(self) -> Store:
         """A store that has these blocks alone."""
-        store = self.store.unloaded()
-        store.table = self.table
-        return store
+        return self.store.for_section(self.table)
 
 
 def sections(store: Store) -> list[Section]:
@@ -47,7 +45,7 @@ def loaded(stores: Sequence[Store], *, tables: bool, dictionaries: bool) -> Iter
 def _load(table: bool, dictionaries: bool, store: Store) -> Store:
     store = store.unloaded()
     if table:
-        store.table = vars(Store)["table"].func(store)  # in Python 3.11 the property lets in one thread at a time
+        store = store.for_section(store.table)
     for name, column in store.columns.items():
         if dictionaries and column.type == CODES and store.folder.remote:  # else each is loaded if it is needed
             store.vocab(name)

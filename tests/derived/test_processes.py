@@ -16,7 +16,7 @@ RANK = """
 import os, sys, time
 from pathlib import Path
 from shardio import derive
-from shardio.derived import lease
+from shardio.storage import lease
 
 lease.BEAT, lease.SILENCE = 0.3, 5
 WORDS = {"a", "b", "c", "d"}  # in another order in each process

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from shardio import ShardReader, derive
-from shardio.derived import cache as result_cache
 from tests.derived.test_processes import run_ranks
 from tests.remote.conftest import cache, s3, seaweed_endpoint, web  # noqa: F401
 
@@ -21,7 +20,7 @@ def test_ranks_wait_for_one_writer_and_take_over_from_a_dead_one(numbered, tmp_p
 
 
 def test_rivals_without_a_lease_get_the_one_result(numbered, s3, monkeypatch):
-    monkeypatch.setattr(result_cache, "lease", lambda folder, name: nullcontext(True))
+    monkeypatch.setattr("shardio.storage.remote.lease", lambda folder, name: nullcontext(True))
     with ThreadPoolExecutor(3) as threads:
         (result,) = set(threads.map(lambda _: derive(numbered, dict, version=1, workers=1, cache_dir=s3.url), "abc"))
     assert list(ShardReader(result)) == list(ShardReader(numbered))

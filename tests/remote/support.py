@@ -1,10 +1,10 @@
 """Datasets on the test servers, and ways to read them."""
 
+import asyncio
 import shutil
 import time
 
 from shardio.read.store import Store
-from shardio.storage import threads
 from shardio.storage.local import LocalFolder
 
 
@@ -43,4 +43,10 @@ def until(condition):
 
 
 def fetching():
-    return threads._pool.unfinished > 0
+    """Whether any download is running on fsspec's event loop."""
+    from fsspec.asyn import get_loop
+
+    async def other_tasks():
+        return len(asyncio.all_tasks()) - 1
+
+    return asyncio.run_coroutine_threadsafe(other_tasks(), get_loop()).result() > 0

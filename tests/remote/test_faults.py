@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import time
 import traceback
 from functools import partial
 from pathlib import Path
@@ -58,7 +57,7 @@ def test_retries_are_bounded_and_a_later_read_starts_anew(served, web, many, mon
     web.fail(r"\.shard", fault, forever=True)
     with pytest.raises(StorageError, match=rf"{served}/{shard(web).name}: cannot read: .*{why}"):
         reader[0]
-    assert len(web.requests(r"\.shard")) == tries + (fault == 403 and served.startswith("s3"))  # first by signed URL
+    assert len(web.requests(r"\.shard")) == tries
     web.heal()
     assert reader[0] == {"tag_idx": many[1][0]["tag_idx"]}
 
@@ -70,14 +69,12 @@ def test_a_server_that_ignores_ranges_gives_the_right_data(served, web, many):
     assert len(whole) == len(set(whole)) == len(list(many[0].glob("*.shard")))
 
 
-def test_a_whole_file_is_not_fetched_again_when_its_url_is_signed_anew(served, web, many, monkeypatch):
+def test_a_whole_file_is_fetched_once_even_with_the_cache_off(served, web, many, monkeypatch):
     monkeypatch.setenv("SHARDIO_CACHE", "off")
-    monkeypatch.setattr("shardio.storage.signed._FRESH", -1)
     web.ranges = False
     reader = ShardReader(served)
     for _ in range(2):
         assert [reader[0], reader[-1]] == [many[1][0], many[1][-1]]
-        time.sleep(1)  # a signature holds the time in seconds
     assert sum("Range" not in request.headers for request in web.requests(r"\.shard")) == 2
 
 

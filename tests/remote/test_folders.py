@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shardio import StorageError
-from shardio.storage.folders import open_folder
+from shardio.storage.address import Address
+from shardio.storage.folder import open_folder
 
 pytestmark = pytest.mark.integration
 
@@ -46,7 +47,7 @@ def test_a_write_that_is_refused_needs_no_retry(s3, monkeypatch):
     monkeypatch.setenv("SHARDIO_RETRIES", "0")
     folder = open_folder(s3.url)
     sent = []
-    events = folder.address.call("look", lambda fs, path: fs.s3.meta.events)
+    events = Address(s3.url).client().fs.s3.meta.events
     events.register("before-send.s3", lambda request, **_: sent.extend(request.headers))
     assert [folder.write_new("a", bytes([turn])) for turn in range(8)] == [True] + [False] * 7
     assert folder.read("a") == b"\0"

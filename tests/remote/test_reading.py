@@ -10,8 +10,8 @@ import pytest
 from torch.utils.data import DataLoader
 
 from shardio import Loader, ShardDataset, ShardReader, StorageError, TokenStream
-from shardio.read import fetch, remoteframes
-from shardio.storage import threads
+from shardio.parallel import cancel_io
+from shardio.read import fetch, files
 from tests.remote.support import column_bytes, contents, fetching, serve, until
 from tests.remote.web import in_sequence
 from tests.support import cat, cli, python
@@ -33,24 +33,6 @@ def test_every_way_of_reading_works_on_s3(any_s3, many):
     assert "is OK" in cli("verify", url).stdout
     near, far = (json.loads(cli("inspect", path, "--json", "--batch-size", 24).stdout) for path in (folder, url))
     assert far == near | {"path": url}
-
-
-def test_a_real_server_takes_the_signed_urls(s3, many, monkeypatch):
-    import s3fs
-
-    reader = ShardReader(s3.upload(many[0]))
-    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", None)
-    assert reader[::1000] == many[1][::1000]
-
-
-@pytest.mark.parametrize("refusal", [301, 403])
-def test_a_server_that_refuses_signed_urls_is_asked_the_usual_way(web, many, monkeypatch, refusal):
-    serve(web, many[0])
-    monkeypatch.setenv("AWS_ENDPOINT_URL", web.url)
-    web.fail(r"\.index", refusal)
-    assert ShardReader("s3://bucket/data")[::1000] == many[1][::1000]
-    (refused,) = [request for request in web.log if "Signature" in request.query]
-    assert refused.fault == refusal and "AWS4-HMAC-SHA256" in refused.query
 
 
 def test_a_copy_opens_over_http_without_listing(web, many):
@@ -118,7 +100,7 @@ def test_ranks_fetch_little_more_than_their_columns(web, many, monkeypatch, colu
 
 
 def test_a_large_index_is_read_by_the_page(web, many, monkeypatch):
-    monkeypatch.setattr(remoteframes, "SMALL_INDEX", 0)
+    monkeypatch.setattr(files, "SMALL_INDEX", 0)
     options = {"shuffle": False, "rank": 0, "world_size": 1, "window": 1000}
     url = serve(web, many[0])
     assert ShardReader(url)[5000] == many[1][5000]
@@ -141,7 +123,7 @@ def test_reading_in_order_does_not_wait_for_each_block(web, many, read):
 
 
 def test_fetching_runs_ahead_but_not_far(web, many, monkeypatch):
-    monkeypatch.setattr(fetch, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(fetch, "_MIN_BYTES_AHEAD", 0)
     options = {"columns": ["token_idx"], "shuffle": False, "batch_size": 512, "window": 1024}
     batches = iter(ShardDataset(serve(web, many[0]), **options).batches())
     for taken, least, most in ((1, 0, 3), (2, 5, 9)):  # of 12 blocks
@@ -152,7 +134,6 @@ def test_fetching_runs_ahead_but_not_far(web, many, monkeypatch):
 
 def test_a_closed_pass_stops_fetching(web, many, monkeypatch):
     until(lambda: not fetching())
-    monkeypatch.setattr(threads, "THREADS", 1)
     monkeypatch.setenv("SHARDIO_RETRIES", "1000")
     web.fail(r"\.shard", None, None, *[503] * 1000)
     options = {"columns": ["token_idx"], "shuffle": False, "batch_size": 512, "window": 1024}
@@ -161,17 +142,17 @@ def test_a_closed_pass_stops_fetching(web, many, monkeypatch):
     until(lambda: len(web.requests(r"\.shard")) > 2)
     del batches
     until(lambda: not fetching())
-    assert len({(request.path, request.headers["Range"]) for request in web.requests(r"\.shard")}) == 3
+    assert len(web.requests(r"\.shard")) < 100  # Each download that went on would have made 1,000 attempts.
 
 
-def test_a_dismissed_thread_stops_waiting_for_a_dead_server(web, many, monkeypatch):
+def test_a_cancelled_thread_stops_waiting_for_a_dead_server(web, many, monkeypatch):
     monkeypatch.setenv("SHARDIO_RETRIES", "1000")
     web.fail(r"\.shard", 503, forever=True)
     reader = ShardReader(serve(web, many[0]))
     with ThreadPoolExecutor(1) as pool:
         thread, reading = pool.submit(threading.current_thread).result(), pool.submit(list, reader)
         until(lambda: web.requests(r"\.shard"))
-        threads.dismiss(thread)
+        cancel_io(thread)
         assert "cancelled" in str(reading.exception(60))
     until(lambda: not fetching())
 

@@ -10,7 +10,6 @@ import pytest
 
 from shardio import ShardWarning, ShardWriter, StorageError
 from shardio.format.manifest import Manifest
-from shardio.storage import threads
 from shardio.storage.address import Address
 from shardio.storage.folders import open_folder
 from shardio.write.output import BusyError, OccupiedError
@@ -51,7 +50,7 @@ def intercepting(hook):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Address, "call", intercepted)
-        patch.setattr(threads, "pause", lambda seconds: None)
+        patch.setattr("shardio.storage.address.sleep_unless_cancelled", lambda seconds: None)
         yield
 
 

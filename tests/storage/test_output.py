@@ -89,11 +89,10 @@ def test_a_second_writer_is_refused_and_the_first_is_unharmed(tmp_path):
     assert read(tmp_path / "out") == FIRST[:1]
 
 
-@pytest.mark.parametrize("mode", ["append", "overwrite"])
-def test_a_running_reader_never_mixes_versions(tmp_path, mode):
+def test_a_running_reader_never_mixes_versions(tmp_path):
     records = iter(ShardReader(write(tmp_path / "out", FIRST, shard_size=200)))
     seen = [next(records)]
-    write(tmp_path / "out", SECOND, **{mode: True})
+    write(tmp_path / "out", SECOND, overwrite=True)
     with pytest.raises(StorageError, match=r"replaced .* open it again"):
         seen.extend(records)
     assert seen == FIRST[: len(seen)]

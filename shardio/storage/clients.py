@@ -1,0 +1,304 @@
+"""fsspec file systems, set up for many small reads. Each method makes one attempt; address.py retries.
+
+This module is imported only when a URL is opened.
+"""
+
+import asyncio
+import inspect
+import logging
+import os
+import re
+import tempfile
+import threading
+import urllib.parse
+import urllib.request
+from collections import OrderedDict
+from collections.abc import Coroutine, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
+from datetime import datetime
+from functools import partial
+from typing import IO, Any, TypeVar
+
+from fsspec.asyn import get_loop
+from fsspec.core import url_to_fs
+
+from shardio.parallel import wait_for_io
+from shardio.storage.interface import FileInfo
+from shardio.storage.settings import Settings
+from shardio.storage.urls import HTTP_SCHEMES, S3_SCHEMES, redact
+
+T = TypeVar("T")
+MAX_DOWNLOADS = 64  # The number of downloads that one client runs at once.
+_MAX_WHOLE_FILES = 256
+_COPY_STEP = 1 << 20
+_MIN_BYTES_PER_TIMEOUT = 256 << 10  # A transfer that is slower than this on average has timed out.
+_VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "LastModified", "last_modified", "mtime", "created")
+
+
+def connect(url: str, options: Mapping[str, Any], settings: Settings) -> "Client":
+    """Make the client for a URL. The user's options take precedence over ours."""
+    scheme = url.partition("://")[0]
+    options = {"skip_instance_cache": True, "use_listings_cache": False, **options}
+    if scheme in HTTP_SCHEMES:
+        return HttpClient(_http_file_system(url, options, settings), "", settings)
+    fs, root = _s3_file_system(url, options, settings) if scheme in S3_SCHEMES else url_to_fs(url, **options)
+    # A caching file system passes for asynchronous if its source is, but does its caching in blocking methods.
+    is_async = inspect.iscoroutinefunction(inspect.unwrap(fs.cat_file))
+    return (AsyncClient if is_async else Client)(fs, root, settings)
+
+
+def _http_file_system(url: str, options: dict[str, Any], settings: Settings) -> Any:
+    from aiohttp import ClientTimeout
+    from fsspec.implementations.http import HTTPFileSystem
+
+    options["client_kwargs"] = {
+        "timeout": ClientTimeout(sock_connect=settings.timeout, sock_read=settings.timeout),
+        # With this on, aiohttp searches the environment for every request, so it is on only if there is a proxy.
+        "trust_env": url.partition("://")[0] in urllib.request.getproxies(),
+        **options.get("client_kwargs", {}),
+    }
+    options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity"}
+    options.setdefault("encoded", "%" in url)  # Encoding a URL again could break its signature.
+    return HTTPFileSystem(**options)
+
+
+def _s3_file_system(url: str, options: dict[str, Any], settings: Settings) -> tuple[Any, str]:
+    from botocore.handlers import add_expect_header
+
+    # Both botocore and s3fs would retry, which would multiply our own attempts.
+    options["config_kwargs"] = {
+        "connect_timeout": settings.timeout,
+        "read_timeout": settings.timeout,
+        "max_pool_connections": 2 * MAX_DOWNLOADS,
+        "retries": {"total_max_attempts": 1},
+        **options.get("config_kwargs", {}),
+    }
+    fs, root = url_to_fs(url, **options)
+    fs.retries = 1
+    # When a PUT that waits for "100 Continue" is refused, the next request on that connection hangs.
+    fs.connect().meta.events.unregister("before-call.s3", add_expect_header)
+    return fs, root
+
+
+def version_of(details: Mapping[str, Any]) -> str:
+    """The value among fsspec's details of a file that changes when the file does, or "" if there is none."""
+    version = next((details[key] for key in _VERSION_KEYS if details.get(key)), "")
+    return str(version.timestamp() if isinstance(version, datetime) else version)
+
+
+def file_info(details: Mapping[str, Any]) -> FileInfo:
+    """Convert fsspec's details of a file."""
+    if details["type"] == "directory":
+        return FileInfo(None, is_folder=True)
+    version = version_of(details).strip('"')  # An ETag may be quoted in a listing and bare otherwise.
+    return FileInfo(int(details["size"]), (version,) if version else ())
+
+
+class Client:
+    """Any file system with blocking methods, in one process.
+
+    Attributes:
+        fs: The fsspec file system.
+        root: The path in it of the URL that it was made for.
+        lock: Held during each use of `fs`, since most blocking file systems serve one thread at a time.
+        download_slots: Limits the downloads on the event loop.
+    """
+
+    def __init__(self, fs: Any, root: str, settings: Settings) -> None:
+        self.fs = fs
+        self.root = root
+        self.lock: AbstractContextManager[Any] = nullcontext() if fs.async_impl else threading.RLock()
+        self.download_slots = asyncio.Semaphore(MAX_DOWNLOADS if fs.async_impl else 1)
+        self._settings = settings
+        self._loop = get_loop()
+        self._unfinished: set[Future[Any]] = set()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """Run a coroutine on fsspec's event loop, whose thread never delays an exit. The future can cancel it."""
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        # If a forked child freed its copy of a running task, that would close the parent's connection.
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
+        return future
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the event loop, and wait for its result."""
+        future = self.start(work)
+        try:
+            return wait_for_io(future)
+        finally:
+            future.cancel()
+
+    def info(self, path: str) -> FileInfo:
+        return file_info(self.fs.info(path))
+
+    def read(self, path: str, start: int, size: int | None, owner: str) -> bytes:
+        """Read a range, or the rest of the file if `size` is None. For `owner`, see `AsyncClient`."""
+        options = {} if self.fs.async_impl else {"cache_type": "none"}  # The default reads megabytes ahead.
+        with self.lock:
+            data = bytes(self.fs.cat_file(path, start=start, end=None if size is None else start + size, **options))
+        ignored_range = size is not None and len(data) > size
+        return data[start:][:size] if ignored_range else data
+
+    async def read_async(self, path: str, start: int, size: int | None, owner: str) -> bytes:
+        """Like `read`, on the event loop."""
+        return await asyncio.to_thread(self.read, path, start, size, owner)
+
+    def forget(self, path: str, owner: str) -> None:
+        """Make the next read of this file go to the server."""
+
+
+class _RangeIgnoredError(Exception):
+    """The server answered a request for a range with the whole file."""
+
+
+class AsyncClient(Client):
+    """An asynchronous file system, such as those of the object stores.
+
+    If the server ignores ranges, each file is downloaded once into a temporary file. That copy serves only reads
+    with the same `owner`, a token for one opening of a URL, so that whoever opens the URL later sees current data.
+    """
+
+    def __init__(self, fs: Any, root: str, settings: Settings) -> None:
+        super().__init__(fs, root, settings)
+        self._loop = fs.loop
+        self._whole_files: OrderedDict[tuple[str, str], IO[bytes]] = OrderedDict()  # The last one used is last.
+        self._downloading_whole = asyncio.Lock()
+        self._has_warned = False
+
+    def read(self, path: str, start: int, size: int | None, owner: str) -> bytes:
+        return self.run(self.read_async(path, start, size, owner))
+
+    async def read_async(self, path: str, start: int, size: int | None, owner: str) -> bytes:
+        key = path, owner
+        if key not in self._whole_files:
+            try:
+                return await self._read_range(path, start, size)
+            except _RangeIgnoredError:
+                pass
+            async with self._downloading_whole:
+                if key not in self._whole_files:
+                    self._whole_files[key] = await self._download_whole(path)
+        self._whole_files.move_to_end(key)
+        file = self._whole_files[key]
+        rest = max(file.tell() - start, 0)
+        return os.pread(file.fileno(), rest if size is None else min(size, rest), start)
+
+    def forget(self, path: str, owner: str) -> None:
+        def drop() -> None:
+            if file := self._whole_files.pop((path, owner), None):
+                file.close()
+
+        self._loop.call_soon_threadsafe(drop)
+
+    async def _read_range(self, path: str, start: int, size: int | None) -> bytes:
+        if size is None:
+            return bytes(await self.fs._cat_file(path, start=start))
+        async with asyncio.timeout(self._settings.timeout * (2 + size / _MIN_BYTES_PER_TIMEOUT)):
+            data = bytes(await self.fs._cat_file(path, start=start, end=start + size))
+        if len(data) > size:
+            raise _RangeIgnoredError
+        return data
+
+    async def _copy_to(self, path: str, file: IO[bytes]) -> None:
+        async with await self.fs.open_async(path) as stream:
+            while data := await stream.read(_COPY_STEP):
+                file.write(data)
+
+    async def _download_whole(self, path: str) -> IO[bytes]:
+        """Download into a temporary file, and close the least recently used ones to make room for it."""
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            await self._copy_to(path, file)
+            file.flush()
+        except BaseException:
+            file.close()
+            raise
+        kept = self._whole_files
+        room = self._settings.cache_size - file.tell()
+        while kept and (len(kept) >= _MAX_WHOLE_FILES or sum(other.tell() for other in kept.values()) > room):
+            _, oldest = kept.popitem(last=False)
+            oldest.close()
+        if not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("shardio").warning("%s ignores Range, so whole files are fetched", _host(path))
+        return file
+
+
+class HttpClient(AsyncClient):
+    """A web server. fsspec takes any answer without an error status for the bytes it asked for, so each is checked."""
+
+    def info(self, path: str) -> FileInfo:
+        return self.run(self._info(path))
+
+    async def open_download(self, url: str) -> Any:
+        """An aiohttp response with the whole file. gzip and zstd are left for the caller to undo, as in any file."""
+        response = await self._get(url, auto_decompress=False)
+        if _content_encoding(response) in ("deflate", "br"):
+            response.close()
+            return await self._get(url)
+        return response
+
+    async def _info(self, url: str) -> FileInfo:
+        """Ask for the first byte. That shows whether ranges work, and a signed URL does not allow HEAD."""
+        headers = {**self.fs.kwargs["headers"], "Range": "bytes=0-0"}
+        async with await self._get(url, headers=headers, auto_decompress=False) as response:
+            if response.status == 416 or response.content_length == 0:
+                return FileInfo(0)
+            size = response.headers.get("Content-Range", "").rpartition("/")[2]
+            if response.status != 206 or not size.isdecimal() or _content_encoding(response) != "identity":
+                return FileInfo(None)
+            await response.read()  # Otherwise the connection is not used again.
+            version = response.headers.get("ETag") or response.headers.get("Last-Modified")
+            return file_info({"type": "file", "size": size, "ETag": version})
+
+    async def _get(self, url: str, **options: Any) -> Any:
+        session = await self.fs.set_session()
+        options = {**self.fs.kwargs, **options, "raise_for_status": _check_status}
+        return await session.get(self.fs.encode_url(url), **options)
+
+    async def _read_range(self, path: str, start: int, size: int | None) -> bytes:
+        end = None if size is None else start + size
+        check = partial(_check_range, start, end)
+        return bytes(await self.fs._cat_file(path, start=start or None, end=end, raise_for_status=check))
+
+    async def _copy_to(self, path: str, file: IO[bytes]) -> None:
+        await self.fs._get_file(path, file, raise_for_status=_check_status)
+
+
+async def _check_status(response: Any) -> None:
+    """Refuse an answer that is not the file. aiohttp's own check passes a 204, or a redirect that leads nowhere."""
+    from aiohttp import ClientResponseError
+
+    if response.status not in (200, 206, 416):
+        response.release()
+        raise ClientResponseError(response.request_info, (), status=response.status, message=response.reason or "")
+
+
+async def _check_range(start: int, end: int | None, response: Any) -> None:
+    """Refuse, before its body is read, an answer that does not hold the bytes from `start` to `end`."""
+    await _check_status(response)
+    if response.status == 200:
+        length = response.content_length if _content_encoding(response) == "identity" else None
+        is_all_wanted = start == 0 and (end is None or (length is not None and length <= end))
+        if not is_all_wanted:
+            response.close()
+            raise _RangeIgnoredError
+    elif response.status == 206:
+        sent = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", response.headers.get("Content-Range", ""))
+        if sent and int(sent[1]) == start:
+            sent_end = int(sent[2]) + 1
+            if sent_end == end or sent[3] in ("*", str(sent_end)):  # The file may end before the range does.
+                return
+        response.close()
+        raise ConnectionError("the server sent another range than the one asked for")
+
+
+def _content_encoding(response: Any) -> str:
+    return str(response.headers.get("Content-Encoding", "identity")).lower()
+
+
+def _host(path: str) -> str:
+    """The host of a web address, or the bucket of a path in an object store."""
+    return urllib.parse.urlsplit(redact(path)).hostname or path.partition("/")[0]
