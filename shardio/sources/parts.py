@@ -1,20 +1,23 @@
-"""What the writer asks of every source."""
+"""What every source hands to the writer: parts of the input, each of which yields short runs of records."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
+PART_BYTES = 8 << 20  # About this much input is one task for one worker.
+MAX_RECORD_BYTES = 256 << 20  # This is ten times a book of a million tagged tokens.
+TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB"
+# A run is short, so that its objects are still in the CPU's cache when they are converted to columns.
+RUN_RECORDS = 256
+RUN_BYTES = 256 << 10
 
-PART_BYTES = 8 << 20  # of input, for one task of one worker
-MAX_RECORD = 256 << 20  # bytes of input: ten times a book of a million tagged tokens
-TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD >> 20} MiB"
-RUN_RECORDS, _RUN_BYTES = 256, 256 << 10  # parsed objects should still be in the CPU's cache when they are converted
+LabelNames = Mapping[str, tuple[str, ...]]  # For each column of int labels, the name of each int.
 
 
 class Place(NamedTuple):
-    """Where a record came from."""
+    """Where a record came from, such as "train.jsonl, line 7"."""
 
     source: str
     number: int | None = None
@@ -24,14 +27,15 @@ class Place(NamedTuple):
         return self.source if self.number is None else f"{self.source}, {self.unit} {self.number}"
 
     def after(self, earlier: int) -> "Place":
+        """The same place, if `earlier` more lines come before it."""
         return self if self.number is None else self._replace(number=self.number + earlier)
 
 
 class BadRecord(NamedTuple):
-    """Stands where a record could not be parsed, so that faults are reported, or skipped, in input order."""
+    """Stands for a record that could not be parsed, so that faults are reported or skipped in input order."""
 
     reason: str
-    below: int = 0  # lines from the start of the record to the fault
+    below: int = 0  # How many lines below the start of the record the fault is.
 
 
 @dataclass
@@ -39,13 +43,13 @@ class Records:
     """A short run of parsed values. The writer checks them, so they may be anything, `BadRecord` included."""
 
     records: Sequence[Any]
-    sizes: Sequence[int]  # about how many bytes of input each took
-    place: Callable[[int], Place]  # of the record at an index
-    lines: int = 0  # how many lines (or rows) of input the run used up, blank ones included
+    sizes: Sequence[int]  # About how many bytes of input each record took.
+    place: Callable[[int], Place]  # Gives the place of the record at an index.
+    lines: int = 0  # How many lines or rows of input the run used up, blank ones included.
 
 
 class Part(Protocol):
-    """A picklable piece of input of about PART_BYTES. Where parts are cut may depend on the input alone."""
+    """A picklable piece of input. Where parts are cut decides the stored bytes, so it depends on the input alone."""
 
     @property
     def size(self) -> int:
@@ -53,54 +57,82 @@ class Part(Protocol):
 
     @property
     def continues(self) -> bool:
-        """Whether its places count on from the lines of the part before. Each part numbers its own from 1."""
+        """Whether it continues the file of the part before. Each part numbers its own lines from 1."""
 
     def key(self) -> str:
-        """Changes whenever the records would, so that a part staged earlier can be trusted."""
+        """A string that changes whenever the records would, so that a resumed write can reuse a staged part."""
 
-    def read(self) -> Iterator[Records]: ...
+    def read(self) -> Iterator[Records]:
+        """Parse the part."""
+
+
+class Parser(ABC):
+    """Parses the bytes of a part. Subclasses are frozen dataclasses, because their repr goes into the part's key."""
+
+    @abstractmethod
+    def parse(self, data: bytes, source: str) -> Iterator[Records]:
+        """Parse whole records. `source` names the input in places and messages."""
+
+    @property
+    def notice(self) -> str:
+        """A choice in how the input is read that the user should be told of, if there is one."""
+        return ""
+
+    def read(self, data: bytes, source: str) -> Iterator[Records]:
+        """Like `parse`, but quick for blank data: a tiny compressed file can hold a billion blank lines."""
+        return group_into_runs([], data.count(b"\n")) if data.isspace() else self.parse(data, source)
 
 
 @dataclass(frozen=True)
-class Uncut:
-    """Input that has to be read to be cut, such as a gzip file. One worker makes its parts, one at a time."""
+class DataPart:
+    """A part that carries its own bytes, because a worker could not read them from a file."""
+
+    source: str
+    data: bytes
+    size: int
+    continues: bool
+    parser: Parser
+
+    def key(self) -> str:
+        return repr((self.source, self.continues, self.parser, hashlib.sha256(self.data).hexdigest()))
+
+    def read(self) -> Iterator[Records]:
+        return self.parser.read(self.data, self.source)
+
+
+@dataclass(frozen=True)
+class LazyPart:
+    """Input that must be read to be split, such as a gzip file. On a cluster, one worker splits it into subparts."""
 
     size: int
-    cut: Callable[[], Iterator[Part]]  # picklable
+    split: Callable[[], Iterator[Part]]  # It must be picklable.
     continues: bool = False
 
     def key(self) -> str:
         raise TypeError("stage each of subparts(part): as one part it would give other bytes, in unbounded memory")
 
     def read(self) -> Iterator[Records]:
-        """Places count from the start of each piece."""
-        return (run for part in self.cut() for run in part.read())
+        for part in self.split():
+            yield from part.read()
 
 
 def subparts(part: Part) -> Iterator[Part]:
-    """The parts that a local write would stage in the place of this one."""
-    return part.cut() if isinstance(part, Uncut) else iter([part])
-
-
-def runs(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """Cut records of these sizes into the (start, stop) ranges to parse at once."""
-    weight = np.maximum(np.asarray(sizes) / _RUN_BYTES, 1 / RUN_RECORDS)
-    starts = np.unique((weight.cumsum() - weight).astype(np.int64), return_index=True)[1]
-    return pairwise([*starts.tolist(), len(sizes)])
+    """The parts to stage in the place of this one. They are those that a write on one machine would make."""
+    return part.split() if isinstance(part, LazyPart) else iter([part])
 
 
 def group_into_runs(entries: Iterable[tuple[Any, int, Place]], lines: int = 0) -> Iterator[Records]:
-    """Gather (record, size, place) entries, which use up this many lines in all."""
-    run: list[tuple[Any, int, Place]] = []
-    size = 0
-    for entry in entries:
-        if len(run) == RUN_RECORDS or size >= _RUN_BYTES:
-            yield _records(run, 0)
-            run, size = [], 0
-        run.append(entry)
-        size += entry[1]
-    yield _records(run, lines)
-
-
-def _records(run: list[tuple[Any, int, Place]], lines: int) -> Records:
-    return Records([entry[0] for entry in run], [entry[1] for entry in run], lambda index: run[index][2], lines)
+    """Group (record, size, place) entries into runs. `lines` is how many lines they use up in all."""
+    records: list[Any] = []
+    sizes: list[int] = []
+    places: list[Place] = []
+    run_bytes = 0
+    for record, size, place in entries:
+        if len(records) == RUN_RECORDS or run_bytes >= RUN_BYTES:
+            yield Records(records, sizes, places.__getitem__)
+            records, sizes, places, run_bytes = [], [], [], 0
+        records.append(record)
+        sizes.append(size)
+        places.append(place)
+        run_bytes += size
+    yield Records(records, sizes, places.__getitem__, lines)

@@ -1,88 +1,179 @@
-"""The way into this package: whatever a user has, as parts."""
+"""The entry to this package: turns any source into parts, and selects and renames the fields of their records."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import chain, groupby, islice
-from typing import Any, cast
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice
+from typing import Any
 
-from shardio.errors import UsageError, listing
-from shardio.sources import files, objects, paths, tables, urltree
-from shardio.sources.bundles import bundled
-from shardio.sources.chosen import chosen, chosen_labels
+from shardio.errors import InputError, UsageError, listing
+from shardio.sources.arrow_rows import BATCH_ROWS, ArrowParser, class_label_names, pack_batches
+from shardio.sources.discover import find_files, total_size
+from shardio.sources.objects import object_parts
 from shardio.sources.options import SourceOptions
-from shardio.sources.parts import Part
-from shardio.sources.pieces import Context, Piece
-from shardio.storage.urls import path_text
+from shardio.sources.parts import BadRecord, DataPart, LabelNames, LazyPart, Part, Records
+from shardio.sources.split import Notify, split_files
+from shardio.storage.listing import locate
 
-_NAME = "the source"
+_SOURCE_NAME = "the source"  # Stands for a file's name in messages about records that are in no file.
 
 
 @dataclass(frozen=True)
 class Source:
+    """The input of a write.
+
+    Attributes:
+        parts: Its parts, in order. They are found as they are asked for.
+        labels: The names that the input has for its int labels.
+        size: Its size in bytes, if that is known ahead.
+    """
+
     parts: Iterator[Part]
-    labels: tables.LabelNames  # the names that the input has for its int labels
-    size: int | None = None  # bytes, if they are known
+    labels: LabelNames
+    size: int | None = None
 
     @classmethod
-    def of(cls, source: Any, options: SourceOptions, out: str, notice: paths.Notice, note: paths.Notice) -> "Source":
-        """From a path, several paths, a Hugging Face dataset or any iterable of records, to be written to `out`.
+    def of(cls, source: Any, options: SourceOptions, out: str, left_out: Notify, note: Notify) -> "Source":
+        """Open what a user gave to `write_shards`.
 
-        `notice` hears why a file is left out, and `note` of a choice in how one is read.
+        Args:
+            source: A path, several paths, a Hugging Face dataset, or any iterable of records.
+            options: How to read it.
+            out: The folder that is being written, which is never read as input.
+            left_out: Is told why a file is not read.
+            note: Is told of a choice in how a file is read that may surprise the user.
         """
         if isinstance(source, str | os.PathLike):
             source = [source]
-        if isinstance(source, Mapping):
-            raise UsageError(f"the source is a dict of {listing(source)}: give one split, or a list of records")
-        if (
-            not (hasattr(source, "__iter__") or hasattr(source, "__getitem__"))
-            or isinstance(source, bytes)
-            or hasattr(source, "read")
-        ):
-            raise UsageError(f"the source must be paths or an iterable of dicts, not {type(source).__name__}")
-        if hasattr(source, "iloc"):  # it would give its column names
-            raise UsageError("the source is a DataFrame: give frame.to_dict('records')")
-        view = getattr(source, "format", None) if hasattr(source, "with_format") else None  # of a Hugging Face Dataset
-        transformed = isinstance(view, dict) and view["type"] == "custom"  # only iterating applies a transform
-        if isinstance(view, dict) and not transformed:
-            source = source if view["output_all_columns"] else source.select_columns(view["columns"])
-            found = source.with_format("arrow").iter(1024)
-            batches = (batch for table in found for batch in table.combine_chunks().to_batches())
-            cut = enumerate(tables.cut_batches(batches, _NAME, options.fields))
-            parts: Iterator[Part] = (Piece(_NAME, data, len(data), n > 0, tables.Rows()) for n, data in cut)
+        _check_type(source)
+        if _output_format(source) not in (None, "custom"):
+            whole = _from_hugging_face(source, options)
         else:
             items = iter(source)
             first = list(islice(items, 1))
             if first and isinstance(first[0], str | os.PathLike):
-                return cls._of_paths(_paths([*first, *items]), options, out, notice, note)
-            packed = objects.cut(chain(first, items), options.fields)
-            parts = (Piece(_NAME, data, len(data), False, parser) for data, parser in packed)
-        if options.format or options.encoding or options.eos:
-            raise UsageError("format, encoding and eos are for files, and the source holds records")
-        features = None if transformed else getattr(source, "features", None)  # a transform may renumber the labels
-        labels = tables.label_names(features) if isinstance(features, dict) else {}
-        return cls(chosen(parts, options), chosen_labels(labels, options))
-
-    @classmethod
-    def _of_paths(
-        cls, names: Sequence[str], options: SourceOptions, out: str, notice: paths.Notice, note: paths.Notice
-    ) -> "Source":
-        located = [urltree.locate(name, options.storage_options) for name in names]
-        size = paths.total_size(located)
-        labels, found = paths.first_labels(paths.find(located, options, urltree.identity(out), notice), options)
-        parts = _parts(found, Context(options, labels), note)
-        return cls(chosen(parts, options), chosen_labels(labels, options), size)
+                whole = _from_paths([*first, *items], options, out, left_out, note)
+            else:
+                _refuse_file_options(options)
+                whole = cls(object_parts(chain(first, items), _SOURCE_NAME, options.fields), _label_names(source))
+        kept = [name for name in whole.labels if options.fields is None or name in options.fields]
+        labels = {options.rename.get(name, name): whole.labels[name] for name in kept}
+        return cls(_select_fields(whole.parts, options) if options.required_fields else whole.parts, labels, whole.size)
 
 
-def _parts(found: Iterator[paths.Found], context: Context, note: paths.Notice) -> Iterator[Part]:
-    for readable, group in groupby(found, lambda file: isinstance(file, files.File)):
-        if readable:
-            yield from bundled(cast(Iterator[files.File], group), context, note)
+def _check_type(source: Any) -> None:
+    if isinstance(source, Mapping):
+        raise UsageError(f"the source is a dict of {listing(source)}: give one split, or a list of records")
+    is_iterable = hasattr(source, "__iter__") or hasattr(source, "__getitem__")
+    if not is_iterable or isinstance(source, bytes) or hasattr(source, "read"):
+        raise UsageError(f"the source must be paths or an iterable of dicts, not {type(source).__name__}")
+    if hasattr(source, "iloc"):  # Iterating over a DataFrame gives its column names.
+        raise UsageError("the source is a DataFrame: give frame.to_dict('records')")
+
+
+def _refuse_file_options(options: SourceOptions) -> None:
+    if options.format or options.encoding or options.eos:
+        raise UsageError("format, encoding and eos are for files, and the source holds records")
+
+
+def _from_paths(paths: list[Any], options: SourceOptions, out: str, left_out: Notify, note: Notify) -> Source:
+    for path in paths:
+        if not isinstance(path, str | os.PathLike):
+            raise UsageError(f"the source mixes paths with {type(path).__name__}")
+    locations = locate(paths, options.storage_options)
+    size = total_size(locations)
+    parts, labels = split_files(find_files(locations, options, out, left_out), options, note)
+    return Source(parts, labels, size)
+
+
+def _from_hugging_face(dataset: Any, options: SourceOptions) -> Source:
+    """Read a `datasets.Dataset` as Arrow batches, which is far faster than iterating over it."""
+    _refuse_file_options(options)
+    if not dataset.format["output_all_columns"]:
+        dataset = dataset.select_columns(dataset.format["columns"])
+    tables = dataset.with_format("arrow").iter(BATCH_ROWS)
+    batches = (batch for table in tables for batch in table.combine_chunks().to_batches())
+    pieces = enumerate(pack_batches(batches, _SOURCE_NAME, options.fields))
+    parts = (DataPart(_SOURCE_NAME, data, len(data), number > 0, ArrowParser()) for number, data in pieces)
+    return Source(parts, _label_names(dataset))
+
+
+def _output_format(source: Any) -> str | None:
+    """None unless the source is a `datasets.Dataset`. "custom" means a transform, which only iterating applies."""
+    settings = getattr(source, "format", None) if hasattr(source, "with_format") else None
+    return (settings["type"] or "python") if isinstance(settings, dict) else None
+
+
+def _label_names(source: Any) -> LabelNames:
+    """The names of a Hugging Face dataset's labels, unless a transform may have renumbered them."""
+    features = None if _output_format(source) == "custom" else getattr(source, "features", None)
+    return class_label_names(features) if isinstance(features, dict) else {}
+
+
+# Selecting and renaming fields
+
+
+def _select_fields(parts: Iterable[Part], options: SourceOptions) -> Iterator[Part]:
+    """Apply --fields and --rename, and refuse a name that no record has."""
+    missing = set(options.required_fields)
+    seen: dict[str, None] = {}
+    for part in parts:
+        if missing:  # Some records may lack a field, so parts are searched until each one has turned up.
+            missing, seen = options.run(_search_fields, part, missing, seen)
+        if isinstance(part, LazyPart):
+            yield replace(part, split=partial(_selected_subparts, part, options))
         else:
-            yield from cast(Iterator[paths.Unreadable], group)
+            yield _SelectedFields(part, options)
+    if missing and seen:
+        raise InputError(f"the input has no field {listing(sorted(missing))}; it has {listing(seen, 40)}")
 
 
-def _paths(items: Sequence[Any]) -> list[str]:
-    if odd := [item for item in items if not isinstance(item, str | os.PathLike)]:
-        raise UsageError(f"the source mixes paths with {type(odd[0]).__name__}")
-    return [os.path.expanduser(path_text(item, "the path of a source")) for item in items]
+def _search_fields(part: Part, missing: set[str], seen: dict[str, None]) -> tuple[set[str], dict[str, None]]:
+    """The names that are still missing after this part, and the first names that were seen, for a message."""
+    for run in part.read():
+        names = dict.fromkeys(name for record in run.records if isinstance(record, dict) for name in record)
+        if len(seen) < 100:
+            seen = seen | names
+        missing = missing - names.keys()
+        if not missing:
+            break
+    return missing, seen
+
+
+def _selected_subparts(part: LazyPart, options: SourceOptions) -> Iterator[Part]:
+    return (_SelectedFields(subpart, options) for subpart in part.split())
+
+
+@dataclass(frozen=True)
+class _SelectedFields:
+    """A part whose records have only the wanted fields, under their new names."""
+
+    part: Part
+    options: SourceOptions
+
+    @property
+    def size(self) -> int:
+        return self.part.size
+
+    @property
+    def continues(self) -> bool:
+        return self.part.continues
+
+    def key(self) -> str:
+        return repr((self.part.key(), self.options))
+
+    def read(self) -> Iterator[Records]:
+        return (replace(run, records=list(map(self._select, run.records))) for run in self.part.read())
+
+    def _select(self, record: Any) -> Any:
+        if not isinstance(record, dict):
+            return record
+        fields, rename = self.options.fields, self.options.rename
+        names = record if fields is None else [name for name in fields if name in record]
+        selected = {rename.get(name, name): record[name] for name in names}
+        if len(selected) == len(names):
+            return selected
+        old = next(old for old, new in rename.items() if old in record and new in record and new not in rename)
+        clash = f"field {old!r} cannot be renamed: there is a field {rename[old]!r}"
+        return BadRecord(f"{clash}; leave it out with --fields")

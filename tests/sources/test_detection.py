@@ -1,10 +1,13 @@
 """Files that look a little like another format."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
-from shardio.sources.detect import text_format
+from shardio.sources.detect import open_input
+from shardio.sources.options import SourceOptions
+from shardio.storage.listing import FileTree
 from tests.sources.support import RECORDS, attempt, converted, jsonl, refusal, save
 from tests.support import corpus
 
@@ -35,10 +38,12 @@ def test_text_stays_text(tmp_path, content):
     assert converted(save(tmp_path / "a.txt", content)) == records
 
 
-def test_no_sentence_of_a_treebank_is_conll_on_its_own():
+def test_no_sentence_of_a_treebank_is_conll_on_its_own(tmp_path):
+    file = FileTree().file(str(save(tmp_path / "a.txt", "")))
     for record in converted(corpus("ewt-train.conllu.gz"), "--fields", "token,text"):
         for line in (record["text"], " ".join(record["token"])):
-            assert text_format(line.encode() + b"\n", "a.txt", None) == "text", line
+            with open_input(replace(file, data=line.encode() + b"\n"), SourceOptions()) as (detected, _):
+                assert detected.name == "text", line
 
 
 def test_a_folder_of_sentences_is_text(tmp_path):

@@ -17,7 +17,7 @@ def examples(folder, names):
 
 @pytest.mark.parametrize("at_once", [2, 1000])
 def test_files_come_in_natural_order(tmp_path, monkeypatch, at_once):
-    monkeypatch.setattr("shardio.sources.walk._SORT_AT_ONCE", at_once)
+    monkeypatch.setattr("shardio.storage.listing._SORT_AT_ONCE", at_once)
     names = ["1.json", "2.JSON", "03", "10.json.txt", "a9/2.json", "a9/11.json", "A10/1.json", "b.json", "readme.json"]
     records = examples(tmp_path, names)
     assert converted(tmp_path) == records
@@ -87,7 +87,7 @@ def test_datasets_are_not_taken_for_input(tmp_path):
 
 
 def test_many_files_give_the_same_bytes_on_any_number_of_workers(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardio.sources.bundles.PART_BYTES", 20_000)
+    monkeypatch.setattr("shardio.sources.split.PART_BYTES", 20_000)
     for number in range(45):
         save(tmp_path / "in" / f"{number}.json", json.dumps({"n": number}))
     for workers in (1, 3):

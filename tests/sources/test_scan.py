@@ -9,7 +9,7 @@ import pytest
 from shardio import InputError, ShardReader, write_shards
 from shardio.format.infer import Coder
 from shardio.sources import scan
-from shardio.sources.jsonl import JsonLines
+from shardio.sources.formats.json import JsonLinesParser
 
 WORDS = ["", "a", ",", '"', "\\", '","', '\\"', "],", '],"n":[', "]}\n", "\0", "é", "北京", "😀", "1"]
 WORDS += ["x" * size + end for size in (5, 6, 7, 8, 22, 23, 24, 40) for end in ("", "y", '"', "\\")]
@@ -31,7 +31,7 @@ def lines(rng, count, style, end="\n"):
 
 
 def scanned(scanner, coders, texts):
-    ((_, chunks),) = scanner.batches(JsonLines().parse(b"".join(texts), "text"))
+    ((_, chunks),) = scanner.batches(JsonLinesParser().parse(b"".join(texts), "text"))
     columns = {name: chunk.to_python(coders[name].words()) for name, chunk in (chunks or {}).items()}
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
@@ -39,7 +39,7 @@ def scanned(scanner, coders, texts):
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("slot_bits", [2, 10])
 def test_a_damaged_line_is_left_to_the_parser_or_read_as_it_would(monkeypatch, style, slot_bits):
-    monkeypatch.setattr(scan, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(scan, "_MIN_BYTES", 0)
     monkeypatch.setattr(scan, "_SLOT_BITS", slot_bits)
     rng, taken = random.Random(slot_bits), 0
     for _ in range(ROUNDS):
@@ -62,7 +62,7 @@ def test_the_dataset_is_the_same_without_scanning(tmp_path, monkeypatch, style):
     texts[3500:3500] = [b"\n", b'{"n": [1.5], "more": true}\n']
     (source := tmp_path / "in.jsonl").write_bytes(b"".join(texts))
     write_shards(source, tmp_path / "scanned")
-    monkeypatch.setattr(scan, "_MOST_FIELDS", 0)
+    monkeypatch.setattr(scan, "_MAX_FIELDS", 0)
     write_shards(source, tmp_path / "parsed")
     assert (tmp_path / "scanned/manifest.json").read_bytes() == (tmp_path / "parsed/manifest.json").read_bytes()
     assert list(ShardReader(tmp_path / "scanned")) == [json.loads(text) for text in texts if text.strip()]

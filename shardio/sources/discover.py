@@ -1,0 +1,277 @@
+"""Finds the data files among the paths that a user gives, and among whatever else lies in their folders."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from shardio.errors import InputError, ShardError
+from shardio.sources.content import is_named_as_compressed, suffix
+from shardio.sources.detect import FORMATS, format_by_suffix, open_input
+from shardio.sources.formats.base import AmbiguousFormatError, ReadContext, UnsupportedFormatError
+from shardio.sources.formats.json import parse_json
+from shardio.sources.options import SourceOptions
+from shardio.sources.split import SAMPLE_FILES, FoundFile, Notify, UnreadableFile, split_file
+from shardio.sources.walk import FolderWalker, is_clutter, is_dataset_file, is_readme
+from shardio.storage.listing import FileTree, Location, SourceFile, folder_identity, map_files
+
+_STRUCTURED_FAMILIES = {entry.family for entry in FORMATS.values()} - {"text"}
+_CLASSIFY_AT_ONCE = 256
+_MAX_NAME_PATTERNS = 1000
+_MAX_NOTE_BYTES = 64 << 10
+_MAX_METADATA_BYTES = 4 << 20
+_DIGITS = re.compile(r"[0-9]+")
+_PARTITION = re.compile(r"(\w+)=[^/]*(?=/)")  # As in "lang=en/".
+_NOTE_NAME = re.compile(r"(?i)(?<![a-z])(?:notes?|todo|readme|about|info|log|requirements|labels|vocab)(?![a-z])")
+_METADATA_NAME = re.compile(
+    r"(?i)(?<![a-z])(?:meta(?:data)?|config|info|labels?|vocab|schema|stats|[a-z]+2id|id2[a-z]+)(?![a-z])[^0-9]*$"
+)
+
+
+def total_size(locations: Sequence[Location]) -> int | None:
+    """The input's size in bytes, if only single files are named. This also finds a missing one before any work."""
+
+    def size(location: Location) -> int | None:
+        tree, path = location
+        return None if tree.is_folder_or_glob(path) else _look_up(tree, path).size
+
+    sizes = list(map_files(size, locations))
+    return None if None in sizes else sum(filter(None, sizes))
+
+
+def find_files(
+    locations: Sequence[Location], options: SourceOptions, output: str, left_out: Notify
+) -> Iterator[FoundFile]:
+    """The files to read, in order, for a write to the folder `output`. `left_out` is told why any other is not read."""
+    for tree, path in locations:
+        if tree.is_folder_or_glob(path):
+            paths = FolderWalker(tree, folder_identity(output), left_out).files(path)
+            files = _refuse_copies(_data_files(tree, path, paths, options, left_out))
+            yield from _tell_of_partitions(files, path if tree.is_folder(path) else "", left_out)
+        elif len(locations) == 1:
+            yield _look_up(tree, path)
+        # Several names may come from a glob that the shell expanded, as for data/*.
+        elif is_dataset_file(tree, path):
+            left_out(f"{path} is part of a shardio dataset")
+        elif not (options.format or format_by_suffix(path)) and (is_clutter(path) or is_readme(path)):
+            left_out(f"{path} is not data")
+        else:
+            yield _look_up(tree, path)
+
+
+def _look_up(tree: FileTree, path: str) -> FoundFile:
+    try:
+        file = tree.file(path)
+    except ShardError:
+        if tree.is_broken_link(path):
+            return UnreadableFile(path, "the link is broken")
+        raise
+    if file.size == 0 and is_named_as_compressed(path):  # Even nothing takes some bytes when it is compressed.
+        return UnreadableFile(path, "the file is named as compressed, but is empty")
+    return file
+
+
+def _refuse_copies(files: Iterator[FoundFile]) -> Iterator[FoundFile]:
+    """Refuse a file beside its compressed copy."""
+    recent: dict[str, str] = {}  # Files come in order, so only those that begin the current path can have a copy.
+    for file in files:
+        if isinstance(file, SourceFile):
+            stem = os.path.splitext(file.path)[0] if is_named_as_compressed(file.path) else file.path
+            if stem in recent:
+                raise InputError(
+                    f"{recent[stem]} and {file.path} look like copies of one file: choose with a glob, or name both"
+                )
+            recent = {other: path for other, path in recent.items() if stem.startswith(other)}
+            recent[stem] = file.path
+        yield file
+
+
+def _tell_of_partitions(files: Iterator[FoundFile], folder: str, left_out: Notify) -> Iterator[FoundFile]:
+    """Tell once of each column that exists only in the names of folders below `folder`."""
+    told = set(_PARTITION.findall(folder + "/"))
+    for file in files:
+        for match in _PARTITION.finditer(file.path) if "=" in file.path else ():
+            if match[1] not in told:
+                told.add(match[1])
+                left_out(f"the partition column {match[1]!r}: folder names such as {match[0]} do not become fields")
+        yield file
+
+
+# Telling data from notes and metadata
+
+
+class FileKind(NamedTuple):
+    """What a file in a folder holds."""
+
+    family: str | None  # The family of its format, or None if it cannot be data.
+    reason: str = ""  # Why it cannot be data.
+    object_fields: tuple[str, ...] = ()  # If it is one JSON object that may be metadata, that object's fields.
+
+
+def _data_files(
+    tree: FileTree, path: str, paths: Iterator[str], options: SourceOptions, left_out: Notify
+) -> Iterator[FoundFile]:
+    """The data among the `paths` of a folder or a glob. The first files decide which kinds count as data."""
+    readmes: list[str] = []
+    classified = _classify(_set_readmes_aside(tree, paths, readmes), options)
+    first = list(islice(classified, SAMPLE_FILES))
+    if not first:
+        raise InputError(f"{path} holds no data files" if tree.is_folder(path) else f"no file matches {path}")
+    families = [(file, kind.family) for file, kind in first if isinstance(file, SourceFile)]
+    wanted = _wanted_families(path, families, options)
+    sample = [file for file, family in families if family in wanted]
+    patterns = {_name_pattern(file) for file in sample}
+    field_counts = cache(partial(options.run, _count_fields, sample, options))
+
+    for file, kind in chain(first, classified):
+        if isinstance(file, UnreadableFile):
+            yield file
+        elif kind.family not in wanted:
+            reason = kind.reason or f"{file.path} is {kind.family}, unlike the data around it"
+            if file.size and _name_pattern(file) in patterns:
+                problem = reason.removeprefix(file.path).strip()
+                yield UnreadableFile(file.path, f"it is named like the data files, but {problem}")
+            else:
+                left_out(reason)
+        elif kind.object_fields and _is_metadata(file, kind.object_fields, field_counts()):
+            left_out(f"{file.path} shares no field with the examples around it; to keep it, give it as a source")
+        else:
+            if len(patterns) < _MAX_NAME_PATTERNS and not format_by_suffix(file.path):
+                patterns.add(_name_pattern(file))
+            yield file
+    if "text" in wanted:
+        for readme in readmes:
+            left_out(f"{readme} is not taken for data; to keep it, give it as a source with --format text")
+
+
+def _set_readmes_aside(tree: FileTree, paths: Iterator[str], readmes: list[str]) -> Iterator[FoundFile]:
+    """Look up all files but READMEs and the like. Those that could pass for plain text data go into `readmes`."""
+    for path in paths:
+        if not is_readme(path):
+            yield _look_up(tree, path)
+        elif suffix(path) == ".txt":
+            readmes.append(path)
+
+
+def _wanted_families(path: str, families: list[tuple[SourceFile, str | None]], options: SourceOptions) -> set[str]:
+    """Anything can be read as plain text, so that counts as data only where there is nothing else."""
+    if options.format:
+        return {FORMATS[options.format].family}
+    texts = [file for file, family in families if family == "text"]
+    structured = [file for file, family in families if family in _STRUCTURED_FAMILIES]
+    if not structured:
+        return {"text", *_STRUCTURED_FAMILIES}
+    is_unclear: bool = options.run(_texts_could_be_the_data, texts, structured, options) if texts else False
+    if is_unclear:
+        raise InputError(
+            f"{path} holds both plain text ({texts[0].path}) and other data ({structured[0].path}): "
+            "choose with --format, or with a glob"
+        )
+    return _STRUCTURED_FAMILIES
+
+
+def _classify(files: Iterator[FoundFile], options: SourceOptions) -> Iterator[tuple[FoundFile, FileKind]]:
+    """Pair each file with its kind. Files that are named as data may be millions, so they are not opened."""
+    while batch := list(islice(files, _CLASSIFY_AT_ONCE)):
+        by_name = [_kind_by_name(file) for file in batch]
+        unknown = [file for file, kind in zip(batch, by_name, strict=True) if kind is None]
+        by_content = iter(options.run(_kinds_by_content, unknown, options) if unknown else ())
+        for file, kind in zip(batch, by_name, strict=True):
+            yield file, kind or next(by_content)
+
+
+def _kind_by_name(file: FoundFile) -> FileKind | None:
+    if isinstance(file, UnreadableFile) or file.is_pipe:
+        return FileKind(None, f"{file.path} is not a regular file")
+    named_as = format_by_suffix(file.path)
+    if named_as is None:
+        return None
+    name = os.path.basename(file.path)
+    may_be_metadata = named_as.name == "json" and (not _DIGITS.search(name) or _METADATA_NAME.search(name))
+    return None if may_be_metadata else FileKind(named_as.family)
+
+
+def _kinds_by_content(files: list[SourceFile], options: SourceOptions) -> list[FileKind]:
+    return list(map_files(partial(_kind_by_content, options=options), files))
+
+
+def _kind_by_content(file: SourceFile, options: SourceOptions) -> FileKind:
+    if suffix(file.path) == ".json":
+        return FileKind("json", object_fields=tuple(_single_object(file) or ()))
+    if not file.size:
+        return FileKind(None, f"{file.path} is empty")
+    requested = FORMATS[options.format] if options.format else None
+    try:
+        with open_input(file, replace(options, format=None), checked=False) as (detected, _):
+            may_be_any_text = FORMATS[detected.family].reads_any_text or suffix(file.path) == ".txt"
+    except UnsupportedFormatError as error:
+        return FileKind(None, str(error))
+    except AmbiguousFormatError as error:
+        if requested and requested.reads_any_text:
+            return FileKind(requested.family)
+        if requested or _is_named_as_note(file):
+            return FileKind(None, str(error))
+        raise
+    return FileKind(requested.family if requested and requested.reads_any_text and may_be_any_text else detected.family)
+
+
+def _texts_could_be_the_data(texts: list[SourceFile], structured: list[SourceFile], options: SourceOptions) -> bool:
+    """Whether the texts are too many or too long to be notes, or the other files too slight to be the data."""
+    texts = [file for file in texts if not _is_named_as_note(file)]
+    text_bytes = sum(file.size or 0 for file in texts)
+    structured_bytes = sum(file.size or 0 for file in structured)
+    if len(texts) > 3 * len(structured) + 3 or text_bytes > max(structured_bytes, _MAX_NOTE_BYTES):
+        return True
+    if all(_is_named_as_metadata(file) and suffix(file.path) == ".json" for file in structured):
+        return bool(texts)
+    return len(texts) >= len(structured) and all(
+        _single_object(file) or (suffix(file.path) == ".txt" and not _first_records(file, options))
+        for file in structured
+    )
+
+
+def _count_fields(sample: list[SourceFile], options: SourceOptions) -> Counter[str]:
+    """How many of the first records of these files have each field."""
+    files = [file for file in sample if not _is_named_as_metadata(file)]
+    read = partial(_first_records, options=SourceOptions(options.format, options.encoding))
+    return Counter(name for records in map_files(read, files) for record in records for name in record)
+
+
+def _is_metadata(file: SourceFile, fields: tuple[str, ...], field_counts: Counter[str]) -> bool:
+    """Whether a file's one object shares no field with the other records."""
+    own_count = 0 if _is_named_as_metadata(file) else 1  # The file itself may have been counted.
+    are_unshared = all(field_counts[field] <= own_count for field in fields)
+    return are_unshared and any(count > own_count for count in field_counts.values())
+
+
+def _single_object(file: SourceFile) -> dict[str, Any] | None:
+    """The object, if this is a small .json file that holds just one."""
+    if suffix(file.path) != ".json" or (file.size or 0) > _MAX_METADATA_BYTES:
+        return None
+    value = parse_json(file.read())
+    return value if isinstance(value, dict) else None
+
+
+def _first_records(file: SourceFile, options: SourceOptions) -> list[dict[str, Any]]:
+    with suppress(ShardError):  # The fault is reported when the file is read.
+        for part in split_file(file, ReadContext(options)):
+            return [record for run in islice(part.read(), 1) for record in run.records if isinstance(record, dict)]
+    return []
+
+
+def _is_named_as_note(file: SourceFile) -> bool:
+    return bool(_NOTE_NAME.search(os.path.basename(file.path)))
+
+
+def _is_named_as_metadata(file: SourceFile) -> bool:
+    return bool(_METADATA_NAME.search(os.path.basename(file.path)))
+
+
+def _name_pattern(file: SourceFile) -> str:
+    """A string that is the same for all files of a numbered series."""
+    return _DIGITS.sub("0", os.path.basename(file.path))

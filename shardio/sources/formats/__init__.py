@@ -1,0 +1,1 @@
+"""The input formats. Each is a subclass of `base.InputFormat`, and is listed in `shardio.sources.registry`."""

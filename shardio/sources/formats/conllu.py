@@ -1,0 +1,128 @@
+"""CoNLL-U, and the related formats whose columns are fixed too: CoNLL-U Plus, CoNLL-X and CoNLL-2009."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from shardio.sources.content import Content, decode_lines
+from shardio.sources.formats.base import Fit, ReadContext
+from shardio.sources.formats.sentences import (
+    BLANK,
+    METADATA,
+    SentenceFormat,
+    find_columns,
+    fraction,
+    parse_sentences,
+    sample_sentences,
+    split_cells,
+)
+from shardio.sources.parts import BadRecord, Parser, Records
+
+_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+# A row of CoNLL-2009 has these columns, and one more for each predicate of its sentence.
+_COLUMNS_2009 = (
+    *("id", "form", "lemma", "plemma", "pos", "ppos", "feat", "pfeat"),
+    *("head", "phead", "deprel", "pdeprel", "fillpred", "pred"),
+)
+_COLUMNS_COMMENT = "# global.columns ="  # CoNLL-U Plus names its columns on its first line.
+_ANY_ID = re.compile(r"\d+(?:[-.]\d+)?")
+_RANGE_OR_EMPTY_NODE = re.compile(r"[0-9]+[-.][0-9]+")
+
+
+class ConlluFormat(SentenceFormat):
+    """Treebanks, with numbered words and columns of known meaning."""
+
+    name = "conllu"
+    title = "CoNLL-U"
+    suffixes = (".conllu", ".conllup", ".conllx", ".cupt")
+
+    def fits(self, content: Content) -> Fit:
+        if content.sample_lines[0].startswith(_COLUMNS_COMMENT):
+            return Fit.YES
+        lines = _sample_rows(content)
+        if not lines or not re.match(r"\s*1[-\s]|0\.", lines[0]):  # The first word is number 1, or an empty node.
+            return Fit.NO
+        rows = [split_cells(line, "\t" in line) for line in lines]
+        return Fit.of(fraction(lambda row: _is_conllu_row(row) or _is_2009_row(row), rows) >= 0.5)
+
+    def parser(self, content: Content, context: ReadContext) -> Parser:
+        fields = self.wanted_fields(context)
+        declared = content.sample_lines[0].partition(_COLUMNS_COMMENT)[2].lower().split()
+        if declared:
+            return ConlluParser(tuple(declared), "upos", fields)
+        rows = [split_cells(line, "\t" in line) for line in _sample_rows(content)]
+        if fraction(_is_2009_row, rows) > 0.5:
+            return ConlluParser(_COLUMNS_2009, "pos", fields)
+        has_upos = any(row[3] != "_" for row in rows if len(row) == len(_COLUMNS))
+        has_xpos = any(row[4] != "_" for row in rows if len(row) == len(_COLUMNS))
+        return ConlluParser(_COLUMNS, "xpos" if has_xpos and not has_upos else "upos", fields)
+
+
+def _sample_rows(content: Content) -> list[str]:
+    return [line for sentence in sample_sentences(content.sample_lines) for line in sentence]
+
+
+def _is_conllu_row(row: list[str]) -> bool:
+    return len(row) == len(_COLUMNS) and bool(_ANY_ID.fullmatch(row[0])) and _is_head(row[6])
+
+
+def _is_2009_row(row: list[str]) -> bool:
+    return len(row) >= len(_COLUMNS_2009) and row[0].isdecimal() and _is_head(row[8]) and row[12] in ("Y", "_")
+
+
+def _is_head(cell: str) -> bool:
+    return cell.isdecimal() or cell == "_"
+
+
+@dataclass(frozen=True)
+class ConlluParser(Parser):
+    """Gives the wanted `fields` of each sentence, without ranges of words and empty nodes."""
+
+    columns: tuple[str, ...]
+    tag_column: str
+    fields: tuple[str, ...]
+
+    @property
+    def notice(self) -> str:
+        if self.tag_column == "upos" or "tag" not in self.fields:
+            return ""
+        why = "column 4 is empty" if self.tag_column == "xpos" else "this is CoNLL-2009"
+        return f"{why}, so tags are from column 5, {self.tag_column}; --rename deprel=tag, for one, takes another"
+
+    def parse(self, data: bytes, source: str) -> Iterator[Records]:
+        known: dict[str, int | None] = {name: number for number, name in enumerate(self.columns)}
+        for alias, column in (("token", "form"), ("tag", self.tag_column)):
+            if column in known:
+                known[alias] = known[column]
+        known |= {"sent_id": None, "text": None}  # These come from the sentence's comments.
+        columns = find_columns(self.fields, known, source)
+        lines, faults = decode_lines(data)
+        return parse_sentences(lines, faults, source, partial(self._parse_sentence, columns))
+
+    def _parse_sentence(self, columns: dict[str, int | None], lines: list[str]) -> Any:
+        rows: list[list[str]] = []
+        comments = {}
+        width, is_numbered = len(self.columns), self.columns[0] == "id"
+        for below, line in enumerate(lines):
+            line = line.strip(BLANK)
+            if line[0] == "#" and (is_numbered or line.count("\t") != width - 1):
+                if match := METADATA.match(line):
+                    comments[match[1]] = match[2]
+                continue
+            row = line.split("\t") if "\t" in line else split_cells(line, tabs=False)
+            if len(row) < width or (len(row) > width and self.columns != _COLUMNS_2009):
+                return BadRecord(f"expected {width} columns with tabs between, found {len(row)}: {line[:60]!r}", below)
+            if not is_numbered or row[0] == str(len(rows) + 1):
+                rows.append(row)
+            elif not _RANGE_OR_EMPTY_NODE.fullmatch(row[0]):
+                return BadRecord(f"expected word {len(rows) + 1}, found {row[0][:20]!r}: is a line missing?", below)
+        record: dict[str, Any] = {
+            name: comments.get(name) if column is None else [row[column] for row in rows]
+            for name, column in columns.items()
+        }
+        for name in record.keys() & {"id", "head"}:  # A sentence that has no parse has "_" for its heads.
+            are_ints = all(cell.isdecimal() and len(cell) < 19 for cell in record[name])
+            record[name] = list(map(int, record[name])) if are_ints else None
+        return record if rows else None
