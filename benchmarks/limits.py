@@ -8,18 +8,20 @@ import numpy as np
 import torch
 
 from benchmarks.common import arguments, workspace, write
-from shardio import Loader, ShardDataset
+from shardio import Collate, Loader, ShardDataset
 from shardio.format import frames
-from shardio.plan.epoch import Epoch
-from shardio.torch.feed import Feed
+from shardio.read.window import decode_rows, read_index
+from shardio.torch.checkpoint import Position
 from tools.make_corpus import make_corpus
 
 COLUMNS = ["token_idx", "tag_idx"]
 
 
-def steps(feed: Feed, dataset: ShardDataset) -> dict[str, Callable[[], object]]:
+def steps(dataset: ShardDataset) -> dict[str, Callable[[], object]]:
     """Each does all that the one before it does, and one thing more."""
-    (store,), epoch, collate = feed.view.supply.stores, Epoch(feed.layout(1), 0, 1), dataset.batches().collate
+    pipeline = dataset._pipeline
+    (store,) = pipeline.columns.source.stores
+    schedule = pipeline.schedule(Position(epoch=0, world_size=1))
 
     def decompress() -> None:
         for blocks in store.batches_of_blocks():
@@ -27,11 +29,12 @@ def steps(feed: Feed, dataset: ShardDataset) -> dict[str, Callable[[], object]]:
                 frames.decompress([found[name] for found in store.block_frames(blocks, [name])])
 
     def decode() -> None:
-        for job in epoch.jobs(0):
-            feed.view.decode(epoch, job)
+        for task in schedule.tasks(rank=0):
+            index = read_index(pipeline.columns, schedule.sample, task.blocks)
+            decode_rows(pipeline.columns, index, schedule.select(task, index.lengths).rows, None, task.is_filler)
 
     def pad() -> None:
-        for _ in feed.batches(epoch, epoch.jobs(0), collate):
+        for _ in pipeline.batches(schedule, schedule.tasks(rank=0), Collate()):
             pass
 
     def deliver() -> None:
@@ -56,7 +59,7 @@ def bare_tensors(dataset: ShardDataset) -> Callable[[], object]:
 
 def profile(what: str, shards: Path, size: int, repeats: int) -> None:
     dataset = ShardDataset(shards, columns=COLUMNS, batch_size=size)
-    work = steps(dataset.batches().feed, dataset) | {"bare": bare_tensors(dataset)}
+    work = steps(dataset) | {"bare": bare_tensors(dataset)}
     best = dict.fromkeys(work, float("inf"))
     for _ in range(repeats):
         for name, step in work.items():

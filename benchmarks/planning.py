@@ -18,11 +18,11 @@ from shardio.format.chunk import Array
 from shardio.format.index import BlockTable, LengthHistogram
 from shardio.format.manifest import Column, FrameFile, Manifest, ShardFile, file_name
 from shardio.format.schema import INTS
-from shardio.plan.epoch import Epoch
-from shardio.plan.layout import Layout
+from shardio.plan.layout import EpochLayout
 from shardio.plan.options import PlanOptions
-from shardio.read.supply import Supply
-from shardio.read.view import View
+from shardio.plan.schedule import EpochSchedule, Stage
+from shardio.read.columns import ColumnSet
+from shardio.read.source import DataSource
 
 COLUMNS = ["token_idx", "tag_idx"]
 EXAMPLES, BLOCK, RANKS, FEWER_RANKS = 10**9, 1000, 1024, 1000
@@ -81,12 +81,12 @@ def write_index(path: Path) -> None:
 def plan_first_batch(path: Path, resume: bool) -> tuple[float, float]:
     """Seconds and the process's peak megabytes, for one rank to open the index and know its first batch."""
     began = time.perf_counter()
-    corpus = replace(View(Supply.open(path)).corpus(), lengths=simulated_lengths)
-    layout = Layout(corpus, PlanOptions(batch_size=32), RANKS)
-    done = [(RANKS, layout.batches // RANKS // 2)]
-    epoch = Epoch(layout, 0, FEWER_RANKS, done) if resume else Epoch(layout, 0, RANKS)
-    job = next(job for job in epoch.jobs(rank=777) if job.turns[0] == 0)
-    if epoch.select(job).sizes[0] != 32:
+    index = replace(ColumnSet(DataSource.open(path)).length_index(), lengths=simulated_lengths)
+    layout = EpochLayout(index, PlanOptions(batch_size=32), RANKS)
+    done = [Stage(RANKS, layout.batches // RANKS // 2)]
+    schedule = EpochSchedule(layout, 0, FEWER_RANKS, done) if resume else EpochSchedule(layout, 0, RANKS)
+    task = next(schedule.tasks(rank=777))
+    if len(schedule.select(task, schedule.read_lengths(task)).rows) != 32 * len(task.turns):
         raise SystemExit("the first batch is not a whole one")
     peak = rss_megabytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     return time.perf_counter() - began, peak

@@ -9,13 +9,14 @@ if TYPE_CHECKING:
     from shardio.derived.derive import derive
     from shardio.derived.subwords import to_words, tokenize
     from shardio.format.vocab import Vocab
-    from shardio.read.mixture import mix
+    from shardio.read.mixture import Mixture, mix
     from shardio.read.reader import ShardReader
-    from shardio.read.subset import head, split
+    from shardio.read.subset import Subset, head, split
     from shardio.torch.batch import Batch
     from shardio.torch.collate import Collate
-    from shardio.torch.dataset import ShardDataset
-    from shardio.torch.loader import Loader
+    from shardio.torch.dataset import Batches, ShardDataset
+    from shardio.torch.example import Example
+    from shardio.torch.loader import Loader, LoaderStats
     from shardio.torch.stream import TokenStream
     from shardio.write.write_shards import write_shards
     from shardio.write.writer import ShardWriter
@@ -23,16 +24,21 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Batch",
+    "Batches",
     "Collate",
     "CorruptError",
+    "Example",
     "InputError",
     "Loader",
+    "LoaderStats",
+    "Mixture",
     "ShardDataset",
     "ShardError",
     "ShardReader",
     "ShardWarning",
     "ShardWriter",
     "StorageError",
+    "Subset",
     "TokenStream",
     "UsageError",
     "Vocab",
@@ -45,14 +51,19 @@ __all__ = [
     "write_shards",
 ]
 
-# Loaded on first use, so that reading, writing and the command line never wait for torch.
-_HOMES = {
+# Each name is imported on first use, so that reading, writing and the command line never wait for torch.
+_MODULES = {
     "Batch": "torch.batch",
+    "Batches": "torch.dataset",
     "Collate": "torch.collate",
+    "Example": "torch.example",
     "Loader": "torch.loader",
+    "LoaderStats": "torch.loader",
+    "Mixture": "read.mixture",
     "ShardDataset": "torch.dataset",
     "ShardReader": "read.reader",
     "ShardWriter": "write.writer",
+    "Subset": "read.subset",
     "TokenStream": "torch.stream",
     "Vocab": "format.vocab",
     "derive": "derived.derive",
@@ -69,9 +80,9 @@ def __dir__() -> list[str]:
     return __all__
 
 
-if not TYPE_CHECKING:  # type checkers would take any misspelt name as valid
+if not TYPE_CHECKING:  # A type checker would otherwise take any misspelt name as valid.
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'shardio' has no attribute {name!r}")
-        return getattr(import_module(f"shardio.{_HOMES[name]}"), name)
+        return getattr(import_module(f"shardio.{_MODULES[name]}"), name)

@@ -8,9 +8,10 @@ import pytest
 
 from tests.support import ROOT
 
-BASE = ["errors", "parallel"]
+BASE = ["errors", "parallel", "kernels"]
 BELOW = {
     "errors": [],
+    "kernels": [],
     "parallel": ["errors"],
     "storage": BASE,
     "format": [*BASE, "storage"],

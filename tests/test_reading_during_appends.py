@@ -125,9 +125,7 @@ def test_an_append_that_writes_the_old_shards_again_ends_the_reader(out):
 @pytest.mark.parametrize("then_append", [False, True])
 @pytest.mark.parametrize("has_table", [False, True])
 @pytest.mark.parametrize("other", [[["x", "y"], ["z"]], [["a"], ["b", "c"]]], ids=["words", "lengths"])
-def test_an_overwrite_that_leaves_the_same_shards_is_not_taken_for_an_append(
-    tmp_path, other, has_table, then_append
-):
+def test_an_overwrite_that_leaves_the_same_shards_is_not_taken_for_an_append(tmp_path, other, has_table, then_append):
     out = write(tmp_path / "out", [{"token": ["a", "b"]}, {"token": ["c"]}])
     (shard,) = out.glob("*.shard")
     reader = ShardReader(out)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.loading.forms import check_epoch, load
+from tests.loading.ways import BARE, BATCHES, COLLATE, LOADER, check_epoch, load
 from tests.support import cat, cli, corpus, files, write_jsonl
 
 
@@ -30,13 +30,17 @@ def test_cat_equals_the_input(path, ewt):
     assert cat(path) == ewt and (summary["examples"], summary["tokens"]) == (12_544, 204_577)
 
 
-@pytest.mark.parametrize(("form", "padding"), [(1, 0.03), (2, 0.02), (3, 0.02), (4, 0.02)])
-def test_each_form_is_right_and_pads_little(path, ewt, form, padding):
-    assert check_epoch(load(form, path, 24, workers=2), ewt) < padding
+@pytest.mark.parametrize(("way", "padding"), [(BARE, 0.03), (COLLATE, 0.02), (BATCHES, 0.02), (LOADER, 0.02)])
+def test_each_way_is_right_and_pads_little(path, ewt, way, padding):
+    assert check_epoch(load(way, path, 24, workers=2), ewt) < padding
 
 
 def test_workers_do_not_change_the_batches(path):
-    orders = [[b.ids.tolist() for b in load(form, path, 24, workers)] for form in (2, 3, 4) for workers in (0, 3, 8)]
+    orders = [
+        [b.ids.tolist() for b in load(way, path, 24, workers)]
+        for way in (COLLATE, BATCHES, LOADER)
+        for workers in (0, 3, 8)
+    ]
     assert all(order == orders[0] for order in orders)
 
 

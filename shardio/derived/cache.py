@@ -10,7 +10,7 @@ from contextlib import suppress
 from shardio.errors import ShardWarning, UsageError
 from shardio.format import manifest
 from shardio.format.manifest import Column
-from shardio.read.opened import OpenSubset
+from shardio.read.subset import OpenSubset
 from shardio.storage.folder import PathLike, StorageOptions, open_folder
 from shardio.storage.settings import cache_folder
 from shardio.write import BusyError, OccupiedError, WriteOptions

@@ -19,10 +19,9 @@ from shardio.derived.cache import ResultCache
 from shardio.derived.fingerprint import fingerprint, identity
 from shardio.errors import InputError, ShardError, UsageError, whole_number
 from shardio.parallel import cores
-from shardio.read.opened import OpenSubset
 from shardio.read.reader import Record, RecordDecoder
 from shardio.read.store import Store
-from shardio.read.subset import Subset
+from shardio.read.subset import OpenSubset, Subset
 from shardio.sources.objects import snapshot
 from shardio.sources.parts import Place, Records, group_into_runs
 from shardio.storage.folder import PathLike, StorageOptions

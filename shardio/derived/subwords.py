@@ -25,10 +25,9 @@ from shardio.format.manifest import Column
 from shardio.format.schema import CODES, INTS, LABEL_PAD, pick_length_column
 from shardio.format.vocab import Vocab
 from shardio.read import ids
-from shardio.read.opened import OpenSubset
 from shardio.read.reader import Record, ShardReader
 from shardio.read.store import Store
-from shardio.read.subset import Subset
+from shardio.read.subset import OpenSubset, Subset
 from shardio.read.vocabs import Vocabs
 from shardio.sources.parts import Place
 from shardio.storage.folder import PathLike, StorageOptions, open_folder

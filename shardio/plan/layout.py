@@ -1,155 +1,203 @@
-"""What all epochs share: how many lanes, rounds and windows there are, and how each window is cut into batches."""
+"""Divides the data into windows: how many there are, how large each is, and which examples it holds in an epoch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from shardio.format.chunk import Array, ranges
+from shardio.plan.batching import cut_by_budget, split_largest
 from shardio.plan.options import PlanOptions
-from shardio.plan.packing import cut_packed
 from shardio.plan.randomness import Key, permutation, splitmix64
-from shardio.plan.window import cut_budget, halve_until
 
-_WINDOW_EXAMPLES, _WINDOW_TOKENS, _WINDOW_BATCHES = 1 << 16, 2_000_000, 512
-_WINDOW_BYTES, _RANK_BYTES = 32 << 20, 64 << 20  # decoded: in one window, and in all the lanes of one rank
+# Padding falls with the number of batches in a window, and memory grows with its decoded bytes. By default a window is
+# large enough for _WINDOW_BATCHES or for _WINDOW_TOKENS, within the limits on examples and bytes.
+_WINDOW_BATCHES = 512
+_WINDOW_TOKENS = 2_000_000
+_WINDOW_EXAMPLES = 1 << 16
+_WINDOW_BYTES = 32 << 20
+_RANK_BYTES = 64 << 20  # This is the limit for all the lanes of one rank together.
 
 
 @dataclass(frozen=True)
-class Corpus:
-    """All that the planner knows of the data."""
+class LengthIndex:
+    """All that the planner knows about the data.
 
-    sizes: Array  # examples in each block
-    lengths: Callable[[Array], Array]  # of the examples in some blocks, end to end
+    Attributes:
+        block_examples: The number of examples in each block.
+        block_bytes: The decoded size of each block, in the columns that will be read.
+        tokens: About how many tokens there are in all.
+        lengths: Returns the lengths of the examples in some blocks, end to end.
+        resample: Returns the index of the nth sample, if some of the examples are a sample that changes by epoch.
+    """
+
+    block_examples: Array
+    block_bytes: Array
     tokens: int
-    bytes: Array  # of each block once it is decoded, in the columns that will be read
-    redrawn: Callable[[int], "Corpus"] | None = None  # the nth draw, where some of the examples are a sample
+    lengths: Callable[[Array], Array]
+    resample: Callable[[int], "LengthIndex"] | None = None
 
 
-class Window(NamedTuple):
-    """Examples that are shuffled together: `rows` of the window's blocks laid end to end."""
+class EpochLayout:
+    """The sizes of the windows and the bounds of their batches, which are the same in every epoch.
 
-    rows: Array
-    lengths: Array
+    An epoch is a series of rounds. In each round, one window of every lane is read, and their batches take turns.
 
+    Attributes:
+        window_examples: The examples in each window, as [rounds, lanes]. Windows are numbered row by row.
+        window_batches: The batches in each window, in the same shape.
+        batches: The batches of all ranks together, before any are split for the last step.
+    """
 
-class Layout:
-    """An epoch is `rounds` of `lanes` windows. Window `round * lanes + lane` holds `sizes[round, lane]` examples."""
+    def __init__(self, index: LengthIndex, options: PlanOptions, world_size: int) -> None:
+        self.index = index
+        self.options = options
+        self.world_size = world_size
+        self.examples = int(index.block_examples.sum())
+        self.bytes_per_example = max(float(index.block_bytes.sum()), 1) / max(self.examples, 1)
 
-    def __init__(self, corpus: Corpus, options: PlanOptions, world: int) -> None:
-        self.corpus, self.options, self.world = corpus, options, world
-        self.examples = examples = int(corpus.sizes.sum())
-        self.example_bytes = max(float(corpus.bytes.sum()), 1) / max(examples, 1)
-        unit = 1 if options.budget else options.run
-        whole, rest = divmod(examples, unit)
-        units = whole + (rest > 0 and not options.drop_last)
-        window = self._window_size()
-        self.lanes = lanes = max(1, min(self._lanes(window), units))
-        rounds = max(1, min(examples // (lanes * window), units // lanes))
-        cuts = np.arange(rounds + 1) * (units // lanes) // rounds
-        if not options.shuffle and not options.window and units:
-            cuts = np.union1d(cuts, self._byte_cuts() // (unit * lanes))
+        # Windows are made of whole units. A unit is a batch, or under a budget a single example.
+        unit = 1 if options.budget else options.planned_batch_size
+        units = self.examples // unit if options.drop_last else -(-self.examples // unit)
+        window_size = self._choose_window_size()
+        self.lanes = max(1, min(self._choose_lanes(window_size), units))
+        window_units = self._share_out(units, unit, window_size)
 
-        # Lanes are equally long, except that the first few have one unit more in the last round.
-        self.counts = np.diff(cuts)[:, None].repeat(lanes, axis=1)
-        self.counts[-1, : units % lanes] += 1
-        self.sizes = self.counts * unit
-        self.sizes[-1, -1 if options.drop_last else (units - 1) % lanes] += examples - units * unit
-        self._bounds = self._count_budget() if options.budget and examples else []
-        if self._bounds:
-            self.counts = np.array([len(bounds) - 1 for bounds in self._bounds]).reshape(-1, lanes)
-        self.batches = int(self.counts.sum())
+        # One window of the last round has the short batch, or the examples that are dropped.
+        self.window_examples = window_units * unit
+        last_lane = -1 if options.drop_last else (units - 1) % self.lanes
+        self.window_examples[-1, last_lane] += self.examples - units * unit
 
-    def bounds(self, window: int) -> Array:
-        """Where each batch begins in the arranged window, and where the last ends."""
-        if self._bounds:
-            return self._bounds[window].astype(np.int64)
-        bounds: Array = np.minimum(np.arange(self.counts.flat[window] + 1) * self.options.run, self.sizes.flat[window])
+        self.window_batches = window_units
+        self._budget_bounds: list[Array] = []
+        if options.budget and self.examples:
+            self._budget_bounds = self._cut_all_windows()
+            self.window_batches = np.array([len(bounds) - 1 for bounds in self._budget_bounds]).reshape(-1, self.lanes)
+        self.batches = int(self.window_batches.sum())
+
+    def batch_bounds(self, window: int) -> Array:
+        """Return where each batch begins in the window's order of examples, and where the last one ends."""
+        if self._budget_bounds:
+            return self._budget_bounds[window].astype(np.int64)
+        multiples = np.arange(self.window_batches.flat[window] + 1) * self.options.planned_batch_size
+        bounds: Array = np.minimum(multiples, self.window_examples.flat[window])
         return bounds
 
-    def _window_size(self) -> int:
-        options, examples = self.options, max(self.examples, 1)
-        mean = max(self.corpus.tokens / examples, 1)
-        batch = max(1, int(options.budget / mean)) if options.budget else options.run
+    def _choose_window_size(self) -> int:
+        options = self.options
+        mean_length = max(self.index.tokens / max(self.examples, 1), 1)
+        batch_size = max(1, int(options.budget / mean_length)) if options.budget else options.planned_batch_size
         if options.window:
-            return max(batch, options.window)
-        # Padding falls with the batches in a window, and memory grows with its bytes.
-        wanted = min(_WINDOW_EXAMPLES, max(_WINDOW_TOKENS / mean, _WINDOW_BATCHES * batch))
-        fitting = _WINDOW_BYTES / self.example_bytes
-        # A budget can cut a batch from any window, however few of the largest examples fit in it.
-        return int(max(1 if options.budget else batch, min(max(wanted, batch), fitting)))
+            return max(batch_size, options.window)
+        wanted = min(_WINDOW_EXAMPLES, max(_WINDOW_TOKENS / mean_length, _WINDOW_BATCHES * batch_size))
+        fitting = _WINDOW_BYTES / self.bytes_per_example
+        # A budget can cut a batch from any window, however few examples fit in it.
+        smallest = 1 if options.budget else batch_size
+        return int(max(smallest, min(max(wanted, batch_size), fitting)))
 
-    def _byte_cuts(self) -> Array:
-        """In stored order a window is no fair sample, so a round must also end wherever it has its fill of bytes."""
-        sizes, filled = self.corpus.sizes, self.corpus.bytes.cumsum() // (2 * self.lanes * _WINDOW_BYTES)
-        cuts: Array = (sizes.cumsum() - sizes)[np.unique(filled, return_index=True)[1]]
-        return cuts
-
-    def _lanes(self, window: int) -> int:
-        """As many as have a full window each, so that ranks, and then their workers, decode different blocks."""
-        options, world = self.options, self.world
+    def _choose_lanes(self, window_size: int) -> int:
+        """Return as many lanes as have a full window each, so that ranks and workers decode different blocks."""
+        options, world_size = self.options, self.world_size
         if options.lanes:
             return options.lanes if options.shuffle else 1
-        choices = [lanes for lanes in range(1, world + 1) if world % lanes == 0]
-        if options.shuffle:
-            choices += [world * each for each in (2, 4) if each * window * self.example_bytes <= _RANK_BYTES]
-        return max((lanes for lanes in choices if lanes * window <= self.examples), default=1)
+        choices = [lanes for lanes in range(1, world_size + 1) if world_size % lanes == 0]
+        for per_rank in (2, 4):
+            if options.shuffle and per_rank * window_size * self.bytes_per_example <= _RANK_BYTES:
+                choices.append(world_size * per_rank)
+        return max((lanes for lanes in choices if lanes * window_size <= self.examples), default=1)
 
-    def _count_budget(self) -> list[Array]:
-        """One pass over the lengths. The windows of a round get equally many batches, to keep ranks in their lanes."""
-        windows, bounds = Windows(self, epoch=0), []
-        cut = cut_packed if self.options.pack_to else cut_budget
-        for first in range(0, self.sizes.size, self.lanes):
-            cuts = [cut(windows.load(w).lengths, self.options, w) for w in range(first, first + self.lanes)]
-            most = max(map(len, cuts)) - 1
-            bounds += [halve_until(each, most).astype(np.uint32) for each in cuts]
-        return bounds
+    def _share_out(self, units: int, unit: int, window_size: int) -> Array:
+        """Return the units in each window. The first few lanes have one more than the rest, in the last round."""
+        units_per_lane, extra = divmod(units, self.lanes)
+        rounds = max(1, min(self.examples // (self.lanes * window_size), units_per_lane))
+        round_bounds = np.arange(rounds + 1) * units_per_lane // rounds
+        if not self.options.shuffle and not self.options.window and units:
+            # In stored order a window is no fair sample, so a round also ends wherever it reaches the limit in bytes.
+            sizes = self.index.block_examples
+            multiples = self.index.block_bytes.cumsum() // (2 * self.lanes * _WINDOW_BYTES)
+            first_examples = (sizes.cumsum() - sizes)[np.unique(multiples, return_index=True)[1]]
+            round_bounds = np.union1d(round_bounds, first_examples // (unit * self.lanes))
+        window_units = np.diff(round_bounds)[:, None].repeat(self.lanes, axis=1)
+        window_units[-1, :extra] += 1
+        return window_units
+
+    def _cut_all_windows(self) -> list[Array]:
+        """Read every length once. The windows of a round get equally many batches, so that ranks keep their lanes."""
+        contents = WindowContents(self, epoch=0)
+        all_bounds = []
+        for first in range(0, self.window_examples.size, self.lanes):
+            round_bounds = []
+            for window in range(first, first + self.lanes):
+                _, lengths = contents.examples(window, contents.read_lengths(window))
+                round_bounds.append(cut_by_budget(lengths, self.options, window))
+            batches = max(map(len, round_bounds)) - 1
+            all_bounds += [split_largest(bounds, batches).astype(np.uint32) for bounds in round_bounds]
+        return all_bounds
 
 
-class Windows:
-    """Which examples each window holds in one epoch."""
+class WindowContents:
+    """Which examples each window holds in one epoch.
 
-    def __init__(self, layout: Layout, epoch: int) -> None:
-        options, sizes = layout.options, layout.sizes.ravel()
-        # A budget's batches are counted once, so its windows are the same in every epoch.
-        self.draw = epoch if options.shuffle and not options.budget else 0
-        corpus = layout.corpus.redrawn(self.draw) if layout.corpus.redrawn and self.draw else layout.corpus
-        self._corpus, self._sizes, self._limit = corpus, sizes, options.truncate_at
-        self._blocks, order = np.arange(len(corpus.sizes)), np.arange(len(sizes))
+    The blocks are put in a random order, and each window gets one stretch of their examples. Its first and last block
+    may thus be shared with other windows.
+
+    Attributes:
+        sample: Which sample of a mixture the epoch reads.
+    """
+
+    def __init__(self, layout: EpochLayout, epoch: int) -> None:
+        options = layout.options
+        self._truncate_at = options.truncate_at
+        self._sizes = layout.window_examples.ravel()
+
+        # A budget's batches are counted only once, so its windows are the same in every epoch.
+        self.sample = epoch if options.shuffle and not options.budget else 0
+        self._index = layout.index
+        if self.sample and layout.index.resample:
+            self._index = layout.index.resample(self.sample)
+
+        blocks, windows = len(self._index.block_examples), len(self._sizes)
+        self._block_order, window_order = np.arange(blocks), np.arange(windows)
         if options.shuffle:
             key = (options.seed, "any" if options.budget else epoch)
-            self._blocks = _stratified(len(self._blocks), len(sizes), ("blocks", *key))
-            order = permutation(len(sizes), ("windows", *key))
-        self._ends = corpus.sizes[self._blocks].cumsum()
-        self._stops = np.empty_like(sizes)
-        self._stops[order] = sizes[order].cumsum()
+            self._block_order = _stratified_shuffle(blocks, windows, ("blocks", *key))
+            window_order = permutation(windows, ("windows", *key))
+        self._block_stops = self._index.block_examples[self._block_order].cumsum()
+        self._window_stops = np.empty_like(self._sizes)
+        self._window_stops[window_order] = self._sizes[window_order].cumsum()
 
     def blocks(self, window: int) -> Array:
-        """The blocks that a window has examples of, in stored order."""
-        blocks: Array = self._blocks[self._inside(window)]
+        """Return the blocks from which a window has examples, in rising order."""
+        blocks: Array = self._block_order[self._places(window)]
         return blocks
 
-    def load(self, window: int, lengths: Array | None = None) -> Window:
-        """`lengths` are those of its `blocks`, for a caller that has read them already."""
-        stop, inside = self._stops[window], self._inside(window)
-        blocks, ends = self._blocks[inside], self._ends[inside]
-        sizes = self._corpus.sizes[blocks]
-        before, after = np.maximum(stop - self._sizes[window] - (ends - sizes), 0), np.maximum(ends - stop, 0)
+    def read_lengths(self, window: int) -> Array:
+        """Return the lengths of all examples in the window's blocks."""
+        return self._index.lengths(self.blocks(window))
+
+    def examples(self, window: int, block_lengths: Array) -> tuple[Array, Array]:
+        """Return the window's rows in its blocks laid end to end, and their lengths after any truncation."""
+        stop = self._window_stops[window]
+        start = stop - self._sizes[window]
+        places = self._places(window)
+        block_stops = self._block_stops[places]
+        sizes = self._index.block_examples[self._block_order[places]]
+        before = np.maximum(start - (block_stops - sizes), 0)
+        after = np.maximum(block_stops - stop, 0)
         rows = ranges(sizes.cumsum() - sizes + before, sizes - before - after)
-        lengths = (self._corpus.lengths(blocks) if lengths is None else lengths).take(rows)
-        return Window(rows, lengths if self._limit is None else np.minimum(lengths, self._limit))
+        lengths = block_lengths.take(rows)
+        return rows, lengths if self._truncate_at is None else np.minimum(lengths, self._truncate_at)
 
-    def _inside(self, window: int) -> Array:
-        stop = self._stops[window]
-        inside = np.arange(
-            self._ends.searchsorted(stop - self._sizes[window], "right"), self._ends.searchsorted(stop) + 1
-        )
-        return inside[np.argsort(self._blocks[inside])]
+    def _places(self, window: int) -> Array:
+        """Return where the window's blocks stand in the shuffled order, sorted by block."""
+        stop = self._window_stops[window]
+        first = self._block_stops.searchsorted(stop - self._sizes[window], "right")
+        places = np.arange(first, self._block_stops.searchsorted(stop) + 1)
+        return places[np.argsort(self._block_order[places])]
 
 
-def _stratified(blocks: int, windows: int, key: Key) -> Array:
-    """Shuffle blocks so that every window gets one from each stretch of the file, however that was sorted."""
+def _stratified_shuffle(blocks: int, windows: int, key: Key) -> Array:
+    """Shuffle the blocks so that every window gets one from each stretch of the file, however that was sorted."""
     columns = max(1, min(windows, blocks))
     rows = -(-blocks // columns)
     grid = np.argsort(splitmix64(np.arange(rows * columns), key).reshape(rows, columns), axis=1)

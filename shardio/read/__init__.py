@@ -1,1 +1,1 @@
-"""From stored frames to records and padded arrays, without torch."""
+"""Turns stored frames into records and padded arrays. Nothing in this package imports torch."""

@@ -1,4 +1,4 @@
-"""Several datasets as one: how many examples each gives to an epoch, and which."""
+"""Mixtures of datasets: how many examples each member gives to an epoch, and which ones."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -14,39 +14,60 @@ from shardio.errors import UsageError, whole_number
 from shardio.format.chunk import Array
 from shardio.plan.randomness import permutation
 from shardio.read.subset import Subset
-from shardio.storage.local import PathLike
+from shardio.storage.folder import PathLike
 
-_BLOCK = 1024  # examples; the copies of a smaller dataset are bundled up to this
+# The copies of a member that is smaller than this are joined, so that the planner does not get countless tiny blocks.
+_MIN_BLOCK_EXAMPLES = 1024
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """What `mix` makes."""
+    """Several datasets or parts that are read as one.
+
+    `mix` returns one. Give it to `ShardDataset` in place of a path. It has no public members.
+
+    Example:
+        >>> from shardio import Mixture, head, mix
+        >>> isinstance(mix(["out/", head("out/", 10)]), Mixture)
+        True
+    """
 
     members: tuple[Subset, ...]
     weights: tuple[Fraction, ...] | None = None
     examples: int | None = None
 
     def quotas(self, sizes: list[int]) -> list[int]:
-        """How many examples of an epoch come from each member, given how many each has."""
+        """Return how many examples of an epoch come from each member, given how many each has."""
         weights = self.weights or tuple(map(Fraction, sizes))
         if self.examples is None:
             scale = max((size / weight for size, weight in zip(sizes, weights, strict=True) if weight), default=0)
             return [round(weight * scale) for weight in weights]
-        ends = [round(self.examples * part / (sum(weights) or 1)) for part in accumulate(weights)]
-        return [stop - start for start, stop in pairwise([0, *ends])]
+        stops = [round(self.examples * weight / (sum(weights) or 1)) for weight in accumulate(weights)]
+        return [stop - start for start, stop in pairwise([0, *stops])]
 
 
 def mix(
     datasets: Iterable[PathLike | Subset], weights: Iterable[float] | None = None, *, examples: int | None = None
 ) -> Mixture:
-    """Datasets, or parts of them, to be read as one. `weights` are their shares of the examples.
+    """Join datasets, or parts of them, to be read as one.
 
-    An epoch is just long enough for every example to come once, unless `examples` sets its length.
+    Args:
+        datasets: Folders, URLs or parts.
+        weights: Each dataset's share of the examples. By default, each example comes once in an epoch.
+        examples: The length of an epoch. By default it is just long enough for every example to come at least once.
+
+    Returns:
+        A mixture, which goes to `ShardDataset` in place of a path.
+
+    Example:
+        >>> from shardio import ShardDataset, head, mix
+        >>> len(ShardDataset(mix([head("out/", 30), head("out/", 5)], weights=[0.75, 0.25])))
+        40
     """
     if isinstance(datasets, str | Mapping | set | frozenset) or not isinstance(datasets, Iterable):
         raise UsageError("mix takes a list of datasets and a list of weights, as in mix([a, b], [0.7, 0.3])")
-    if not (members := tuple(map(Subset.of, datasets))):
+    members = tuple(map(Subset.of, datasets))
+    if not members:
         raise UsageError("mix needs at least one dataset")
     shares = None
     if weights is not None:
@@ -57,43 +78,80 @@ def mix(
     return Mixture(members, shares, None if examples is None else whole_number("examples", examples))
 
 
-class Draw(NamedTuple):
-    """Blocks as the planner sees them: entry i stands for `examples[i]` examples of a member's stored block.
+class PlannedBlocks(NamedTuple):
+    """The blocks of a mixture as the planner sees them. Each is whole copies of a stored block, or a sample of one.
 
-    That is one or more whole copies of it, numbered from `copy`, or else a sample that begins at `skip`.
+    Attributes:
+        member: The member of the mixture.
+        block: The stored block in that member.
+        examples: How many examples the planned block has.
+        first_copy: Which of the epoch's copies of the stored block it begins with.
+        sample_start: For a sample, where it begins in a fixed shuffle of the stored block.
     """
 
     member: Array
     block: Array
     examples: Array
-    copy: Array
-    skip: Array
+    first_copy: Array
+    sample_start: Array
+
+    @classmethod
+    def join(cls, parts: Iterable["PlannedBlocks"]) -> "PlannedBlocks":
+        """Return several lists of blocks as one."""
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def draw(member: int, sizes: Array, quota: int, nth: int) -> Draw:
-    """`quota` examples from blocks of these sizes: whole copies, and then a sample that moves on with each draw."""
-    blocks, total = np.flatnonzero(sizes), max(int(sizes.sum()), 1)
-    sizes, (copies, extra), bundle = sizes[blocks], divmod(quota, total), max(1, _BLOCK // total)
-    copy = np.arange(0, copies, bundle)
-    examples = np.outer(np.minimum(copies - copy, bundle), sizes).ravel()
-    whole = [np.tile(blocks, len(copy)), examples, copy.repeat(len(blocks)), np.zeros_like(examples)]
-    if extra:
-        skip, taken = _spread(sizes, extra, nth) if copies else _stretch(sizes, extra, nth, member)
-        sample = np.array([blocks, taken, np.full_like(blocks, copies), skip])[:, taken > 0]
-        whole = list(np.concatenate([whole, sample], axis=1))
-    return Draw(np.broadcast_to(member, len(whole[0])), *whole)
+def plan_blocks(member: int, block_sizes: Array, quota: int, sample: int) -> PlannedBlocks:
+    """Take `quota` examples from a member: as many whole copies as fit, and the nth sample for the rest."""
+    blocks = np.flatnonzero(block_sizes)
+    sizes = block_sizes[blocks]
+    total = max(int(sizes.sum()), 1)
+    copies, rest = divmod(quota, total)
+
+    copies_per_block = max(1, _MIN_BLOCK_EXAMPLES // total)
+    first_copies = np.arange(0, copies, copies_per_block)
+    examples = np.outer(np.minimum(copies - first_copies, copies_per_block), sizes).ravel()
+    whole = PlannedBlocks(
+        member=np.full_like(examples, member),
+        block=np.tile(blocks, len(first_copies)),
+        examples=examples,
+        first_copy=first_copies.repeat(len(blocks)),
+        sample_start=np.zeros_like(examples),
+    )
+    if not rest:
+        return whole
+    if copies:
+        starts, taken = _sample_all_blocks(sizes, rest, sample)
+    else:
+        starts, taken = _sample_few_blocks(sizes, rest, sample, member)
+    used = taken > 0
+    sampled = PlannedBlocks(
+        member=np.full(used.sum(), member),
+        block=blocks[used],
+        examples=taken[used],
+        first_copy=np.full(used.sum(), copies),
+        sample_start=starts[used],
+    )
+    return PlannedBlocks.join([whole, sampled])
 
 
-def _spread(sizes: Array, count: int, nth: int) -> tuple[Array, Array]:
-    """A like share of every block. They are all decoded anyway."""
+def _sample_all_blocks(sizes: Array, count: int, sample: int) -> tuple[Array, Array]:
+    """Take a like share of every block, since all are decoded anyway. Return each share's start and size."""
     taken = np.diff(np.round(sizes.cumsum() * (count / sizes.sum())).astype(np.int64), prepend=0)
-    return nth % sizes * taken, taken
+    return sample % sizes * taken, taken
 
 
-def _stretch(sizes: Array, count: int, nth: int, member: int) -> tuple[Array, Array]:
-    """The next examples on a round trip through the blocks, so that few are decoded and all get their turn."""
-    order, starts, total = permutation(len(sizes), ("trip", member)), np.empty_like(sizes), int(sizes.sum())
-    starts[order] = sizes[order].cumsum() - sizes[order]
-    first = nth * count % total
-    skip, stop = (at // total * sizes + np.clip(at % total - starts, 0, sizes) for at in (first, first + count))
-    return skip, stop - skip
+def _sample_few_blocks(sizes: Array, count: int, sample: int, member: int) -> tuple[Array, Array]:
+    """Take the next examples of an endless cycle through the blocks, so that few are decoded and all get their turn."""
+    order = permutation(len(sizes), ("trip", member))
+    block_starts = np.empty_like(sizes)
+    block_starts[order] = sizes[order].cumsum() - sizes[order]
+    total = int(sizes.sum())
+
+    def taken_before(position: int) -> Array:
+        cycles, rest = divmod(position, total)
+        taken: Array = cycles * sizes + np.clip(rest - block_starts, 0, sizes)
+        return taken
+
+    first = sample * count % total
+    return taken_before(first), taken_before(first + count) - taken_before(first)

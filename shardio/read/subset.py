@@ -1,7 +1,8 @@
-"""Parts of a dataset, chosen by arithmetic on positions: nothing is rewritten, and no list of examples is kept."""
+"""Parts of a dataset. They are chosen by arithmetic on positions, so nothing is rewritten and no ids are kept."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from fractions import Fraction
 from numbers import Real
 
@@ -9,90 +10,202 @@ import numpy as np
 
 from shardio.errors import UsageError, whole_number
 from shardio.format.chunk import Array
+from shardio.format.index import LengthHistogram
 from shardio.plan.randomness import splitmix64
-from shardio.storage.local import PathLike
+from shardio.read.fetch import fetch_blocks_ahead
+from shardio.read.store import Store
+from shardio.storage.folder import PathLike, StorageOptions, open_folder
 from shardio.storage.urls import path_text, redact
+
+_BLOCKS_PER_READ = 256
 
 
 @dataclass(frozen=True)
 class _Head:
+    """A filter that keeps the first `count` examples."""
+
     count: int
 
-    def before(self, positions: Array) -> Array:
+    @property
+    def key(self) -> str:
+        return str(self.count)
+
+    def count_before(self, positions: Array) -> Array:
         kept: Array = np.minimum(positions, self.count)
         return kept
 
 
 @dataclass(frozen=True)
 class _Side:
-    """One side of a cut. A side with a tenth of the examples gets one of every ten, drawn at random."""
+    """A filter that keeps one side of a random split in two.
+
+    The smaller side has the share `top / bottom`. If that is a tenth, it gets one example at random from every stretch
+    of ten.
+    """
 
     top: int
-    bottom: int  # the smaller side's share is top / bottom
+    bottom: int
     smaller: bool
     seed: int
 
-    def before(self, positions: Array) -> Array:
+    @property
+    def key(self) -> str:
+        return f"{self.top}:{self.bottom}:{int(self.smaller)}:{self.seed}"
+
+    def count_before(self, positions: Array) -> Array:
         stretch = positions * self.top // self.bottom
-        start, stop = (-(-each * self.bottom // self.top) for each in (stretch, stretch + 1))
-        draw = splitmix64(stretch, ("split", self.seed, self.top, self.bottom)) % (stop - start).astype(np.uint64)
-        drawn: Array = stretch + (start + draw.astype(np.int64) < positions)
-        return drawn if self.smaller else positions - drawn
+        start = -(-stretch * self.bottom // self.top)
+        stop = -(-(stretch + 1) * self.bottom // self.top)
+        offset = splitmix64(stretch, ("split", self.seed, self.top, self.bottom)) % (stop - start).astype(np.uint64)
+        in_smaller_side: Array = stretch + (start + offset.astype(np.int64) < positions)
+        return in_smaller_side if self.smaller else positions - in_smaller_side
 
 
 @dataclass(frozen=True)
 class Subset:
-    """Some examples of the dataset at `path`, in stored order. `split` and `head` make one."""
+    """A part of a dataset: some of its examples, in stored order.
+
+    `split` and `head` return one. Give it to `ShardDataset`, `TokenStream`, `mix` or `derive` in place of a path. It
+    has no public members.
+
+    Example:
+        >>> from shardio import Subset, head
+        >>> isinstance(head("out/", 10), Subset)
+        True
+    """
 
     path: str
     steps: tuple[_Head | _Side, ...] = ()
 
+    def __repr__(self) -> str:
+        return f"<{'part' if self.steps else 'all'} of {redact(self.path)!r}>"
+
     @classmethod
     def of(cls, path: "PathLike | Subset") -> "Subset":
+        """Return a part as it is, and for a path the part that holds the whole dataset."""
         if isinstance(path, Subset):
             return path
         return cls(path_text(path, "the path of a folder, or a part of one from split or head"))
 
-    def __repr__(self) -> str:
-        return f"<{'part' if self.steps else 'all'} of {redact(self.path)!r}>"
-
     @property
     def key(self) -> str:
-        """Stands for the choice in checkpoints and caches. Empty for a whole dataset."""
-        return " ".join(":".join(str(int(value)) for value in vars(step).values()) for step in self.steps)
+        """The text that stands for the choice of examples in checkpoints and caches. A whole dataset's is empty."""
+        return " ".join(step.key for step in self.steps)
 
-    def before(self, positions: Array) -> Array:
-        """How many of its examples are stored before each of these positions."""
+    def count_before(self, positions: Array) -> Array:
+        """Return how many of the part's examples are stored before each of these positions."""
         for step in self.steps:
-            positions = step.before(positions)
+            positions = step.count_before(positions)
         return positions
-
-    def rows(self, start: int, stop: int) -> Array:
-        """Which of the examples from `start` to `stop` it holds, counted from `start`."""
-        return np.flatnonzero(np.diff(self.before(np.arange(start, stop + 1))))
-
-    def _then(self, step: _Head | _Side) -> "Subset":
-        return replace(self, steps=(*self.steps, step))
 
 
 def head(path: PathLike | Subset, examples: int) -> Subset:
-    """The first examples of a dataset, or all if it has fewer."""
-    return Subset.of(path)._then(_Head(min(whole_number("the number of examples", examples, 0), 2**62)))
+    """Take the first examples of a dataset, or all of them if it has fewer.
+
+    Args:
+        path: A folder, a URL or a part.
+        examples: How many examples to take.
+
+    Returns:
+        A part, which goes where a path goes.
+
+    Example:
+        >>> from shardio import ShardDataset, head
+        >>> len(ShardDataset(head("out/", 10)))
+        10
+    """
+    whole = Subset.of(path)
+    count = min(whole_number("the number of examples", examples, 0), 2**62)
+    return Subset(whole.path, (*whole.steps, _Head(count)))
 
 
 def split(path: PathLike | Subset, *shares: float, seed: int = 0) -> list[Subset]:
-    """Deal a dataset's examples at random to parts of these shares, such as 0.9 and 0.1.
+    """Divide a dataset's examples at random into disjoint parts.
 
-    An example's part depends only on its position, the shares and the seed, so it stays when the dataset grows.
+    An example's part depends only on its position, the shares and the seed, so appending does not change it.
+
+    Args:
+        path: A folder, a URL or a part.
+        *shares: Two or more shares that add up to 1.
+        seed: The seed of the random choice.
+
+    Returns:
+        One part for each share. A part goes where a path goes.
+
+    Example:
+        >>> from shardio import ShardDataset, split
+        >>> train, dev = split("out/", 0.9, 0.1)
+        >>> len(ShardDataset(train)) + len(ShardDataset(dev)) == len(ShardDataset("out/"))
+        True
     """
-    rest, seed = Subset.of(path), whole_number("seed", seed, None)
-    valid = len(shares) > 1 and all(isinstance(share, Real) and 1e-8 <= share < 1 for share in shares)
-    if not valid or not math.isclose(sum(shares), 1, abs_tol=1e-6):
+    rest = Subset.of(path)
+    seed = whole_number("seed", seed, None)
+    are_shares = len(shares) > 1 and all(isinstance(share, Real) and 1e-8 <= share < 1 for share in shares)
+    if not are_shares or not math.isclose(sum(shares), 1, abs_tol=1e-6):
         raise UsageError(f"split takes two or more shares that add up to 1, as in split(path, 0.9, 0.1), not {shares}")
     parts = []
-    for index, share in enumerate(shares[:-1]):
-        mine = Fraction(float(share) / math.fsum(shares[index:])).limit_denominator(10**8)
-        top, bottom = min(mine, 1 - mine).as_integer_ratio()
-        parts.append(rest._then(_Side(top, bottom, 2 * mine <= 1, seed)))
-        rest = rest._then(_Side(top, bottom, 2 * mine > 1, seed))
+    for number, share in enumerate(shares[:-1]):
+        share_of_rest = Fraction(float(share) / math.fsum(shares[number:])).limit_denominator(10**8)
+        top, bottom = min(share_of_rest, 1 - share_of_rest).as_integer_ratio()
+        is_smaller = 2 * share_of_rest <= 1
+        parts.append(Subset(rest.path, (*rest.steps, _Side(top, bottom, is_smaller, seed))))
+        rest = Subset(rest.path, (*rest.steps, _Side(top, bottom, not is_smaller, seed)))
     return [*parts, rest]
+
+
+class OpenSubset:
+    """A part together with its open dataset. It tells which rows of which blocks the part holds."""
+
+    def __init__(self, store: Store, subset: Subset) -> None:
+        self.store = store
+        self.subset = subset
+        self.examples = int(subset.count_before(np.array([store.manifest.examples]))[0])
+        self.is_whole = self.examples == store.manifest.examples
+        self._histograms: dict[str | None, LengthHistogram] = {}
+
+    @classmethod
+    def of(cls, path: PathLike | Subset, storage_options: StorageOptions) -> "OpenSubset":
+        """Open a dataset or a part."""
+        subset = Subset.of(path)
+        return cls(Store(open_folder(subset.path, storage_options)), subset)
+
+    def sizes(self) -> Array:
+        """Return how many of the part's examples each stored block holds."""
+        return np.diff(self.subset.count_before(self.store.table.starts))
+
+    def rows(self, block: int) -> Array:
+        """Return the rows of a stored block that belong to the part."""
+        start, stop = self.store.table.starts[block : block + 2].tolist()
+        if self.is_whole:
+            return np.arange(stop - start)
+        return np.flatnonzero(np.diff(self.subset.count_before(np.arange(start, stop + 1))))
+
+    def items(self, name: str) -> Array:
+        """Return how many list items of a column each stored block holds for the part."""
+        sizes = self.sizes()
+        counts = self.store.items(name) * (sizes > 0)
+        partly_held = np.flatnonzero((counts > 0) & (sizes < self.store.table.examples))
+        for blocks in self._fetch_pages(partly_held):
+            for block, page in zip(blocks.tolist(), self.store.pages(blocks, [name]), strict=True):
+                counts[block] = page[name][self.rows(block)].sum()
+        return counts
+
+    def histogram(self, name: str | None) -> LengthHistogram:
+        """Return how many examples have each length in a column. For a true part, this reads the whole index once."""
+        if self.is_whole:
+            return self.store.histogram(name)
+        if name not in self._histograms:
+            known = self.store.histogram(name).lengths
+            counts = np.zeros_like(known)
+            for blocks in self._fetch_pages(np.flatnonzero(self.sizes())):
+                sizes = self.store.table.examples[blocks]
+                starts = sizes.cumsum() - sizes
+                rows = [self.rows(block) + start for block, start in zip(blocks.tolist(), starts, strict=True)]
+                lengths = self.store.lengths(blocks, name).take(np.concatenate(rows))
+                counts += np.bincount(known.searchsorted(lengths), minlength=len(known))
+            self._histograms[name] = LengthHistogram(known[counts > 0], counts[counts > 0])
+        return self._histograms[name]
+
+    def _fetch_pages(self, blocks: Array) -> Iterator[Array]:
+        runs = (blocks[first : first + _BLOCKS_PER_READ] for first in range(0, len(blocks), _BLOCKS_PER_READ))
+        return fetch_blocks_ahead(self.store, [], runs)

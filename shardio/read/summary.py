@@ -15,14 +15,14 @@ from shardio.format.chunk import Chunk
 from shardio.format.index import LengthHistogram
 from shardio.format.manifest import Column
 from shardio.format.schema import CODES, INTS, is_label_name
-from shardio.plan.epoch import Epoch
-from shardio.plan.layout import Layout
+from shardio.plan.layout import EpochLayout
 from shardio.plan.options import PlanOptions
+from shardio.plan.schedule import EpochSchedule
+from shardio.read.columns import ColumnSet
 from shardio.read.fetch import fetch_blocks_ahead
 from shardio.read.reader import RecordDecoder
+from shardio.read.source import DataSource
 from shardio.read.store import Store
-from shardio.read.supply import Supply
-from shardio.read.view import View
 from shardio.read.vocabs import Vocabs
 
 Summary = dict[str, Any]
@@ -304,16 +304,20 @@ def _plan_epoch(store: Store, length_column: str | None, limit: dict[str, int], 
         overlong="alone" if "max_tokens" in limit else "error",
         bucket=bucket,
     )
-    layout = Layout(View(Supply.whole(store), length_column=length_column).corpus(), options, 1)
-    epoch = Epoch(layout, 0, 1)
+    columns = ColumnSet(DataSource.from_store(store), length_column=length_column)
+    layout = EpochLayout(columns.length_index(), options, world_size=1)
+    schedule = EpochSchedule(layout, epoch=0, world_size=1)
     examples = tokens = cells = 0
-    for job in epoch.jobs(0):
-        selection = epoch.select(job)
-        lengths, batch_sizes = selection.lengths, selection.sizes
+    for task in schedule.tasks(rank=0):
+        lengths, batch_sizes = schedule.select(task, schedule.read_lengths(task)).lengths, task.sizes
         widths = np.maximum.reduceat(lengths, batch_sizes.cumsum() - batch_sizes)
         examples += len(lengths)
         tokens += int(lengths.sum())
         cells += int(batch_sizes @ widths)
         if examples >= _PLANNED_EXAMPLES:
             break
-    return {"steps": epoch.steps, "padding": 1 - tokens / cells if cells else 0.0, "exact": examples == layout.examples}
+    return {
+        "steps": schedule.steps,
+        "padding": 1 - tokens / cells if cells else 0.0,
+        "exact": examples == layout.examples,
+    }

@@ -1,1 +1,1 @@
-"""The PyTorch layer: the only package that imports torch."""
+"""Datasets, batches and loaders for PyTorch. This is the only package that imports torch."""

@@ -1,6 +1,9 @@
-"""Batch: padded columns, with their lengths and ids."""
+"""Batch, and the cutting of padded columns into batches of tensors."""
 
-from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView
+from bisect import bisect_right
+from collections.abc import Callable, ItemsView, Iterator, KeysView
+from itertools import accumulate, chain, pairwise, repeat
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,65 +13,79 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from shardio.errors import UsageError, listing
 from shardio.format.chunk import Array, ranges
-from shardio.plan.options import PadTo, widen
+from shardio.plan.options import PadTo, padded_widths
+from shardio.read.pad import PaddedBatches, PaddedColumn, RowMetadata
+from shardio.read.window import Origins
 
-# The rows of a batch's facts. Each list column has one of lengths, and in a packed batch the examples' cells follow.
-_IDS, _FILLER, _SOURCE, _LENGTHS = range(4)
+# This many values are widened to their final type at once. They stay in the CPU's cache, and they are all the memory
+# that a kept batch holds on to.
+_VALUES_PER_BUFFER = 1 << 16
+_NUMPY_DTYPES = (torch.int64, torch.float32, torch.bool)
 
 
-class Form(NamedTuple):
-    """What the batches of a group have in common."""
+class BatchSpec(NamedTuple):
+    """The column names and padding options that are shared by all batches that were padded together."""
 
     names: tuple[str, ...]
-    lists: tuple[str, ...]  # the columns that have lengths
-    main: str | None
+    length_column: str | None
     batch_first: bool
     pad_to: PadTo
+    pack_to: int | None
     has_ids: bool
     masks_fillers: bool
-    pack_to: int | None
+    is_pinned: bool = False
 
 
 class NoColumnError(UsageError, KeyError):
-    """A KeyError too, as users of `batch[name]` expect."""
+    """A batch has no such column. It is a KeyError too, as users of `batch[name]` expect."""
 
     __str__ = UsageError.__str__
 
 
 class Batch:
-    """Index it by column, unpack it for its columns in order, or pass it on as `**batch`.
+    """The padded columns of some examples, with their lengths and ids. `Collate` and `Loader` return these.
 
-    It is not a Mapping, which would have to iterate over names; and frameworks would move its lengths off the CPU.
+    Index it by column, unpack it for its columns in order, or pass it on as `**batch`. It is not a Mapping, because
+    iterating over a Mapping gives the names, and because frameworks would move a Mapping's lengths off the CPU.
+
+    Example:
+        >>> from shardio import Loader, ShardDataset
+        >>> batch = next(iter(Loader(ShardDataset("out/", columns=["token", "tag"], batch_size=4))))
+        >>> token, tag = batch
+        >>> batch.size, batch["token"].shape == batch.mask.shape
+        (4, True)
     """
 
-    __slots__ = ("_facts", "_form", "_mask", "_rows", "_values")
+    __slots__ = ("_mask", "_metadata", "_rows", "_spec", "_values")
 
-    def __init__(self, values: tuple[Any, ...], form: Form, facts: Array | Tensor, rows: slice) -> None:
+    def __init__(self, values: tuple[Any, ...], spec: BatchSpec, metadata: RowMetadata, rows: slice) -> None:
         self._values = values
-        self._form = form
-        self._facts = facts  # [fact, row], shared with other batches and cut only on demand, which is cheaper
+        self._spec = spec
+        # The metadata is shared with neighbouring batches. This batch's rows are copied out of it only on demand.
+        self._metadata = metadata
         self._rows = rows
         self._mask: Tensor | None = None
 
     def __getitem__(self, name: str) -> Any:
         try:
-            return self._values[self._form.names.index(name)]
+            return self._values[self._spec.names.index(name)]
         except ValueError:
             raise NoColumnError(f"the batch has no column {name!r}; it has {listing(self.keys(), 40)}") from None
 
     def __setitem__(self, name: str, value: Any) -> None:
         columns = {**self.to_dict(), name: value}
-        self._values, self._form = tuple(columns.values()), self._form._replace(names=tuple(columns))
+        self._values = tuple(columns.values())
+        self._spec = self._spec._replace(names=tuple(columns))
         self._mask = None
 
     def __contains__(self, name: object) -> bool:
-        return name in self._form.names
+        return name in self._spec.names
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._values)
 
     def __len__(self) -> int:
-        """The number of columns. The number of rows is `size`."""
+        """Return the number of columns. The number of examples is `size`."""
         return len(self._values)
 
     def __repr__(self) -> str:
@@ -76,101 +93,107 @@ class Batch:
         return f"Batch({', '.join(shapes)})"
 
     def keys(self) -> KeysView[str]:
+        """Return the names of the columns."""
         return self.to_dict().keys()
 
     def items(self) -> ItemsView[str, Any]:
+        """Return the (name, column) pairs."""
         return self.to_dict().items()
 
     def to_dict(self) -> dict[str, Any]:
-        """The columns, as a plain dict."""
-        return dict(zip(self._form.names, self._values, strict=True))
+        """Return the columns as a plain dict."""
+        return dict(zip(self._spec.names, self._values, strict=True))
 
     @property
     def size(self) -> int:
-        """The number of examples: one for each row, unless the rows are packed."""
+        """The number of examples. Each has a row of its own, unless the rows are packed."""
         return int(self._rows.stop - self._rows.start)
 
     @property
     def ids(self) -> Tensor | None:
-        """Each row's stored position, on the CPU. None for a batch of plain dicts."""
-        return self._fact(_IDS) if self._form.has_ids else None
+        """Each example's stored position, on the CPU. It is None for a batch of plain dicts."""
+        return self._copy_to_tensor(self._metadata.origins.ids) if self._spec.has_ids else None
 
     @property
     def filler(self) -> Tensor:
-        """Which rows are repeats that keep the ranks in step, on the CPU."""
-        return self._fact(_FILLER).bool()
+        """Which examples are repeats that only keep the ranks in step, on the CPU."""
+        return self._copy_to_tensor(self._metadata.origins.is_filler, np.bool_)
 
     @property
     def source(self) -> Tensor:
-        """Which dataset of a mixture each row is from, counted from 0, on the CPU."""
-        return self._fact(_SOURCE)
+        """Which dataset of a mixture each example is from, counted from 0, on the CPU."""
+        return self._copy_to_tensor(self._metadata.origins.sources)
 
     @property
     def lengths(self) -> Tensor:
-        """Each row's number of tokens: int64, and always on the CPU."""
-        return self.lengths_of(self._form.main)
+        """Each example's number of tokens, as int64 and always on the CPU. Changing it does not change the batch."""
+        return self.lengths_of(self._spec.length_column)
 
     def lengths_of(self, column: str | None) -> Tensor:
-        """Each row's length in any list column."""
-        lists = self._form.lists
-        if column is None or column not in lists:
+        """Return each example's length in a list column, as int64 on the CPU.
+
+        Args:
+            column: The name of the column.
+        """
+        lengths = self._metadata.lengths
+        if column is None or column not in lengths:
             asked = "" if column is None else f" for {column!r}"
-            raise UsageError(f"the batch has no lengths{asked}; its list columns are {listing(lists)}")
-        return self._fact(_LENGTHS + lists.index(column))
+            raise UsageError(f"the batch has no lengths{asked}; its list columns are {listing(lengths)}")
+        return self._copy_to_tensor(lengths[column])
 
     @property
     def mask(self) -> Tensor:
-        """True at real tokens, in the layout and on the device of the columns. In evaluation a filler has none."""
+        """True at real tokens, in the layout and on the device of the columns. In evaluation, a filler has none."""
         if self._mask is None:
-            form, lengths = self._form, self.lengths
-            if form.masks_fillers:
-                lengths = lengths * ~self.filler
-            if form.pack_to:
-                self._mask = self._by_token((lengths > 0).numpy().repeat(self.lengths))
-                return self._mask
-            main = self[form.main or ""]
-            if isinstance(main, Tensor):
-                width = main.shape[form.batch_first]
-            else:
-                width = int(widen(self.lengths.numpy(), form.pad_to).max())
-            time, lengths = torch.arange(width, device=self._device), lengths.to(self._device, non_blocking=True)
-            self._mask = time < lengths[:, None] if form.batch_first else time[:, None] < lengths
+            self._mask = self._make_mask()
         return self._mask
 
     @property
     def position_ids(self) -> Tensor:
-        """Each token's place in its example, and 0 at padding; laid out and placed like `mask`."""
+        """Each token's place in its example, and 0 at padding. It has the shape and device of `mask`."""
         lengths = self.lengths.numpy()
-        return self._by_token(ranges(np.zeros_like(lengths), lengths))
+        return self._scatter_to_tokens(ranges(np.zeros_like(lengths), lengths))
 
     @property
     def segment_ids(self) -> Tensor:
-        """Each token's example, counted from 1 through the batch, and 0 at padding; laid out and placed like `mask`."""
-        return self._by_token(np.arange(1, self.size + 1).repeat(self.lengths))
+        """Each token's example, counted from 1, and 0 at padding. It has the shape and device of `mask`."""
+        return self._scatter_to_tokens(np.arange(1, self.size + 1).repeat(self.lengths))
 
     @property
     def cu_seqlens(self) -> Tensor:
-        """0 and the running sum of `lengths`: int32 and on the columns' device, as attention kernels want it."""
-        return torch.from_numpy(np.append(0, self.lengths.numpy().cumsum())).int().to(self._device, non_blocking=True)
+        """0 and the running sum of `lengths`, as int32 on the columns' device, which is what attention kernels take."""
+        return _send(torch.from_numpy(np.append(0, self.lengths.numpy().cumsum())).int(), self._device)
 
     def attention_bias(self, *, causal: bool, dtype: torch.dtype = torch.float32) -> Tensor:
-        """[rows, 1, time, time], to add to attention scores: a token then sees its own example alone.
+        """Return a mask to add to attention scores, so that each token sees only its own example.
 
-        It takes the place of a model's own mask, so a decoder needs `causal`. Some models misread a mask of bools.
+        It takes the place of the model's own mask. It is not a mask of bools, because some models misread those.
+
+        Args:
+            causal: Whether to hide later tokens too, as a decoder must.
+            dtype: The type of the model's attention scores.
+
+        Returns:
+            A tensor of shape [rows, 1, time, time] on the columns' device.
         """
-        segments = self.segment_ids if self._form.batch_first else self.segment_ids.T
+        segments = self.segment_ids if self._spec.batch_first else self.segment_ids.T
         allowed = segments[:, None, :, None] == segments[:, None, None, :]
         hidden = torch.full(allowed.shape, torch.finfo(dtype).min, dtype=dtype, device=allowed.device)
         return hidden.masked_fill_(allowed.tril() if causal else allowed, 0)
 
     def pack(self, column: str | Tensor | None = None) -> PackedSequence:
-        """Pack a column, the token column by default, or a tensor laid out like it, such as its embeddings.
+        """Pack a column for a recurrent layer. The rows may be in any order, but none may be empty.
 
-        The rows may be in any order: an RNN's outputs, unpacked, come back in the batch's.
+        Args:
+            column: A column's name, or a tensor that is laid out like the tokens, such as their embeddings. The default
+                is the tokens.
+
+        Returns:
+            A `PackedSequence`. When the layer's output is unpacked, its rows are in the batch's order again.
         """
-        if self._form.pack_to:
+        if self._spec.pack_to:
             raise UsageError("a PackedSequence needs a row for each example, so it cannot go with pack_to")
-        name = column if isinstance(column, str) else self._form.main
+        name = column if isinstance(column, str) else self._spec.length_column
         lengths, order = self.lengths_of(name).sort(descending=True, stable=True)
         data = column if isinstance(column, Tensor) else self[name or ""]
         if not isinstance(data, Tensor):
@@ -179,74 +202,135 @@ class Batch:
             row = int(order[-1])
             which = f"row {row}" if self.ids is None else f"example {int(self.ids[row])}"
             raise UsageError(f"{which} is empty in {name!r}, and a PackedSequence cannot hold an empty row")
-        batch_first = self._form.batch_first
-        order = order.to(data.device, non_blocking=True)
+        batch_first = self._spec.batch_first
+        order = _send(order, data.device)
         packed = pack_padded_sequence(data.index_select(0 if batch_first else 1, order), lengths, batch_first)
         return PackedSequence(packed.data, packed.batch_sizes, order)
 
     def to(self, device: torch.device | str | int | None, non_blocking: bool = False) -> "Batch":
-        """A batch with its columns on a device. Lengths and ids stay on the CPU."""
+        """Return a batch with its columns on a device. Lengths and ids stay on the CPU.
+
+        Args:
+            device: The device.
+            non_blocking: As for `Tensor.to`.
+        """
         if isinstance(device, torch.dtype):
             raise UsageError("Batch.to takes a device; a dtype would spoil the ids, so convert one column instead")
-        return self._changed(lambda tensor: tensor.to(device, non_blocking=non_blocking), None)
+        return map_columns(self, lambda tensor: tensor.to(device, non_blocking=non_blocking), pins=False)
 
     def pin_memory(self) -> "Batch":
-        """A batch with its columns and lengths in pinned memory, or this one where there is no GPU."""
-        return self._changed(Tensor.pin_memory, Tensor.pin_memory) if can_pin() else self
+        """Return a batch with its columns and lengths in pinned memory, or this batch if there is no GPU."""
+        return map_columns(self, Tensor.pin_memory, pins=True) if torch.cuda.is_available() else self
 
     def __copy__(self) -> "Batch":
-        return Batch(self._values, self._form, self._facts, self._rows)
+        return Batch(self._values, self._spec, self._metadata, self._rows)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A tensor leaves a worker through shared memory, at a millisecond and a descriptor each. Arrays use the pipe.
-        plain = [isinstance(v, Tensor) and v.is_cpu and v.dtype in _PLAIN and not v.requires_grad for v in self]
-        values = [value.numpy() if is_plain else value for value, is_plain in zip(self, plain, strict=True)]
-        return _rebuild, (values, plain, self._form, np.asarray(self._facts)[:, self._rows])
+        # A tensor would leave a worker through shared memory, which costs a millisecond and a file descriptor. An array
+        # goes through the pipe. The metadata goes as one array, since each array has a cost of its own too.
+        as_array = [_has_numpy_form(value) for value in self]
+        values = [value.numpy() if convert else value for value, convert in zip(self, as_array, strict=True)]
+        origins, lengths, packed_cells = self._metadata
+        arrays = [*origins, *lengths.values()] if packed_cells is None else [*origins, *lengths.values(), packed_cells]
+        table = np.array([array[self._rows] for array in arrays], np.int64)
+        return _unpickle_batch, (values, as_array, self._spec._replace(is_pinned=False), tuple(lengths), table)
 
     @property
     def _device(self) -> torch.device:
         return next((value.device for value in self if isinstance(value, Tensor)), torch.device("cpu"))
 
-    def _by_token(self, values: Array) -> Tensor:
-        """One value for each token, example after example, put where the tokens are."""
-        if width := self._form.pack_to:
-            cells = self._fact(-1).numpy()
-            height = self[self._form.main or ""].shape[not self._form.batch_first]
+    def _copy_to_tensor(self, metadata: Array, dtype: Any = np.int64) -> Tensor:
+        tensor = torch.from_numpy(metadata[self._rows].astype(dtype))
+        return tensor.pin_memory() if self._spec.is_pinned else tensor
+
+    def _make_mask(self) -> Tensor:
+        spec, lengths = self._spec, self.lengths
+        visible = lengths * ~self.filler if spec.masks_fillers else lengths
+        if spec.pack_to:
+            return self._scatter_to_tokens((visible > 0).numpy().repeat(lengths))
+        tokens = self[spec.length_column or ""]
+        if isinstance(tokens, Tensor):
+            width = tokens.shape[1 if spec.batch_first else 0]
         else:
-            height, width = self.mask.shape[:: 1 if self._form.batch_first else -1]
-            cells = np.arange(height) * width
+            width = int(padded_widths(lengths.numpy(), spec.pad_to).max())
+        time, visible = torch.arange(width, device=self._device), _send(visible, self._device)
+        return time < visible[:, None] if spec.batch_first else time[:, None] < visible
+
+    def _scatter_to_tokens(self, values: Array) -> Tensor:
+        """Put one value for each token, given example after example, where the tokens are."""
+        spec, packed_cells = self._spec, self._metadata.packed_cells
+        shape = self.mask.shape if packed_cells is None else self[spec.length_column or ""].shape
+        height, width = shape[:2] if spec.batch_first else (shape[1], shape[0])
+        width = spec.pack_to or width
+        starts = np.arange(height) * width if packed_cells is None else packed_cells[self._rows]
         grid = np.zeros((height, width), values.dtype)
-        grid.ravel()[ranges(cells, self.lengths.numpy())] = values
-        return torch.from_numpy(grid if self._form.batch_first else grid.T.copy()).to(self._device, non_blocking=True)
-
-    def _changed(self, column: Callable[[Tensor], Tensor], facts: Callable[[Tensor], Tensor] | None) -> "Batch":
-        values = tuple(column(value) if isinstance(value, Tensor) else value for value in self)
-        if facts is None:
-            return Batch(values, self._form, self._facts, self._rows)
-        own = torch.as_tensor(self._facts[:, self._rows]).contiguous()
-        return Batch(values, self._form, facts(own), slice(0, self.size))
-
-    def _fact(self, which: int) -> Tensor:
-        fact = self._facts[which, self._rows]
-        return fact if isinstance(fact, Tensor) else torch.from_numpy(fact)
+        grid.ravel()[ranges(starts, self.lengths.numpy())] = values
+        return _send(torch.from_numpy(grid if spec.batch_first else grid.T.copy()), self._device)
 
 
-_PLAIN = (torch.int64, torch.float32, torch.bool)
+def map_columns(batch: Batch, function: Callable[[Tensor], Tensor], *, pins: bool) -> Batch:
+    """Return a batch with the function applied to each tensor. If it `pins` them, the lengths come pinned too."""
+    values = tuple(function(value) if isinstance(value, Tensor) else value for value in batch)
+    spec = batch._spec._replace(is_pinned=True) if pins else batch._spec
+    return Batch(values, spec, batch._metadata, batch._rows)
 
 
-def stack_facts(size: int, ids: Any, filler: Any, sources: Any, lengths: Iterable[Array]) -> Array:
-    """What a Batch knows of each example besides its columns."""
-    given = [ids, filler, sources, *lengths]
-    facts = np.empty((len(given), size), np.int64)
-    for row, values in enumerate(given):
-        facts[row] = values
-    return facts
+def _send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a temporary tensor to a device. Only with CUDA is it safe to free one while its copy is under way."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
-def _rebuild(values: list[Any], plain: list[bool], form: Form, facts: Array) -> Batch:
-    tensors = (torch.from_numpy(value) if is_plain else value for value, is_plain in zip(values, plain, strict=True))
-    return Batch(tuple(tensors), form, facts, slice(0, facts.shape[1]))
+def _has_numpy_form(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_cpu and value.dtype in _NUMPY_DTYPES and not value.requires_grad
 
 
-def can_pin() -> bool:
-    return torch.cuda.is_available()
+def _unpickle_batch(
+    values: list[Any], as_array: list[bool], spec: BatchSpec, list_columns: tuple[str, ...], table: Array
+) -> Batch:
+    columns = (torch.from_numpy(value) if convert else value for value, convert in zip(values, as_array, strict=True))
+    ids, sources, copies, is_filler, *rest = table
+    lengths = dict(zip(list_columns, rest, strict=False))
+    metadata = RowMetadata(Origins(ids, sources, copies, is_filler), lengths, rest[-1] if spec.pack_to else None)
+    return Batch(tuple(columns), spec, metadata, slice(0, len(ids)))
+
+
+def cut_batches(padded: PaddedBatches, spec: BatchSpec) -> Iterator[Batch]:
+    """Return the batches, which are made only as they are asked for.
+
+    This is the inner loop of a `Loader`. It is built from `map` and `zip`, which run no Python code for a batch.
+    """
+    columns = [_cut_column(column) for column in padded.columns.values()]
+    values = zip(*columns, strict=True) if columns else repeat(())
+    bounds = [0, *accumulate(padded.sizes)]
+    return map(Batch, values, repeat(spec), repeat(padded.metadata), map(slice, bounds, bounds[1:]))
+
+
+def _cut_column(column: PaddedColumn) -> Iterator[Any]:
+    cells, bounds = column.cells, column.bounds
+    if isinstance(cells, list):
+        return (cells[start:stop] for start, stop in pairwise(bounds))
+    if isinstance(cells, Tensor):
+        # `.data` has a version counter of its own, so a change to one batch cannot fail another's backward pass.
+        shapes = zip(*column.axes, strict=True)
+        return (
+            cells[start:stop].view(shape).data for (start, stop), shape in zip(pairwise(bounds), shapes, strict=True)
+        )
+    if len(bounds) == 2:  # A single batch needs no cutting.
+        return iter([torch.from_numpy(cells.astype(column.dtype, copy=False).reshape(*zip(*column.axes, strict=True)))])
+    return map(torch.from_numpy, chain.from_iterable(_widen_in_buffers(column)))
+
+
+def _widen_in_buffers(column: PaddedColumn) -> Iterator[Iterator[Array]]:
+    """Convert a few batches at a time to their final type, and yield an iterator over views of those batches."""
+    cells, dtype, bounds, axes = column
+    cell_values = prod(cells.shape[1:])
+    cell_bytes = cell_values * np.dtype(dtype).itemsize
+    first = 0
+    while first < len(bounds) - 1:
+        start = bounds[first]
+        last = max(bisect_right(bounds, start + _VALUES_PER_BUFFER // max(cell_values, 1)) - 1, first + 1)
+        buffer = cells[start : bounds[last]].astype(dtype)
+        shapes = zip(*(axis[first:last] for axis in axes), strict=True)
+        offsets = [(bound - start) * cell_bytes for bound in bounds[first:last]]
+        yield map(np.ndarray, shapes, repeat(buffer.dtype), repeat(buffer), offsets)
+        first = last

@@ -1,37 +1,54 @@
-"""Collate: examples in, a padded Batch out."""
+"""Collate: turns a list of examples back into columns, and pads them into a Batch."""
 
 import pickle
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, repeat
 from numbers import Real
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from shardio.errors import ShardWarning, UsageError, listing
-from shardio.format.chunk import Array, Chunk
-from shardio.format.schema import INTS, JSON, pick_length_column
+from shardio.format.chunk import Chunk, objects
+from shardio.format.infer import infer
+from shardio.format.schema import EMPTY, INTS, JSON, LABEL_PAD, STRINGS, ColumnType, is_label_name
 from shardio.format.vocab import Vocab
-from shardio.plan.options import check_pad_to, widen
-from shardio.plan.window import longest_first
+from shardio.plan.options import parse_pad_to
+from shardio.read.columns import Field
 from shardio.read.ids import check_vocabs
-from shardio.read.padding import Field, pack_many, pad_many, pad_one
-from shardio.read.rows import Origins, Rows
-from shardio.torch.batch import Batch, Form, stack_facts
-from shardio.torch.example import Example, Schema
-from shardio.torch.gather import gather
-from shardio.torch.group import Group
+from shardio.read.pad import PaddedBatches, PadOptions, pad_batches
+from shardio.read.window import Origins, Rows, Spans
+from shardio.torch.batch import Batch, BatchSpec, cut_batches
+from shardio.torch.example import Example, ExampleSchema
+
+_PLAIN_DICTS = ExampleSchema()
+_ITEM_TYPES = {"i": "int", "u": "int", "f": "float", "b": "bool"}  # The keys are numpy's kinds.
 
 
 class Collate:
-    """Pads examples on the right, and keeps their order unless `sort` puts the longest first.
+    """A function that pads a list of examples on the right and returns a `Batch`.
 
-    `pad` replaces the columns' own pad values: one for all, or a dict by column. `pad_to` rounds widths up to a
-    multiple, or to the next of a list of widths. `vocab` gives ids to columns of plain strings.
+    It also takes plain dicts. Their label columns are known by name, and their batches have no `ids`.
+
+    Args:
+        batch_first: False gives [time, batch] in place of [batch, time].
+        pad: The pad value for all columns, or a dict of them by column. By default each column has its own.
+        sort: Whether to put the longest row first. Otherwise the examples keep their order.
+        pad_to: Round each width up to a multiple of this number, or to the next of a list of widths.
+        vocab: Vocabularies by column, for examples that hold strings. To change a dataset's ids, give the dataset its
+            own `vocab` instead.
+
+    Example:
+        >>> from shardio import Collate
+        >>> batch = Collate()([{"token": [5, 6], "tag": [1, 0]}, {"token": [7], "tag": [1]}])
+        >>> batch["token"].tolist(), batch["tag"].tolist()
+        ([[5, 6], [7, 0]], [[1, 0], [1, -100]])
     """
 
     def __init__(
@@ -43,19 +60,19 @@ class Collate:
         pad_to: int | Iterable[int] | None = None,
         vocab: Mapping[str, Vocab] | None = None,
     ) -> None:
-        if pad is not None and not all(
-            isinstance(v, Real) for v in (pad.values() if isinstance(pad, Mapping) else [pad])
-        ):
+        pad_values = pad.values() if isinstance(pad, Mapping) else [pad]
+        if pad is not None and not all(isinstance(value, Real) for value in pad_values):
             raise UsageError(f"pad must be a number, or a dict of numbers by column, not {pad!r}")
         self.batch_first = bool(batch_first)
         self.pad = pad
         self.sort = sort
-        self.pad_to = check_pad_to(pad_to)
+        self.pad_to = parse_pad_to(pad_to)
         self.vocab = check_vocabs(vocab)
-        self._checked: object = None
+        self._checked_vocabs: object = None
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> Batch:
-        chunks, fields, ids, filler, sources, schema = gather(examples, self.vocab)
+        """Return the padded batch of these `examples`."""
+        examples, origins, schema = _read_origins(examples)
         size = len(examples)
         if schema.batch_size not in (None, size):
             warnings.warn(
@@ -64,101 +81,138 @@ class Collate:
                 ShardWarning,
                 stacklevel=2,
             )
+        chunks, fields, spans = {}, {}, {}
+        for name, values in _values_by_name(examples, schema).items():
+            chunk, fields[name] = _make_column(name, values, schema, self.vocab)
+            chunks[name] = chunk
+            if chunk.lengths is not None:
+                spans[name] = Spans(None, chunk.lengths)
         if get_worker_info():
             _require_picklable(chunks)
-        if schema.packing:
-            origins = Origins(np.array(ids), np.broadcast_to(sources, size), np.zeros(size, int))
-            rows = Rows.of(chunks, np.arange(size), origins, bool(filler))
-            return next(iter(self._group(rows, np.array([size]), replace(schema, fields=fields))))
-        lengths = {name: chunk.lengths for name, chunk in chunks.items() if chunk.lengths is not None}
-        form = self._form(fields, lengths, schema, has_ids=ids is not None)
-        facts = stack_facts(size, ids or -1, filler, sources, lengths.values())
-        longest = {name: max(values.tolist()) for name, values in lengths.items()}
-        if form.main is not None:
-            self._check_widths(lengths[form.main], [size], ids, schema)
-            if self.sort:
-                order = longest_first(lengths[form.main], np.array([size]))
-                chunks, facts = {name: chunk.take(order) for name, chunk in chunks.items()}, facts.take(order, axis=1)
-        values = []
-        for name, field in self._with_pads(fields).items():
-            width = longest.get(name, 0)
-            if form.main is not None and field.follows_tokens(name):
-                width = max(width, longest[form.main])
-            if self.pad_to is not None:
-                width = int(widen(np.array(width), self.pad_to))
-            value = pad_one(chunks[name], field, width, self.batch_first)
-            values.append(value if isinstance(value, list) else torch.from_numpy(value))
-        return Batch(tuple(values), form, facts, slice(0, size))
+        rows = Rows(chunks, np.arange(size), spans, origins)
+        return next(cut_batches(*pad_rows(self, rows, [size], fields, schema)))
 
-    def _group(self, rows: Rows, sizes: Array, schema: Schema) -> Group:
-        """The batches that calling would give for these rows, made together and without making examples."""
-        form = self._form(schema.fields, rows.spans, schema, has_ids=True)
-        fields, cells = self._with_pads(schema.fields), []
-        if schema.packing:
-            if self.sort or self.pad_to is not None:
-                raise UsageError("packed rows have one length and a planned order: leave out Collate's sort and pad_to")
-            if form.main is None or not fields[form.main].is_tensor:
-                raise UsageError(f"pack_to needs the tokens as ids or numbers, and the batch has {listing(fields, 40)}")
-            columns, placed = pack_many(rows, sizes, fields, form.main, schema.packing, self.batch_first)
-            cells.append(placed)
-        else:
-            if form.main is not None:
-                self._check_widths(rows.spans[form.main].lengths, sizes, rows.origins.ids, schema)
-                if self.sort:
-                    rows = rows.select(longest_first(rows.spans[form.main].lengths, sizes))
-            columns = pad_many(rows, sizes, fields, form.main, self.pad_to, self.batch_first)
-        (ids, sources, _), lengths = rows.origins, [spans.lengths for spans in rows.spans.values()]
-        facts = stack_facts(len(ids), ids, rows.filler, sources, lengths + cells)
-        return Group(list(columns.values()), facts, sizes, form)
 
-    def _form(self, names: Iterable[str], lists: Collection[str], schema: Schema, has_ids: bool) -> Form:
-        self._check_ids(schema)
-        main = schema.main if schema.main in lists else pick_length_column(lists)
-        pack_to = schema.packing and schema.packing[1]
-        return Form(
-            tuple(names), tuple(lists), main, self.batch_first, self.pad_to, has_ids, schema.masks_fillers, pack_to
+def pad_rows(
+    collate: Collate, rows: Rows, sizes: list[int], fields: Mapping[str, Field], schema: ExampleSchema
+) -> tuple[PaddedBatches, BatchSpec]:
+    """Pad rows into batches of these sizes with the options of a `Collate`."""
+    if collate.vocab and schema.vocabs is not collate._checked_vocabs:
+        _require_same_ids(collate.vocab, schema)
+        collate._checked_vocabs = schema.vocabs  # Comparing large vocabularies is too slow to do for each batch.
+    plan = schema.plan
+    options = PadOptions(collate.batch_first, collate.pad, collate.sort, collate.pad_to)
+    padded = pad_batches(rows, sizes, fields, schema.length_column, plan, options)
+    spec = BatchSpec(
+        names=tuple(fields),
+        length_column=padded.length_column,
+        batch_first=options.batch_first,
+        pad_to=options.pad_to,
+        pack_to=plan.pack_to,
+        has_ids=schema is not _PLAIN_DICTS,
+        masks_fillers=not plan.shuffle,
+    )
+    return padded, spec
+
+
+def _require_same_ids(vocab: Mapping[str, Vocab], schema: ExampleSchema) -> None:
+    """Refuse ids that the dataset took from another vocabulary than Collate's, since they cannot be given again."""
+    coded = (name for name, field in schema.fields.items() if field.type == INTS and name in schema.vocabs)
+    if differing := [name for name in coded if name in vocab and vocab[name] != schema.vocabs[name]]:
+        raise UsageError(
+            f"{listing(differing)} came from the dataset as ids of another vocabulary than Collate's: "
+            "give vocab= to the ShardDataset"
         )
 
-    def _with_pads(self, fields: Mapping[str, Field]) -> Mapping[str, Field]:
-        if self.pad is None:
-            return fields
-        numbers = (name for name, field in fields.items() if field.type.item != "bool")  # to a bool, -100 is True
-        pads = self.pad if isinstance(self.pad, Mapping) else dict.fromkeys(numbers, self.pad)
-        if unknown := [name for name in pads if name not in fields]:
-            raise UsageError(f"pad names {listing(unknown)}, but the batch's columns are {listing(fields, 40)}")
-        for name, value in pads.items():
-            if fields[name].type.is_list and fields[name].type.item == "int" and not float(value).is_integer():
-                raise UsageError(f"column {name!r} holds ints and cannot be padded with {value}")
-        return {name: field._replace(pad=pads.get(name, field.pad)) for name, field in fields.items()}
 
-    def _check_widths(self, lengths: Array, sizes: Array | list[int], ids: Any, schema: Schema) -> None:
-        if not schema.max_tokens and not isinstance(self.pad_to, tuple):
-            return
-        sizes = np.asarray(sizes)
-        starts = sizes.cumsum() - sizes
-        longest = np.maximum.reduceat(lengths, starts)
-        alone = (sizes == 1) & schema.sends_alone
-        if isinstance(self.pad_to, tuple) and ((longest > self.pad_to[-1]) & ~alone).any():
-            raise UsageError(f"an example has {longest.max()} tokens, but the widest of pad_to is {self.pad_to[-1]}")
-        if schema.max_tokens:
-            widths = widen(longest, self.pad_to)
-            worst = int(np.argmax(sizes * widths * ~alone))
-            schema.check_budget(int(sizes[worst]), int(widths[worst]), int(ids[starts[worst]]))
+def _read_origins(examples: Sequence[Any]) -> tuple[Sequence[Any], Origins, ExampleSchema]:
+    """Return the examples as dicts, where they come from, and their schema."""
+    if not isinstance(examples, list | tuple) or not examples:
+        raise UsageError("Collate takes a list of examples; with ds.batches(), give the DataLoader batch_size=None")
+    zeros = np.zeros(len(examples), np.uint8)
+    try:
+        ids, fillers, sources, schemas = zip(*map(attrgetter("origin"), examples), strict=True)
+    except AttributeError:
+        if other_types := {type(example).__name__ for example in examples if not isinstance(example, Mapping)}:
+            hint = "; with ds.batches(), give the DataLoader batch_size=None" if "Batch" in other_types else ""
+            raise UsageError(f"Collate takes examples that are dicts, not {other_types.pop()}{hint}") from None
+        return [dict(example) for example in examples], Origins(zeros, zeros, zeros, zeros), _PLAIN_DICTS
+    origins = Origins(
+        np.array(ids), np.array(sources) if any(sources) else zeros, zeros, np.array(fillers) if any(fillers) else zeros
+    )
+    return examples, origins, schemas[-1]
 
-    def _check_ids(self, schema: Schema) -> None:
-        """Ids that a dataset has given cannot be given again, so they must be those of `vocab`."""
-        if self.vocab and schema.vocabs is not self._checked:
-            coded = (name for name, field in schema.fields.items() if field.type == INTS and name in schema.vocabs)
-            if other := [name for name in coded if name in self.vocab and self.vocab[name] != schema.vocabs[name]]:
-                raise UsageError(
-                    f"{listing(other)} came from the dataset as ids of another vocabulary than Collate's: "
-                    "give vocab= to the ShardDataset"
-                )
-            self._checked = schema.vocabs
+
+def _values_by_name(examples: Sequence[Any], schema: ExampleSchema) -> dict[str, list[Any]]:
+    """Return each field's values, with None where an example lacks the field."""
+    if sum(map(len, examples)) == len(examples) * len(schema.fields):
+        try:  # Usually all examples have just the dataset's fields.
+            return {name: list(map(itemgetter(name), examples)) for name in schema.fields}
+        except KeyError:
+            pass
+    present = set[str]().union(*examples)
+    names = [name for name, field in schema.fields.items() if name in present or field.optional]
+    if not present.issubset(names):
+        names = list(dict.fromkeys(chain(names, *examples)))
+    return {name: list(map(dict.get, examples, repeat(name))) for name in names}
+
+
+def _make_column(
+    name: str, values: list[Any], schema: ExampleSchema, vocab: Mapping[str, Vocab]
+) -> tuple[Chunk, Field]:
+    """Turn one field's values into a column.
+
+    A transform may have changed them, so the values decide the type. The schema settles only what they leave open.
+    """
+    if name in schema.list_only:
+        return Chunk(JSON, objects(values)), Field(JSON)
+    chunk, known = infer(values), schema.fields.get(name)
+    if known and chunk.type == known.type and chunk.missing is None and name not in vocab:
+        return chunk, known
+    if chunk.type == JSON:
+        chunk = _from_arrays(values) or chunk
+    if chunk.type.item == "none" and known and known.type.is_list:
+        chunk = chunk.cast(known.type)
+
+    pad: float = 0
+    if name in vocab and chunk.type in (STRINGS, EMPTY):
+        chunk = replace(chunk, type=INTS, values=np.array(vocab[name].encode(chunk.values), np.int64))
+        pad = vocab[name].pad
+    elif known and known.is_tensor:
+        pad = known.pad
+    elif is_label_name(name) and chunk.type.item in ("int", "none") and not chunk.type.width:
+        pad = LABEL_PAD
+    optional = chunk.missing is not None or bool(known and known.optional and chunk.type.is_list)
+    return chunk, Field(chunk.type, pad, optional)
+
+
+def _from_arrays(values: list[Any]) -> Chunk | None:
+    """Make a column from numpy arrays, tensors or lists of numpy numbers. Return None if they make no tensor."""
+    if not any(map(_holds_arrays, values)):
+        return None
+    try:
+        arrays = [value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value) for value in values]
+        if arrays[0].ndim == 0:
+            flat, lengths = np.stack(arrays), None
+        else:
+            flat = np.concatenate([array for array in arrays if len(array)] or arrays)  # An empty row has no true type.
+            lengths = np.array([len(array) for array in arrays])
+    except (TypeError, ValueError):
+        return None
+    if flat.dtype.kind not in _ITEM_TYPES:
+        return None
+    width = int(np.prod(flat.shape[1:])) if flat.ndim > 1 else 0
+    return Chunk(ColumnType(_ITEM_TYPES[flat.dtype.kind], lengths is not None, width), flat, lengths)
+
+
+def _holds_arrays(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_holds_arrays, value))
+    return isinstance(value, np.ndarray | np.generic | Tensor)
 
 
 def _require_picklable(chunks: Mapping[str, Chunk]) -> None:
-    """A worker pickles later, in a thread whose errors are only printed, and the batch would be lost."""
+    """Fail now if a batch cannot leave its worker. The DataLoader would only print the error, and lose the batch."""
     for name, chunk in chunks.items():
         if chunk.type == JSON:
             try:
@@ -168,9 +222,10 @@ def _require_picklable(chunks: Mapping[str, Chunk]) -> None:
 
 
 def _default_collate(examples: Sequence[Any], *, collate_fn_map: object = None) -> Batch:
-    return _DEFAULT(examples)
+    return _DEFAULT_COLLATE(examples)
 
 
-_DEFAULT = Collate()
+# This makes a bare DataLoader pad our examples. It also gets ready batches here, to refuse them with advice.
+_DEFAULT_COLLATE = Collate()
 default_collate_fn_map[Example] = _default_collate
-default_collate_fn_map[Batch] = _default_collate  # which refuses them, and says what was meant
+default_collate_fn_map[Batch] = _default_collate

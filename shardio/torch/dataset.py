@@ -1,66 +1,82 @@
-"""ShardDataset: a dataset's examples or batches, shuffled, bucketed and shared out over ranks and workers."""
+"""ShardDataset and its ready batches, and the iterator that each DataLoader worker runs over them."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from itertools import chain, islice
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from shardio.errors import ShardWarning, UsageError, parse_size, whole_number
 from shardio.format.vocab import Vocab
-from shardio.plan.epoch import Epoch
-from shardio.plan.options import PlanOptions
-from shardio.read.memory import FrameCache
-from shardio.read.supply import Data, Supply
-from shardio.read.view import View
-from shardio.storage.folders import StorageOptions
-from shardio.torch import prepared
-from shardio.torch.clock import EpochClock
+from shardio.plan.options import Overlong, PlanOptions
+from shardio.read.columns import ColumnSet, UnseenLabels
+from shardio.read.mixture import Mixture
+from shardio.read.source import DataSource
+from shardio.read.store import FrameCache
+from shardio.read.subset import Subset
+from shardio.storage.folder import PathLike, StorageOptions
+from shardio.torch import checkpoint, frameworks
+from shardio.torch.checkpoint import Position
 from shardio.torch.collate import Collate
+from shardio.torch.cursor import Cursor
 from shardio.torch.example import Example
-from shardio.torch.feed import Feed
-from shardio.torch.passes import Pass
-from shardio.torch.ranks import Ranks
-from shardio.torch.transform import BatchTransform, CollateFunction, Transform
+from shardio.torch.pipeline import BatchPipeline
+from shardio.torch.ranks import Rank, RankFinder
+from shardio.torch.transform import BatchTransform, CollateFunction, Transform, seed_global_generators
 
 
 class ShardDataset(IterableDataset[Example]):
-    """An iterable dataset over a folder that shardio wrote. Each pass is the next epoch, until `set_epoch` is called.
+    """An iterable dataset that shuffles and buckets stored examples, and shares them among ranks and workers.
+
+    Each pass is the next epoch, until `set_epoch` is called. Give it to a `Loader`, which is the fastest way to load,
+    or to a `DataLoader`.
 
     Args:
-        path: A folder or URL, a part of one from `split` or `head`, or several from `mix`.
-        columns: The columns to read, in the order in which a batch unpacks. All by default.
-        batch_size: Examples in a batch. Give a DataLoader that forms batches the same.
-        max_tokens: A budget for rows times padded width, in place of `batch_size`.
+        path: A folder or a URL, a part from `split` or `head`, or a mixture from `mix`.
+        columns: The columns to read, in the order in which a batch unpacks. The default is all of them.
+        batch_size: The examples in a batch. If a DataLoader forms the batches, give it the same number.
+        max_tokens: A budget for a batch's rows times its padded width, in place of `batch_size`.
         pack_to: Pack whole examples side by side into rows of this length. `batch_size` then counts rows.
-        overlong: For an example over `max_tokens` or `pack_to`: "error", "truncate", or "alone" in a batch of its own.
-        shuffle: False gives stored order, with no buckets.
+        overlong: What to do with an example over `max_tokens` or `pack_to`: raise an error, truncate it, or deliver it
+            alone in a batch of its own.
+        shuffle: False gives the stored order, with no buckets.
         bucket: Whether a batch holds examples of like length.
         window: About how many examples are shuffled and bucketed together.
-        lanes: How many windows are read side by side. Given, the order no longer depends on the number of ranks.
-        drop_last: Leave out the examples that do not fill a whole step.
-        transform: `transform(example, rng)` returns the example. Draw random numbers from `rng`.
-        batch_transform: `batch_transform(batch, rng)` returns the batch. It runs after padding.
+        lanes: How many windows are read side by side. If it is given, the order does not depend on the number of ranks.
+        seed: The seed of the order, and of the `rng` that transforms get.
+        drop_last: Whether to leave out the examples that do not fill a whole step on all ranks.
+        transform: A function of `(example, rng)` that returns the example. Draw random numbers from `rng`.
+        batch_transform: A function of `(batch, rng)` that returns the batch. It runs after padding.
         vocab: Vocabularies by column, such as the training set's `.vocab`, in place of this dataset's own.
-        unseen_labels: For labels that `vocab` lacks: "error", or "ignore" to make them -100.
+        unseen_labels: What to do with labels that `vocab` lacks: raise an error, or ignore them by making them -100.
         raw: Columns to keep as strings.
         chars: Add a column "chars" with the ids of this many characters of each token.
-        length_column: The list column that lengths and buckets follow. By default the tokens, else the first list.
-        distributed: Whether each rank that is found reads its share (True) or everything (False).
-        rank, world_size: This process's share, in place of what torch.distributed or the environment says.
+        length_column: The list column that lengths and buckets follow. The default is the tokens, else the first list.
+        distributed: Whether each rank reads its share (True) or everything (False). On several ranks, it must be given
+            if `shuffle` is False.
+        rank: This process's rank, in place of what torch.distributed or the environment says.
+        world_size: The number of ranks, which goes with `rank`.
         memory_cache: Keep up to this many bytes of decompressed blocks, such as "2GB", for later epochs.
-        storage_options: For the file system of a URL.
+        storage_options: Options for the fsspec file system of a URL.
+
+    Example:
+        >>> from torch.utils.data import DataLoader
+        >>> from shardio import ShardDataset
+        >>> for batch in DataLoader(ShardDataset("out/"), batch_size=24):
+        ...     token, tag = batch["token"], batch["tag"]
     """
 
     def __init__(
         self,
-        path: Data,
+        path: PathLike | Subset | Mixture,
         *,
         columns: str | Iterable[str] | None = None,
         batch_size: int | None = None,
         max_tokens: int | None = None,
         pack_to: int | None = None,
-        overlong: str = "error",
+        overlong: Overlong = "error",
         shuffle: bool = True,
         bucket: bool = True,
         window: int | None = None,
@@ -70,7 +86,7 @@ class ShardDataset(IterableDataset[Example]):
         transform: Transform | None = None,
         batch_transform: BatchTransform | None = None,
         vocab: Mapping[str, Vocab] | None = None,
-        unseen_labels: str = "error",
+        unseen_labels: UnseenLabels = "error",
         raw: str | Iterable[str] = (),
         chars: int | None = None,
         length_column: str | None = None,
@@ -81,88 +97,124 @@ class ShardDataset(IterableDataset[Example]):
         storage_options: StorageOptions = None,
     ) -> None:
         options = PlanOptions(
-            batch_size, max_tokens, overlong, bool(shuffle), bool(bucket), window, lanes, seed, bool(drop_last), pack_to
+            batch_size=batch_size,
+            max_tokens=max_tokens,
+            pack_to=pack_to,
+            overlong=overlong,
+            shuffle=bool(shuffle),
+            bucket=bool(bucket),
+            window=window,
+            lanes=lanes,
+            seed=seed,
+            drop_last=bool(drop_last),
         )
         if transform is not None and not callable(transform):
             raise UsageError(f"transform must be a function of (example, rng), not {transform!r}")
         if batch_transform is not None and not callable(batch_transform):
             raise UsageError(f"batch_transform must be a function of (batch, rng), not {batch_transform!r}")
-        self._ranks = Ranks.of(rank, world_size, distributed, options.shuffle)
-        self._ranks.resolve()  # an open choice is better refused now than in a worker
-        supply = Supply.open(path, storage_options, FrameCache(parse_size(memory_cache)) if memory_cache else None)
-        view = View(
-            supply, columns, length_column=length_column, raw=raw, vocab=vocab, unseen_labels=unseen_labels, chars=chars
+        self._ranks = RankFinder.of(rank, world_size, distributed, options.shuffle)
+        self._ranks.find()  # A wrong setup is better refused now than in a worker.
+        source = DataSource.open(path, storage_options, FrameCache(parse_size(memory_cache)) if memory_cache else None)
+        column_set = ColumnSet(
+            source, columns, length_column=length_column, raw=raw, vocab=vocab, unseen_labels=unseen_labels, chars=chars
         )
-        self._feed = Feed(view, options, transform, batch_transform)
-        self._clock = EpochClock()
-        self._chosen: int | None = None  # by the user's latest set_epoch, which Accelerate may overwrite
-        view.warn_of_other_ids()
+        self._pipeline = BatchPipeline(column_set, options, transform, batch_transform)
+        self._cursor = Cursor()
+        self._users_epoch: int | None = None  # Accelerate may overwrite the epoch that the user set.
+        column_set.warn_of_other_ids()
 
     @property
     def columns(self) -> list[str]:
-        return list(self._feed.view.fields)
+        """The names of the columns, in order."""
+        return list(self._pipeline.columns.fields)
 
     @property
     def vocab(self) -> Mapping[str, Vocab]:
         """The vocabulary in use for each column of strings."""
-        return self._feed.view.vocab
+        return self._pipeline.columns.vocab
 
     @property
     def tokens_per_batch(self) -> float:
-        """The mean over an epoch. Divide a summed loss by it, so that batches of short examples weigh no more."""
-        return self._feed.tokens_per_batch(self._ranks.resolve()[1])
+        """The mean over an epoch. Divide a summed loss by it, so that the tokens of small batches weigh no more."""
+        return self._pipeline.tokens_per_batch(self._ranks.find().world_size)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make every pass from now on this epoch, in persistent workers too."""
+        """Use this epoch's order for all later passes, until `set_epoch` is called again.
+
+        Args:
+            epoch: The epoch, counted from 0. Persistent workers get it too.
+        """
         self._set_epoch(epoch, self, None)
 
     def batches(self, collate: CollateFunction | None = None) -> "Batches":
-        """The same epochs as ready batches, for `DataLoader(ds.batches(), batch_size=None)`."""
+        """Deliver the same epochs as ready batches. The dataset needs `batch_size` or `max_tokens` for this.
+
+        Args:
+            collate: A `Collate`, or any function of a list of examples. The default is `Collate()`.
+
+        Returns:
+            A dataset for `DataLoader(ds.batches(), batch_size=None)`.
+        """
         return Batches(self, collate)
 
     def __len__(self) -> int:
-        """This rank's examples in the next epoch."""
-        feed, (rank, world) = self._feed, self._ranks.resolve()
-        if not feed.options.budget:
-            return feed.examples_per_rank(world)
-        jobs = Epoch(feed.layout(world), self._clock.read().next, world).jobs(rank)
-        return sum(int((job.pieces[:, 1] - job.pieces[:, 0]).sum()) for job in jobs)
+        """Return the number of examples that this rank gets in the next epoch."""
+        pipeline, (rank, world_size) = self._pipeline, self._ranks.find()
+        if not pipeline.options.budget:
+            return _examples_per_rank(pipeline, world_size)
+        schedule = pipeline.schedule(Position(self._cursor.next_epoch, world_size))
+        return sum(int(task.sizes.sum()) for task in schedule.tasks(rank))
 
     def __iter__(self) -> Iterator[Example]:
-        use = "use Loader(ds) or DataLoader(ds.batches(), batch_size=None)"
-        if self._feed.options.budget:
-            option = "pack_to" if self._feed.options.pack_to else "max_tokens"
-            raise UsageError(f"batches under {option} vary in size, so a DataLoader cannot form them: {use}")
-        if self._feed.maker.batch_transform:
-            raise UsageError(f"batch_transform would not run on batches that a DataLoader forms: {use}")
-        return Pass(self._feed, self._clock, self._ranks.resolve(), None)
+        pipeline = self._pipeline
+        advice = "use Loader(ds) or DataLoader(ds.batches(), batch_size=None)"
+        if pipeline.options.budget:
+            option = "pack_to" if pipeline.options.pack_to else "max_tokens"
+            raise UsageError(f"batches under {option} vary in size, so a DataLoader cannot form them: {advice}")
+        if pipeline.batch_transform:
+            raise UsageError(f"batch_transform would not run on batches that a DataLoader forms: {advice}")
+        return WorkerIterator(pipeline, self._cursor, self._ranks.find(), None)
 
     def __getitem__(self, index: Any) -> Example:
         raise UsageError("a ShardDataset is iterated, not indexed: ShardReader(path)[i] reads one record")
 
     def __repr__(self) -> str:
-        supply = self._feed.view.supply
-        return f"<ShardDataset {supply.label!r}: {supply.examples:,} examples of {self.columns}>"
+        source = self._pipeline.columns.source
+        return f"<ShardDataset {source.label!r}: {source.examples:,} examples of {self.columns}>"
 
-    def _set_epoch(self, epoch: int, source: object, collate: CollateFunction | None) -> None:
+    def _set_epoch(self, epoch: int, called_on: object, collate: CollateFunction | None) -> None:
         epoch = whole_number("epoch", epoch, 0)
-        chosen, self._chosen = self._chosen, epoch
-        if prepared.is_calling():
-            self._chosen = None
-            self._ranks.resolve()  # refuses a second split here, where every rank comes, and not on rank 0 alone
-            prepared.check_loader(source, self._feed.view.supply.examples, collate)
-            if chosen not in (None, epoch):
+        earlier, self._users_epoch = self._users_epoch, epoch
+        if frameworks.is_called_by_accelerate():
+            self._users_epoch = None
+            self._ranks.find()  # Every rank comes here, so this refuses a second split on all of them.
+            frameworks.check_prepared_loader(called_on, self._pipeline.columns.source.examples, collate)
+            if earlier not in (None, epoch):
                 warnings.warn(
-                    f"the dataset was set to epoch {chosen}, but Accelerate's prepared DataLoader sets it to {epoch}: "
+                    f"the dataset was set to epoch {earlier}, but Accelerate's prepared DataLoader sets it to {epoch}: "
                     "call set_epoch on that loader, not on the dataset",
                     ShardWarning,
                     stacklevel=3,
                 )
-        self._clock.set(epoch, hold=True)
+        self._cursor.set_epoch(epoch)
 
 
 class Batches(IterableDataset[Any]):
-    """A ShardDataset's epochs as ready batches. It shares the dataset's epoch."""
+    """The epochs of a `ShardDataset` as ready batches. It shares the dataset's epoch.
+
+    `ShardDataset.batches` returns one.
+
+    Args:
+        dataset: A dataset with `batch_size` or `max_tokens`.
+        collate: A `Collate`, any function of a list of examples, or None for `Collate()`.
+
+    Example:
+        >>> from torch.utils.data import DataLoader
+        >>> from shardio import ShardDataset
+        >>> batches = ShardDataset("out/", max_tokens=512).batches()
+        >>> len(list(DataLoader(batches, batch_size=None))) == len(batches)
+        True
+    """
 
     def __init__(self, dataset: ShardDataset, collate: CollateFunction | None) -> None:
         given: object = collate
@@ -170,19 +222,115 @@ class Batches(IterableDataset[Any]):
             raise UsageError(f"collate must be a Collate(...) or a function of a list of examples, not {collate!r}")
         self.dataset = dataset
         self.collate: CollateFunction = Collate() if collate is None else collate
-        self.feed, self.clock, self.ranks = dataset._feed.for_collate(self.collate), dataset._clock, dataset._ranks
-        len(self)  # count a budget's batches once, here, and not in every worker
+        self._pipeline = dataset._pipeline.for_collate(self.collate)
+        len(self)  # This counts a budget's batches once, here, and not in every worker.
 
     @property
     def tokens_per_batch(self) -> float:
-        """The dataset's, but with this collate's `pad_to` counted against a token budget."""
-        return self.feed.tokens_per_batch(self.ranks.resolve()[1])
+        """The dataset's `tokens_per_batch`, but with the collate function's `pad_to` counted against a token budget."""
+        return self._pipeline.tokens_per_batch(self.dataset._ranks.find().world_size)
 
     def set_epoch(self, epoch: int) -> None:
+        """Set the dataset's epoch.
+
+        Args:
+            epoch: The epoch, counted from 0.
+        """
         self.dataset._set_epoch(epoch, self, self.collate)
 
     def __len__(self) -> int:
-        return self.feed.steps(self.ranks.resolve()[1])
+        """Return the number of batches in an epoch, which is the same on all ranks."""
+        return self._pipeline.count_steps(Position(0, self.dataset._ranks.find().world_size))
 
     def __iter__(self) -> Iterator[Any]:
-        return Pass(self.feed, self.clock, self.ranks.resolve(), self.collate)
+        return WorkerIterator(self._pipeline, self.dataset._cursor, self.dataset._ranks.find(), self.collate)
+
+
+class WorkerIterator(Iterator[Any]):
+    """One DataLoader worker's share of a pass. With a collate function it delivers batches, and otherwise examples.
+
+    The planned batches go to the workers in turn, which is also how the DataLoader collects them. The iterator takes
+    its epoch at once, but reads nothing until the first item is asked for, because torchdata's StatefulDataLoader loads
+    a state in between.
+    """
+
+    def __init__(self, pipeline: BatchPipeline, cursor: Cursor, rank: Rank, collate: CollateFunction | None) -> None:
+        self._pipeline = pipeline
+        self._cursor = cursor
+        self._rank, self._world_size = rank
+        self._collate = collate
+        worker = get_worker_info()
+        self._worker, self._workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        self._pass = cursor.begin(self._world_size, pipeline.count_steps, is_shuffled=pipeline.options.shuffle)
+        cursor.close(self._pass)  # This iterator counts its own items, so the cursor need not follow it.
+        self._items: Iterator[Any] | None = None
+        self._delivered = 0
+        self._total = 0
+
+    def __next__(self) -> Any:
+        if self._items is None:
+            self._items = self._start()
+        item = next(self._items)
+        self._delivered += 1
+        if self._delivered == self._total:  # A caller that trusts len() never asks for the StopIteration.
+            self._cursor.finish(self._pass)
+        return item
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this worker's position, for StatefulDataLoader."""
+        return checkpoint.save_worker_position(self._pass.position.epoch, self._delivered, self._identity)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from this worker's saved position."""
+        epoch, self._delivered = checkpoint.load_worker_position(state, self._identity)
+        self._cursor.change_epoch(self._pass, epoch)
+        self._items = self._start()
+
+    @cached_property
+    def _identity(self) -> checkpoint.Identity:
+        dataset = checkpoint.dataset_identity(self._pipeline.columns, self._pipeline.options)
+        return checkpoint.worker_identity(dataset, self._world_size, self._workers, self._collate is not None)
+
+    def _start(self) -> Iterator[Any]:
+        pipeline, options, position = self._pipeline, self._pipeline.options, self._pass.position
+        if get_worker_info():
+            seed_global_generators(options.seed, position.epoch, self._rank, self._worker)
+        epoch_steps = pipeline.count_steps(position)
+        own_steps = range(self._worker, epoch_steps, self._workers)
+        if not options.shuffle and not options.defines_batches:
+            # The DataLoader takes batches of an unknown size from its workers in turn, so only one can keep the order.
+            own_steps = range(epoch_steps if self._worker == 0 else 0)
+
+        items_per_step = 1 if self._collate else options.planned_batch_size
+        self._total = len(own_steps) * items_per_step
+        if not self._collate and epoch_steps - 1 in own_steps:  # The last step may be short.
+            self._total -= epoch_steps * items_per_step - _examples_per_rank(pipeline, self._world_size)
+        if self._delivered >= self._total:
+            self._cursor.finish(self._pass)
+            return iter(())
+
+        steps_done, items_done = divmod(self._delivered, items_per_step)
+        own_steps = own_steps[steps_done:]
+        schedule = pipeline.schedule(position)
+        tasks = schedule.tasks(self._rank, own_steps.start, own_steps.step, even_examples=self._collate is None)
+        if self._collate:
+            return (next(group.items) for group in pipeline.batches(schedule, tasks, self._collate))
+        steps = self._join_last_step(pipeline.examples(schedule, tasks), len(own_steps))
+        return islice(chain.from_iterable(steps), items_done, None)
+
+    def _join_last_step(self, batches: Iterator[list[Example]], steps: int) -> Iterator[list[Example]]:
+        """Yield one list of examples for each step. An even share of the last step may come in several pieces."""
+        yield from islice(batches, steps - 1)
+        pieces = list(batches)
+        last = list(chain.from_iterable(pieces))
+        name = self._pipeline.columns.length_column
+        if len(pieces) > 1 and self._pipeline.options.sorts_rows and name is not None:
+            last.sort(key=lambda example: -len(example[name]) if isinstance(example.get(name), list) else 0)
+        yield last
+
+
+def _examples_per_rank(pipeline: BatchPipeline, world_size: int) -> int:
+    """Return how many examples each rank gets, if there is no token budget and a DataLoader forms the batches."""
+    if pipeline.options.drop_last:
+        return pipeline.count_steps(Position(0, world_size)) * pipeline.options.planned_batch_size
+    return -(-pipeline.columns.source.examples // world_size)

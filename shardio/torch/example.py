@@ -1,64 +1,73 @@
-"""An example: a dict that remembers where it came from, so that it can be collated with no further instructions."""
+"""Examples: dicts that remember where they came from, so that they can be collated without further instructions."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardio.errors import UsageError
 from shardio.format.vocab import Vocab
-from shardio.read.padding import Field
+from shardio.plan.options import PlanOptions
+from shardio.read.columns import Field
 
 
 @dataclass(frozen=True)
-class Schema:
-    """What the examples of one dataset have in common."""
+class ExampleSchema:
+    """What the examples of one dataset have in common. The defaults describe plain dicts.
 
-    fields: Mapping[str, Field]
-    main: str | None = None  # the column that lengths follow
-    batch_size: int | None = None  # what a batch of these must hold; None where it may be short
-    max_tokens: int | None = None
-    packing: tuple[int, int] | None = None  # the most rows of a packed batch, and their length
-    sends_alone: bool = False  # whether a batch of one may be over `max_tokens`
-    masks_fillers: bool = False
-    vocabs: Mapping[str, Vocab] = field(default_factory=dict)  # that gave the ids
-    listed: tuple[str, ...] = ()  # columns that come as lists even in a batch whose values would fit a tensor
+    Attributes:
+        fields: The columns that the dataset delivers.
+        length_column: The column that lengths follow.
+        plan: The dataset's options, whose limits a batch must keep.
+        batch_size: How many examples a batch of these must hold, or None if any number will do.
+        vocabs: The vocabularies that gave the ids.
+        list_only: Columns that a batch holds as a list, even if its own values would fit a tensor.
+    """
+
+    fields: Mapping[str, Field] = field(default_factory=dict)
+    length_column: str | None = None
+    plan: PlanOptions = field(default_factory=PlanOptions)
+    batch_size: int | None = None
+    vocabs: Mapping[str, Vocab] = field(default_factory=dict)
+    list_only: tuple[str, ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
-        """An example that leaves a worker must not take the vocabularies along."""
+        """Leave the vocabularies out, or every example that leaves a worker would take them along."""
         return {**vars(self), "vocabs": {}}
-
-    def check_budget(self, rows: int, width: int, example: int) -> None:
-        if self.max_tokens and rows * width > self.max_tokens and not (rows == 1 and self.sends_alone):
-            raise UsageError(
-                f"the batch with example {example} takes {rows * width} tokens with its padding, over "
-                f"max_tokens={self.max_tokens}. Batches are planned from the stored lengths and the pad_to of the "
-                "Collate that is given as collate, so nothing else may make them longer"
-            )
 
 
 class Example(dict[str, Any]):
-    """Plain lists and scalars by column."""
+    """One example: a dict of plain lists and numbers, by column.
+
+    Iterating over a `ShardDataset` gives these, and transforms and collate functions receive them.
+
+    Example:
+        >>> from shardio import ShardDataset
+        >>> example = next(iter(ShardDataset("out/", columns=["token", "tag"], shuffle=False)))
+        >>> list(example), example.id
+        (['token', 'tag'], 0)
+    """
 
     __slots__ = ("origin",)
-    origin: tuple[int, bool, int, Schema]
+    # This is (id, filler, source, schema). A plain tuple is much quicker to make than a named one.
+    origin: tuple[int, bool, int, ExampleSchema]
 
     @property
     def id(self) -> int:
-        """Its stored position."""
+        """The example's stored position."""
         return self.origin[0]
 
     @property
     def filler(self) -> bool:
-        """Whether it is a repeat that keeps the ranks in step. A metric should leave it out."""
+        """Whether the example is a repeat that only keeps the ranks in step. A metric should leave it out."""
         return self.origin[1]
 
     @property
     def source(self) -> int:
-        """Which dataset of a mixture it is from, counted from 0."""
+        """Which dataset of a mixture the example is from, counted from 0."""
         return self.origin[2]
 
     def copy(self) -> "Example":
-        copy = Example(self)
+        """Return a shallow copy with the same `id`, `filler` and `source`."""
+        duplicate = Example(self)
         if hasattr(self, "origin"):
-            copy.origin = self.origin
-        return copy
+            duplicate.origin = self.origin
+        return duplicate

@@ -1,38 +1,85 @@
-"""Loader: the tuned path, with background decoding, pinning, copies to the device and checkpoints."""
+"""Loader: runs the pipeline in background threads, and saves and loads its position."""
 
-import math
-import warnings
+import atexit
+import os
+import threading
+import time
+import weakref
 from collections.abc import Iterator, Mapping
-from itertools import chain
-from typing import Any, Self
+from typing import Any, Literal, Self, TypedDict
 
 import torch
 
-from shardio.errors import ShardWarning, UsageError, whole_number
-from shardio.plan.epoch import Epoch
-from shardio.torch.clock import Reading
+from shardio.errors import UsageError, whole_number
+from shardio.plan.schedule import EpochSchedule
+from shardio.torch import checkpoint, frameworks
+from shardio.torch.background import BackgroundThreads, PrefetchDepth, Prefetcher
+from shardio.torch.checkpoint import Position
+from shardio.torch.cursor import Cursor
 from shardio.torch.dataset import ShardDataset
-from shardio.torch.decoders import Decoders
-from shardio.torch.device import Mover, choose
-from shardio.torch.feed import Item, Stage
-from shardio.torch.passes import begin_epoch
-from shardio.torch.prefetch import MOST_BYTES, Prefetcher
-from shardio.torch.run import Run
-from shardio.torch.state import Position, warn_of_lost_resume
-from shardio.torch.transform import CollateFunction
-from shardio.torch.workers import CLOSED, Workers
+from shardio.torch.device import DeviceTransfer, choose_device
+from shardio.torch.pipeline import BatchGroup
+from shardio.torch.transform import CollateFunction, TransformPool
+
+# Without user code, batches come in bursts, between which a round of windows is decoded, so the buffer must be deep.
+# With it, the size of a batch is unknown, so the buffer must be shallow.
+_AUTO_DEPTH = PrefetchDepth(first=128, most=8192, items_are_cheap=True)
+_AUTO_DEPTH_WITH_USER_CODE = PrefetchDepth(first=8, most=64, items_are_cheap=False)
+
+
+class LoaderStats(TypedDict):
+    """What `Loader.stats` returns: a dict of the figures of one pass on one rank.
+
+    Attributes:
+        batches: The batches delivered.
+        examples: The examples in them.
+        tokens: Their tokens, before any transform.
+        padding: The share of their cells that is padding, before any transform.
+        seconds: How long the pass has run.
+        wait_seconds: How long the training loop has waited for batches.
+        examples_per_second: The examples divided by the seconds.
+        prefetch: How many batches are held ready.
+
+    Example:
+        >>> from shardio import Loader, ShardDataset
+        >>> Loader(ShardDataset("out/", batch_size=24)).stats()["batches"]
+        0
+    """
+
+    batches: int
+    examples: int
+    tokens: int
+    padding: float
+    seconds: float
+    wait_seconds: float
+    examples_per_second: float
+    prefetch: int
 
 
 class Loader:
-    """Iterates over a ShardDataset's batches, made ahead of time in the background.
+    """Iterates over the batches of a `ShardDataset`, which it decodes and pads in the background.
+
+    It is the fastest way to load, and it can resume at any step. It is not a `DataLoader`.
 
     Args:
-        collate: A `Collate`, or any function of a list of examples.
+        dataset: A dataset with `batch_size` or `max_tokens`.
+        collate: A `Collate`, or any function of a list of examples, which is much slower. The default is `Collate()`.
         device: Where batches are delivered. A copy to a GPU runs on a side stream while the model works.
-        pin_memory: Whether to pin; by default, when `device` is a GPU. Without a GPU nothing is pinned.
-        workers: How many threads run transforms and collate functions. 0 does all work in the caller's, decoding too.
-        processes: Make those workers processes. Threads help only code that releases the GIL.
-        prefetch: How many batches to hold ready, or "auto" for as many as keep the consumer busy, up to 64 MB.
+        pin_memory: Whether to pin batches. The default is to pin if `device` is a GPU. It needs a GPU.
+        workers: How many threads run transforms and collate functions. With 0, all work is done in the caller's thread,
+            decoding included.
+        processes: Whether those workers are processes. Threads help only code that releases the GIL.
+        prefetch: How many batches to hold ready. "auto" holds as many as keep the loop busy, up to about 64 MB.
+
+    Example:
+        >>> from shardio import Loader, ShardDataset
+        >>> loader = Loader(ShardDataset("out/", columns=["token", "tag"], batch_size=24))
+        >>> for epoch in range(2):
+        ...     loader.set_epoch(epoch)
+        ...     for token, tag in loader:
+        ...         pass
+        >>> loader.epoch, loader.step == len(loader)
+        (1, True)
     """
 
     def __init__(
@@ -44,21 +91,23 @@ class Loader:
         pin_memory: bool | None = None,
         workers: int = 1,
         processes: bool = False,
-        prefetch: int | str = "auto",
+        prefetch: int | Literal["auto"] = "auto",
     ) -> None:
         if not isinstance(dataset, ShardDataset):
             raise UsageError(f"Loader takes a ShardDataset, not {type(dataset).__name__}")
         self.dataset = dataset
-        self.workers, self.processes = whole_number("workers", workers, 0), bool(processes)
-        self._depth = None if prefetch == "auto" else whole_number("prefetch, unless 'auto',", prefetch)
-        self.device, self.pin_memory = choose(device, pin_memory)
+        self.workers = whole_number("workers", workers, 0)
+        self.processes = bool(processes)
+        self._prefetch = None if prefetch == "auto" else whole_number("prefetch, unless 'auto',", prefetch)
+        self.device, self.pin_memory = choose_device(device, pin_memory)
         self._batches = dataset.batches(collate)
-        self._loaded: Position | None = None
-        self._latest: Run | None = None
-        self._open: set[Run] = set()
+        self._pipeline = self._batches._pipeline
+        self._cursor = Cursor(dataset._cursor)
+        self._running: set[_RunningPass] = set()
+        self._latest: _RunningPass | None = None
 
     def __len__(self) -> int:
-        """The batches of a whole epoch on this rank."""
+        """Return the number of batches in a whole epoch, which is the same on all ranks."""
         return len(self._batches)
 
     def __enter__(self) -> Self:
@@ -68,143 +117,222 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_latest": None, "_open": set()}
+        return {**vars(self), "_running": set(), "_latest": None}
 
     def __iter__(self) -> Iterator[Any]:
-        """A generator, so a pass begins at its first batch: frameworks call `iter` before they set the epoch."""
-        rank, world = self._batches.ranks.resolve()
-        position, epoch = self._begin(world)
-        run = self._latest = Run(position)
-        self._open.add(run)
+        # This is a generator, so the pass begins at its first batch. Frameworks call `iter` before they set the epoch.
+        pipeline, cursor = self._pipeline, self._cursor
+        rank, world_size = self.dataset._ranks.find()
+        current = cursor.begin(world_size, pipeline.count_steps, is_shuffled=pipeline.options.shuffle)
+        position = current.position
+        running = self._latest = _RunningPass()
+        self._running.add(running)
         try:
-            if position.steps >= epoch.steps:
-                self._finish(run)
+            schedule = pipeline.schedule(position)
+            if position.steps >= schedule.steps:
+                cursor.finish(current)
                 return
-            for batches, examples, tokens, cells, _ in self._start(run, epoch, rank):
-                if not run.open:
-                    break
-                batch = next(batches)
-                run.examples += examples
-                run.tokens += tokens
-                run.cells += cells
-                position.steps += 1
-                self._latest = run
-                if position.steps == epoch.steps:  # a caller that trusts len() asks for nothing more
-                    self._finish(run)
-                    yield batch
-                    return
+            groups = self._start(running, schedule, rank, position.steps)
+            while position.steps < schedule.steps:
+                group = None if running.stop_reason else next(groups, None)
+                if group is None:
+                    raise UsageError(running.stop_reason)
+                batch = next(group.items)
+                running.count(*next(group.counts))
+                self._latest = running
+                cursor.advance(current)
+                if position.steps == schedule.steps:  # A caller that trusts len() asks for nothing after this batch.
+                    cursor.finish(current)
+                    running.close()
                 yield batch
-            raise UsageError(CLOSED)
         finally:
-            run.abandon()
-            self._open.discard(run)
+            cursor.close(current)
+            running.close_when_dropped()
+            self._running.discard(running)
 
     @property
     def sampler(self) -> Self:
-        """Lightning sets the epoch through `loader.sampler.set_epoch`."""
+        """The loader itself, because Lightning sets the epoch through `loader.sampler.set_epoch`."""
         return self
 
     @property
     def tokens_per_batch(self) -> float:
-        """The dataset's, but with this loader's `pad_to` counted against a token budget."""
+        """The dataset's `tokens_per_batch`, but with this loader's `pad_to` counted against a token budget."""
         return self._batches.tokens_per_batch
 
     @property
     def epoch(self) -> int:
-        """The epoch of the running or latest pass, or the one just set or loaded."""
-        return self._position().epoch
+        """The epoch of the running or latest pass, or the one that was just set or loaded."""
+        return self._cursor.position(self._world_size()).epoch
 
     @property
     def step(self) -> int:
-        """The batches delivered so far in that epoch."""
-        return self._position().step
+        """How many batches of that epoch have been delivered."""
+        return self._cursor.position(self._world_size()).total_steps
 
     def set_epoch(self, epoch: int) -> None:
-        """Make every pass from now on this epoch. After `load_state_dict`, the saved epoch keeps its position."""
+        """Use this epoch's order for all later passes, until `set_epoch` is called again.
+
+        Args:
+            epoch: The epoch, counted from 0. If it is the epoch of a loaded state, the loaded position is kept.
+        """
         self.dataset.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered: small, plain JSON, and the same on all ranks."""
-        return self._position().save(self._batches.feed.fingerprint())
+        """Return the position after the last batch delivered. It is small, plain JSON, and the same on all ranks."""
+        position = self._cursor.position(self._world_size(), for_checkpoint=True)
+        return checkpoint.save_position(position, self._identity())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a saved position, on any number of ranks and workers."""
-        position = Position.load(state, self._batches.feed.fingerprint())
-        self.close()
-        self._loaded, self._latest = position, None
-        self._batches.clock.set(position.epoch, hold=False)
+        """Make the next pass go on from a saved position, on any number of ranks and workers.
 
-    def stats(self) -> dict[str, float]:
-        """Figures of the running or latest pass on this rank. Tokens and padding are counted before any transform."""
-        return (self._latest or Run(Position(0, 1))).stats()
+        Args:
+            state: What `state_dict` returned. A state of other data or options is refused.
+        """
+        position = checkpoint.load_position(state, self._identity())
+        self.close()
+        self._latest = None
+        self._cursor.load(position)
+        self._align_framework(position)
+
+    def stats(self) -> LoaderStats:
+        """Return the figures of the running or latest pass on this rank."""
+        return (self._latest or _RunningPass()).stats()
 
     def close(self) -> None:
-        """End any running pass and its workers. The loader can be iterated again."""
-        for run in list(self._open):
-            run.close()
+        """End any running pass and its workers, as the end of a `with` block does. The loader can be iterated again."""
+        for running in list(self._running):
+            running.close()
+        self._cursor.close_all()
 
-    def _position(self) -> Position:
-        clock, world = self._batches.clock.read(), self._batches.ranks.resolve()[1]
-        if self._latest and (self._latest.open or not clock.just_set):
-            return self._latest.position
-        return self._resume_point(clock) or Position(clock.next, world)
+    def _world_size(self) -> int:
+        return self.dataset._ranks.find().world_size
 
-    def _resume_point(self, clock: Reading) -> Position | None:
-        """The loaded position, if the next pass begins there. It outlasts a peek at the dataset or at the loader."""
-        if self._loaded and (clock.next == self._loaded.epoch if clock.held else self._latest is None):
-            return self._loaded
-        return None
+    def _identity(self) -> checkpoint.Identity:
+        return checkpoint.dataset_identity(self._pipeline.columns, self._pipeline.options)
 
-    def _begin(self, world: int) -> tuple[Position, Epoch]:
-        clock = self._batches.clock
-        reading = clock.read()
-        last = self._latest.position if self._latest else self._loaded
-        if loaded := self._resume_point(reading):
-            position = loaded.on(world)
-            epoch = self._plan(position)
-            # Unless the saved epoch was asked for, a finished one leads into the next.
-            resumes = reading.held or position.steps < epoch.steps
-            clock.set(loaded.epoch + (not resumes), hold=reading.held)
-            if resumes:
-                clock.begin()
-                return position, epoch
-        elif self._loaded and last and not reading.held and world == 1:  # on several ranks, begin_epoch warns
-            warn_of_lost_resume(last.epoch, reading.next)
-        self._loaded = None
-        position = Position(begin_epoch(clock, world, self._batches.feed.options.shuffle), world)
-        if last and last.epoch + 1 == position.epoch:
-            self._warn_if_cut_short(last.on(world))
-        return position, self._plan(position)
+    def _start(self, running: "_RunningPass", schedule: EpochSchedule, rank: int, step: int) -> Iterator[BatchGroup]:
+        """Start the workers of a pass, and return its batches from this step on."""
+        pipeline, collate = self._pipeline, self._batches.collate
+        depth = _AUTO_DEPTH
+        if pipeline.runs_user_code(collate):
+            running.pool = TransformPool(pipeline.builder(), collate, self.workers, self.processes)
+            depth = _AUTO_DEPTH_WITH_USER_CODE
+        if self._prefetch:
+            depth = depth._replace(first=self._prefetch, most=self._prefetch)
+        threads = running.threads = BackgroundThreads() if self.workers else None
+        transfer = DeviceTransfer(self.device, self.pin_memory) if self.device or self.pin_memory else None
+        tasks = schedule.tasks(rank, step)
+        groups = pipeline.batches(schedule, tasks, collate, threads=threads, pool=running.pool, transfer=transfer)
+        if threads is None:
+            return running.timed(groups)
+        running.prefetcher = Prefetcher(groups, depth, threads)
+        return iter(running.prefetcher)
 
-    def _finish(self, run: Run) -> None:
-        self._loaded = None
-        self._batches.clock.finish()
-        run.close()
+    def _align_framework(self, loaded: Position) -> None:
+        """Deal with a framework that counts the steps of an epoch itself, if the state was saved on other ranks."""
+        fit_loop = frameworks.lightning_fit_loop()
+        if fit_loop is None and not frameworks.is_called_by_trainer():
+            return
+        world_size = self._world_size()
+        position = loaded.on_ranks(world_size)
+        if fit_loop is not None:
+            steps_left = self._pipeline.count_steps(position) - position.steps
+            if position.history and steps_left > 0:
+                frameworks.set_lightning_step(fit_loop, len(self) - steps_left)
+        elif loaded.world_size != world_size:
+            frameworks.warn_of_trainer_resume(loaded.world_size, world_size)
 
-    def _warn_if_cut_short(self, position: Position) -> None:
-        """Resumed on more ranks, an epoch takes more than len() steps in all. Lightning and the Trainer stop there."""
-        past_len = position.history and position.step >= len(self)
-        if past_len and (left := self._plan(position).steps - position.steps) > 0:
-            warnings.warn(
-                f"epoch {position.epoch} was resumed on another number of ranks, and its last {left} step(s) were left "
-                "out. A trainer that counts steps up to len(loader) must resume mid-epoch on the ranks that saved",
-                ShardWarning,
-                stacklevel=4,
+
+class _RunningPass:
+    """The workers of one pass of a `Loader`, and its figures.
+
+    Attributes:
+        stop_reason: Why the pass can deliver no more batches, once that is so.
+    """
+
+    def __init__(self) -> None:
+        self.threads: BackgroundThreads | None = None
+        self.prefetcher: Prefetcher[BatchGroup] | None = None
+        self.pool: TransformPool | None = None
+        self.stop_reason: str | None = None
+        self._consumer = threading.current_thread()
+        self._batches = self._examples = self._tokens = self._cells = 0
+        self._began = time.perf_counter()
+        self._ended: float | None = None
+        self._wait_seconds = 0.0
+        _all_passes.add(self)
+
+    def count(self, examples: int, tokens: int, cells: int) -> None:
+        """Add a delivered batch to the figures."""
+        self._batches += 1
+        self._examples += examples
+        self._tokens += tokens
+        self._cells += cells
+
+    def timed(self, groups: Iterator[BatchGroup]) -> Iterator[BatchGroup]:
+        """Yield the groups, and count all the time that they take as waiting. This is for a pass without threads."""
+        began = time.perf_counter()
+        for group in groups:
+            self._wait_seconds += time.perf_counter() - began
+            yield group
+            began = time.perf_counter()
+
+    def stats(self) -> LoaderStats:
+        seconds = (self._ended or time.perf_counter()) - self._began
+        return {
+            "batches": self._batches,
+            "examples": self._examples,
+            "tokens": self._tokens,
+            "padding": 1 - self._tokens / self._cells if self._cells else 0.0,
+            "seconds": seconds,
+            "wait_seconds": self.prefetcher.wait_seconds if self.prefetcher else self._wait_seconds,
+            "examples_per_second": self._examples / seconds if self._examples else 0.0,
+            "prefetch": self.prefetcher.depth if self.prefetcher else 0,
+        }
+
+    def close(self, wait: bool = True) -> None:
+        """End the workers. Closing a pass again does no harm."""
+        self.stop_reason = self.stop_reason or "the loader was closed, or given a state, during this pass"
+        self._ended = self._ended or time.perf_counter()
+        for workers in (self.prefetcher, self.threads, self.pool):
+            if workers:
+                workers.stop()
+        if self.pool:
+            self.pool.join(wait)
+        if self.threads and wait:
+            self.threads.join()
+        if self.prefetcher:
+            self.prefetcher.discard_items()
+
+    def close_when_dropped(self) -> None:
+        """Close a pass whose iterator is gone. The garbage collector may do this in a worker, which must not wait."""
+        if self.stop_reason is None:
+            self.close(wait=threading.current_thread() is self._consumer)
+
+    def disown(self) -> None:
+        """In a forked child, let go of the workers, which belong to the parent."""
+        if self.threads is not None:
+            self.threads = self.prefetcher = self.pool = None
+            self.stop_reason = self.stop_reason or (
+                "this pass was begun by the parent process, and its threads did not survive the fork: "
+                "begin a new pass in this process, with load_state_dict(loader.state_dict()) to go on where it was"
             )
 
-    def _plan(self, position: Position) -> Epoch:
-        layout = self._batches.feed.layout(position.planning_world)
-        return Epoch(layout, position.epoch, position.world, position.history)
 
-    def _start(self, run: Run, epoch: Epoch, rank: int) -> Iterator[Item]:
-        feed, collate = self._batches.feed, self._batches.collate
-        if not (is_tuned := feed.is_tuned(collate)):
-            run.workers = Workers(feed.maker, collate, self.workers, self.processes)
-        stage: Stage = Mover(self.device, self.pin_memory) if self.device or self.pin_memory else iter
-        run.decoders = Decoders() if self.workers else None
-        items = feed.batches(epoch, epoch.jobs(rank, run.position.steps), collate, stage, run.workers, run.decoders)
-        if not self.workers:
-            return run.timed(items)
-        run.prefetcher = Prefetcher(items, self._depth, math.inf if self._depth else MOST_BYTES, quick=is_tuned)
-        run.prefetcher.start()
-        return chain.from_iterable(iter(run.prefetcher.take, []))
+_all_passes: weakref.WeakSet[_RunningPass] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all_passes() -> None:
+    """End the threads in good order. If the interpreter killed one inside torch, the process would abort."""
+    for running in list(_all_passes):
+        running.close()
+
+
+def _disown_all_passes() -> None:
+    for running in list(_all_passes):
+        running.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all_passes)

@@ -1,69 +1,86 @@
-"""Which rank this is, of how many. Found late, since a dataset is often built before the process group."""
+"""Finds this process's rank. That is done at each pass, since a dataset is often built before the process group."""
 
 import os
 from dataclasses import dataclass
 from multiprocessing import context
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from shardio.errors import UsageError, whole_number
-from shardio.torch.prepared import refuse_second_split
+from shardio.torch.frameworks import refuse_second_split
+
+
+class Rank(NamedTuple):
+    """A process's rank, and the number of ranks that share the data."""
+
+    rank: int
+    world_size: int
 
 
 @dataclass(frozen=True)
-class Ranks:
-    given: tuple[int, int] | None
-    must_choose: bool  # evaluation data, of which the user has not said whether to split it
-    inherited: tuple[int, int] | None = None
+class RankFinder:
+    """Looks for the rank in the user's arguments, then in the process group, and then in the environment.
+
+    Attributes:
+        given: The rank that follows from the user's arguments.
+        needs_choice: Whether this is evaluation data of which the user has not said whether to split it.
+        inherited: The rank of the parent, in a spawned worker, which cannot see its parent's process group.
+    """
+
+    given: Rank | None
+    needs_choice: bool = False
+    inherited: Rank | None = None
 
     @classmethod
-    def of(cls, rank: int | None, world_size: int | None, distributed: bool | None, shuffle: bool) -> "Ranks":
+    def of(cls, rank: int | None, world_size: int | None, distributed: bool | None, shuffle: bool) -> "RankFinder":
+        """Check the user's arguments of these names."""
         if rank is None and world_size is None:
-            return cls((0, 1) if distributed is False else None, distributed is None and not shuffle)
+            return cls(Rank(0, 1) if distributed is False else None, needs_choice=distributed is None and not shuffle)
         if world_size is None or (rank is None and world_size != 1):
             raise UsageError("give rank and world_size together")
         if distributed is False and world_size != 1:
             raise UsageError("distributed=False reads all the data, so it cannot go with a world_size")
-        return cls(_checked(rank or 0, world_size), False)
+        return cls(_checked(rank or 0, world_size))
 
-    def resolve(self) -> tuple[int, int]:
-        rank, world = self._find()
-        refuse_second_split(world)
-        if world > 1 and self.must_choose:
+    def find(self) -> Rank:
+        """Return the rank, or refuse a setup in which the ranks would not read what the user means them to."""
+        found = self._look_up()
+        refuse_second_split(found.world_size)
+        if found.world_size > 1 and self.needs_choice:
             raise UsageError(
-                f"this is rank {rank} of {world} and shuffle=False, so say what each rank should read: "
-                "distributed=True for its share (then sum the metrics over the ranks), distributed=False for everything"
+                f"this is rank {found.rank} of {found.world_size} and shuffle=False, so say what each rank should "
+                "read: distributed=True for its share (then sum the metrics over the ranks), distributed=False for "
+                "everything"
             )
-        return rank, world
+        return found
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A spawned worker cannot see its parent's process group. Any other pickle may be opened by another rank.
-        starting = context.get_spawning_popen() is not None
-        if starting:  # nor its parent's call stack
-            refuse_second_split(self._find()[1])
-        return Ranks, (self.given, self.must_choose, (_process_group() or self.inherited) if starting else None)
+        if context.get_spawning_popen() is None:  # Such a pickle may be opened by another rank.
+            return RankFinder, (self.given, self.needs_choice)
+        refuse_second_split(self._look_up().world_size)  # A spawned worker cannot see its parent's call stack either.
+        return RankFinder, (self.given, self.needs_choice, _from_process_group() or self.inherited)
 
-    def _find(self) -> tuple[int, int]:
-        return self.given or _process_group() or self.inherited or _environment()
-
-
-def _process_group() -> tuple[int, int] | None:
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else None
+    def _look_up(self) -> Rank:
+        return self.given or _from_process_group() or self.inherited or _from_environment()
 
 
-def _environment() -> tuple[int, int]:
-    rank, world = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
-    if not rank or not world:
-        return 0, 1
+def _from_process_group() -> Rank | None:
+    return Rank(dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else None
+
+
+def _from_environment() -> Rank:
+    rank, world_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if not rank or not world_size:
+        return Rank(0, 1)
     try:
-        return _checked(int(rank), int(world))
+        return _checked(int(rank), int(world_size))
     except ValueError:
-        raise UsageError(f"the environment has RANK={rank} and WORLD_SIZE={world}, which name no rank") from None
+        raise UsageError(f"the environment has RANK={rank} and WORLD_SIZE={world_size}, which name no rank") from None
 
 
-def _checked(rank: int, world: int) -> tuple[int, int]:
-    rank, world = whole_number("rank", rank, 0), whole_number("world_size", world)
-    if rank >= world:
-        raise UsageError(f"rank must be below world_size, but they are {rank} and {world}")
-    return rank, world
+def _checked(rank: int, world_size: int) -> Rank:
+    rank, world_size = whole_number("rank", rank, 0), whole_number("world_size", world_size)
+    if rank >= world_size:
+        raise UsageError(f"rank must be below world_size, but they are {rank} and {world_size}")
+    return Rank(rank, world_size)

@@ -1,67 +1,82 @@
-"""The work that needs Python for each batch: examples, the user's transforms, and a collate function."""
+"""The transform stage: makes examples, and runs the user's transforms and collate function on each batch.
 
+This is the only stage that runs Python for each example, so it can be spread over threads or processes.
+"""
+
+import ctypes
+import multiprocessing
+import pickle
 import random
-from collections.abc import Callable, Mapping, Sized
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import repeat, starmap
+from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from shardio.errors import UsageError
+from shardio.errors import ShardError, UsageError
 from shardio.format.chunk import Chunk, fill
-from shardio.plan.randomness import Key, digest
-from shardio.read.rows import Origins
+from shardio.parallel import explain_dead_worker, map_in_order, start_processes
+from shardio.plan.randomness import Key, hash_key
+from shardio.read.pad import check_max_tokens
+from shardio.read.window import Origins
 from shardio.torch.batch import Batch
-from shardio.torch.example import Example, Schema
+from shardio.torch.example import Example, ExampleSchema
 
 Transform = Callable[[Example, np.random.Generator], Mapping[str, Any]]
 BatchTransform = Callable[[Any, np.random.Generator], Any]
 CollateFunction = Callable[[list[Example]], Any]
 
 
-class Task(NamedTuple):
-    """One batch as it was decoded: its columns, or the padded batch if nothing needs its examples."""
+class BatchTask(NamedTuple):
+    """One batch before the user's code has run on it.
 
-    values: dict[str, Chunk] | Batch
+    Attributes:
+        data: Its decoded columns, or the padded batch if no code of the user's needs its examples.
+        origins: Where its examples come from.
+        epoch: The epoch, which its random numbers depend on.
+    """
+
+    data: dict[str, Chunk] | Batch
     origins: Origins
-    filler: bool
-    key: Key  # the seed and the epoch
-
-    @property
-    def own_key(self) -> Key:
-        """No other batch of the epoch begins with the same example."""
-        return (*self.key, *(int(each[0]) for each in self.origins))
+    epoch: int
 
 
 @dataclass(frozen=True)
-class Maker:
-    """Turns tasks into examples or batches, in any thread or process."""
+class BatchBuilder:
+    """Turns tasks into examples or batches, in any thread or process. `labels` names the members of the mixture."""
 
-    schema: Schema
-    labels: tuple[str, ...]  # of the members of the mixture
+    schema: ExampleSchema
+    labels: tuple[str, ...]
     transform: Transform | None
     batch_transform: BatchTransform | None
 
-    def examples(self, task: Task) -> list[Example]:
-        assert not isinstance(task.values, Batch)
-        ids, sources = task.origins.ids.tolist(), task.origins.sources.tolist()
-        is_short = self.schema.batch_size not in (None, len(ids))
-        schema = replace(self.schema, batch_size=None) if is_short else self.schema
-        examples = list(starmap(Example, repeat((), len(ids))))
-        for example, origin in zip(examples, zip(ids, repeat(task.filler), sources, repeat(schema)), strict=True):
+    def examples(self, task: BatchTask) -> list[Example]:
+        """Return the task's examples, after the transform."""
+        assert not isinstance(task.data, Batch)
+        ids, schema = task.origins.ids.tolist(), self.schema
+        if schema.batch_size not in (None, len(ids)):  # The plan made this batch short, so Collate must not warn.
+            schema = replace(schema, batch_size=None)
+        examples = []
+        for origin in zip(ids, task.origins.is_filler.tolist(), task.origins.sources.tolist(), repeat(schema)):
+            example = Example()
             example.origin = origin
-        for name, chunk in task.values.items():
+            examples.append(example)
+        for name, chunk in task.data.items():
             fill(examples, name, chunk)
-        return self._transformed(self.transform, examples, task, schema) if self.transform else examples
+        return self._transform_examples(self.transform, examples, task, schema) if self.transform else examples
 
-    def batch(self, collate: CollateFunction, task: Task) -> Any:
-        batch = task.values if isinstance(task.values, Batch) else collate(self.examples(task))
+    def batch(self, collate: CollateFunction, task: BatchTask) -> Any:
+        """Return the task's batch, after both transforms."""
+        batch = task.data if isinstance(task.data, Batch) else collate(self.examples(task))
         if self.batch_transform is None:
             return batch
         try:
-            result = self.batch_transform(batch, np.random.default_rng(digest(("batch", *task.own_key))))
+            result = self.batch_transform(batch, np.random.default_rng(hash_key(("batch", *self.batch_key(task)))))
         except Exception as error:
             first = f"example {task.origins.ids[0]} of {self.labels[task.origins.sources[0]]}"
             error.add_note(f"in the transform of the batch that begins with {first}")
@@ -70,14 +85,21 @@ class Maker:
             raise UsageError("batch_transform must return the batch, but gave None")
         return result
 
-    def _transformed(self, transform: Transform, examples: list[Example], task: Task, schema: Schema) -> list[Example]:
-        listed, results = schema.listed, []
+    def batch_key(self, task: BatchTask) -> Key:
+        """Return the key of a batch's random numbers. No other batch of the epoch begins with the same example."""
+        ids, sources, copies, _ = task.origins
+        return self.schema.plan.seed, task.epoch, int(ids[0]), int(sources[0]), int(copies[0])
+
+    def _transform_examples(
+        self, transform: Transform, examples: list[Example], task: BatchTask, schema: ExampleSchema
+    ) -> list[Example]:
+        results = []
         replaced: set[str] = set()
         for example, copy in zip(examples, task.origins.copies.tolist(), strict=True):
-            before = [example.get(name) for name in listed]
-            rng = np.random.default_rng(digest(("transform", *task.key, example.id, example.source, copy)))
+            before = {name: example.get(name) for name in schema.list_only}
+            key = ("transform", schema.plan.seed, task.epoch, example.id, example.source, copy)
             try:
-                result = transform(example, rng)
+                result = transform(example, np.random.default_rng(hash_key(key)))
             except Exception as error:
                 error.add_note(f"in the transform of example {example.id} of {self.labels[example.source]}")
                 raise
@@ -85,20 +107,102 @@ class Maker:
                 raise UsageError(
                     f"a transform must return the example, but gave {result!r:.60} for example {example.id}"
                 )
-            replaced |= {name for name, value in zip(listed, before, strict=True) if result.get(name) is not value}
+            replaced.update(name for name, value in before.items() if result.get(name) is not value)
             results.append(Example(result))
-        if schema.max_tokens:  # here too, for a collate function of the user's own
-            lengths = [len(value) for result in results if isinstance(value := result.get(schema.main or ""), Sized)]
-            schema.check_budget(len(results), max(lengths, default=0), examples[0].id)
-        if replaced:  # stored values that could not be a tensor may have become values that can
-            schema = replace(schema, listed=tuple(name for name in listed if name not in replaced))
+
+        if schema.plan.max_tokens:  # Collate checks this too, but the user's own collate function would not.
+            columns = (result.get(schema.length_column or "") for result in results)
+            longest = max((len(tokens) for tokens in columns if isinstance(tokens, Sized)), default=0)
+            check_max_tokens(len(results), longest, schema.plan, examples[0].id)
+        if replaced:  # Stored values that could not be a tensor may have become values that can.
+            schema = replace(schema, list_only=tuple(name for name in schema.list_only if name not in replaced))
         for example, result in zip(examples, results, strict=True):
-            result.origin = *example.origin[:3], schema
+            result.origin = example.id, example.filler, example.source, schema
         return results
 
 
-def seed_globals(*key: int | str) -> None:
-    """Give a worker process's global generators streams of their own."""
-    random.seed(digest(("random", *key)))
-    np.random.seed(np.frombuffer(digest(("numpy", *key)).to_bytes(16, "little"), "<u4"))
-    torch.default_generator.manual_seed(digest(("torch", *key)) % 2**63)
+def seed_global_generators(*key: int | str) -> None:
+    """Give the global random generators of a worker process streams of their own."""
+    random.seed(hash_key(("random", *key)))
+    np.random.seed(np.frombuffer(hash_key(("numpy", *key)).to_bytes(16, "little"), "<u4"))
+    torch.default_generator.manual_seed(hash_key(("torch", *key)) % 2**63)
+
+
+class TransformPool:
+    """Builds the batches of one pass in order. Any free worker takes the next task.
+
+    With no processes and at most one worker, the batches are built in the calling thread.
+    """
+
+    def __init__(self, builder: BatchBuilder, collate: CollateFunction, workers: int, processes: bool) -> None:
+        self._workers = workers
+        self._uses_processes = processes and workers > 0
+        self._is_stopped = multiprocessing.RawValue(ctypes.c_bool) if self._uses_processes else ctypes.c_bool()
+        if builder.transform and workers:  # Otherwise stopping would wait for a whole batch of a slow transform.
+            builder = replace(builder, transform=partial(_unless_stopped, self._is_stopped, builder.transform))
+        self._build = partial(builder.batch, collate)
+        self._executor: Executor | None = None
+        if self._uses_processes:
+            self._executor = start_processes(workers, partial(_prepare_process, builder, collate))
+            self._executor.submit(int)  # This forks now, before the pass has threads that could hold a lock.
+        elif workers > 1:
+            self._executor = ThreadPoolExecutor(workers, "shardio-worker")
+
+    def map(self, tasks: Iterable[BatchTask]) -> Iterator[Any]:
+        """Yield the batch of each task."""
+        build = _build_in_process if self._uses_processes else self._build
+        with explain_dead_worker():
+            for batch in map_in_order(self._executor, build, zip(tasks), 2 * self._workers):
+                yield pickle.loads(batch) if self._uses_processes else batch
+
+    def stop(self) -> None:
+        """Make the running transforms give up at their next example."""
+        self._is_stopped.value = True
+
+    def join(self, wait: bool) -> None:
+        """End the workers."""
+        if self._executor:
+            self._executor.shutdown(wait, cancel_futures=True)
+
+
+def _unless_stopped(is_stopped: ctypes.c_bool, transform: Transform, example: Example, rng: np.random.Generator) -> Any:
+    if is_stopped.value:
+        raise UsageError("the loader was closed during this pass")
+    return transform(example, rng)
+
+
+# These are set in each worker process of a TransformPool.
+_process_builder: BatchBuilder
+_process_collate: CollateFunction
+
+
+def _prepare_process(builder: BatchBuilder, collate: CollateFunction) -> None:
+    global _process_builder, _process_collate
+    _process_builder, _process_collate = builder, collate
+    torch.set_num_threads(1)  # A forked thread pool would hang, and the cores are shared out by process anyway.
+
+
+def _build_in_process(task: BatchTask) -> bytes:
+    """Return the pickled batch. The pool's own pickler would send each tensor through shared memory, which is slow."""
+    seed_global_generators(*_process_builder.batch_key(task))  # So the draws do not depend on which worker runs it.
+    try:
+        batch = _process_builder.batch(_process_collate, task)
+    except Exception as error:
+        if _survives_pickling(error):
+            raise
+        description = "".join(traceback.format_exception(error)).strip()
+    else:
+        try:
+            return pickle.dumps(batch, pickle.HIGHEST_PROTOCOL)
+        except Exception as error:
+            raise UsageError(f"a batch cannot be sent from a worker process: {error}") from error
+    # An error that cannot be unpickled would break the pool. It is sent as text, and is not even this one's context.
+    raise ShardError(f"a worker process raised an error that cannot be sent as it is:\n{description}")
+
+
+def _survives_pickling(error: Exception) -> bool:
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        return False
+    return True

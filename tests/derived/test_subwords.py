@@ -22,7 +22,7 @@ from shardio import (
     to_words,
     tokenize,
 )
-from tests.loading.forms import load
+from tests.loading.ways import LOADER, WAYS, load
 from tests.support import ROOT, TAGS, cli, files, sentences, write
 
 pytestmark = pytest.mark.integration
@@ -77,9 +77,9 @@ def test_batches_equal_those_of_the_data_collator_in_every_form(source, name, tr
     collator, words = transformers.DataCollatorForTokenClassification(hub(name)), ShardReader(source)
     result, model = tokenize(source, name), tiny_model(name, num_labels=len(TAGS))
     assert ShardReader(result).vocab["labels"] == words.vocab["tag"]
-    for form in (1, 2, 3, 4):
+    for way in WAYS:
         seen = []
-        for batch in load(form, result, 8):
+        for batch in load(way, result, 8):
             wanted = collator([expected(name, record, words.vocab["tag"]) for record in words[batch.ids]])
             assert set(batch.keys()) == set(wanted)
             assert all(torch.equal(batch[column], wanted[column]) for column in wanted)
@@ -159,7 +159,7 @@ def test_pads_survive_derive_append_and_merge(source, tmp_path):
     result, merged = tokenize(head(source, 2), hub(ROBERTA)), tmp_path / "merged"
     assert cli("merge", result, derive(result, dict, version=1), merged).exit_code == 0
     write(merged, [{"input_ids": [0, 2], "attention_mask": [1, 1], "labels": [-100, -100]}], append=True)
-    (batch,) = load(4, merged, 5)
+    (batch,) = load(LOADER, merged, 5)
     assert set(batch["input_ids"][~batch.mask].tolist()) == {1}
     refused = cli("merge", result, tokenize(source, hub(BERT)), tmp_path / "mixed")
     assert refused.exit_code == 1 and "'input_ids' is padded with 1 in" in refused.stderr

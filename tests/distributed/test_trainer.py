@@ -63,6 +63,18 @@ def accumulating(folder, path, checkpoint=None):
     return seen
 
 
+def as_one_rank(folder, path, checkpoint):
+    """Resumes the recipe's Trainer with a dataset that is not split, as a job on one rank would have."""
+    from transformers import TrainingArguments
+
+    from tools.recipes.with_trainer import ShardTrainer, make_bert
+
+    ds = ShardDataset(path, columns=["token", "tag"], batch_size=BATCH_SIZE, distributed=False)
+    options = {"save_strategy": "no", "resume_from_checkpoint": str(checkpoint)}
+    args = TrainingArguments(folder / "one", num_train_epochs=2, use_cpu=True, report_to="none", **options)
+    ShardTrainer(make_bert(ds), args, train_dataset=ds).train(str(checkpoint))
+
+
 def job(folder, even_path, train_path, dev_path):
     from transformers import BertForTokenClassification, TrainingArguments
 
@@ -80,6 +92,11 @@ def job(folder, even_path, train_path, dev_path):
 
     result["budget"] = accumulating(folder / "budget", train_path)
     result["budget, resumed"] = accumulating(folder / "again", train_path, str(folder / "budget" / "checkpoint-2"))
+
+    for name, done in SAVED.items():
+        result[f"other ranks, {name}"] = outcome(
+            as_one_rank, folder, train_path, folder / "whole" / f"checkpoint-{done}"
+        )
 
     out = folder / "stock"
     result["stock"] = outcome(stock, out, even_path, as_dict)
@@ -121,6 +138,12 @@ def test_the_recipe_sees_each_example_once_an_epoch(ranks):
 @pytest.mark.parametrize("name", SAVED)
 def test_the_recipe_resumes(ranks, name):
     assert_resumed(each(ranks, "whole"), each(ranks, name), SAVED[name])
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_state_from_other_ranks_warns_as_it_is_loaded(ranks, name):
+    for warnings in each(ranks, f"other ranks, {name}", "warnings"):
+        assert "saved on 2 rank(s) and is loaded on 1" in warnings[0]
 
 
 def test_the_recipe_takes_a_token_budget_and_accumulates_gradients(ranks):

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 
-from shardio import Collate, ShardDataset, ShardError, Vocab
-from tests.loading.forms import load, plain
+from shardio import Collate, Loader, ShardDataset, ShardError, Vocab
+from tests.loading.ways import BATCHES, LOADER, load, plain
 
 EXAMPLES = [
     {"token": [4], "tag": [1]},
@@ -54,8 +54,8 @@ def test_plain_words_get_ids_from_a_vocab():
 
 def test_a_loader_encodes_raw_words_with_the_vocab_of_its_collate(shards):
     collate = Collate(vocab=ShardDataset(shards).vocab)
-    assert list(map(plain, load(4, shards, 500, collate=collate, raw=["token", "tag"]))) == list(
-        map(plain, load(4, shards, 500))
+    assert list(map(plain, load(LOADER, shards, 500, collate=collate, raw=["token", "tag"]))) == list(
+        map(plain, load(LOADER, shards, 500))
     )
 
 
@@ -87,21 +87,21 @@ def test_a_batch_is_indexed_unpacked_and_passed_by_keyword():
 
 
 def test_moving_leaves_lengths_and_ids_on_the_cpu(shards):
-    batch = next(iter(load(4, shards, 4, raw=["tag"])))
+    batch = next(iter(load(LOADER, shards, 4, raw=["tag"])))
     moved = batch.to("meta", non_blocking=True)
     assert moved["token"].is_meta and moved.mask.is_meta and moved["tag"] == batch["tag"]
     assert moved.lengths.is_cpu and moved.ids.is_cpu and batch["token"].is_cpu
 
 
 def test_pinning_keeps_the_type_and_the_values(shards):
-    batch = next(iter(load(4, shards, 4)))
+    batch = next(iter(load(LOADER, shards, 4)))
     pinned = batch.pin_memory()
     assert type(pinned) is type(batch) and plain(pinned) == plain(batch)
     assert pinned["token"].is_pinned() == pinned.lengths.is_pinned() == torch.cuda.is_available()
 
 
 def test_a_pickled_batch_is_small_whole_and_writable(shards):
-    batch = next(iter(load(4, shards, 2, shuffle=False)))
+    batch = next(iter(load(LOADER, shards, 2, shuffle=False)))
     data = pickle.dumps(batch)
     assert len(data) < 4 * 8 * batch["token"].numel() + 1000
     restored = pickle.loads(data)
@@ -109,7 +109,7 @@ def test_a_pickled_batch_is_small_whole_and_writable(shards):
 
 
 def test_batches_from_workers_hold_no_shared_memory(shards):
-    assert not any(column.is_shared() for batch in load(3, shards, 50, workers=2) for column in batch)
+    assert not any(column.is_shared() for batch in load(BATCHES, shards, 50, workers=2) for column in batch)
 
 
 @pytest.mark.parametrize("batch_first", [True, False])
@@ -121,7 +121,7 @@ def test_pack_equals_torchs_own(batch_first):
 
 @pytest.mark.parametrize("batch_first", [True, False])
 def test_an_lstm_gives_each_row_what_it_gives_alone(shards, batch_first):
-    batch = next(iter(load(4, shards, 12, collate=Collate(batch_first=batch_first, pad_to=8), shuffle=False)))
+    batch = next(iter(load(LOADER, shards, 12, collate=Collate(batch_first=batch_first, pad_to=8), shuffle=False)))
     embed, lstm = torch.nn.Embedding(300, 4), torch.nn.LSTM(4, 3, bidirectional=True)
     outputs, lengths = pad_packed_sequence(lstm(batch.pack(embed(batch["token"])))[0], batch_first=True)
     assert torch.equal(lengths, batch.lengths)
@@ -142,3 +142,21 @@ def test_one_pad_value_for_all_leaves_flags_false():
 def test_batching_ready_batches_again_says_what_was_meant(shards):
     with pytest.raises(ShardError, match="batch_size=None"):
         next(iter(torch.utils.data.DataLoader(ShardDataset(shards, batch_size=4).batches())))
+
+
+@pytest.mark.parametrize("options", [{"batch_size": 8}, {"batch_size": 2, "pack_to": 256}])
+@pytest.mark.parametrize("transform", [None, lambda example, rng: example])
+def test_changing_lengths_or_ids_in_place_changes_nothing_else(shards, options, transform):
+    def views(batch):
+        tensors = [batch.lengths, batch.lengths_of("tag"), batch.ids, batch.source, batch.filler, batch.cu_seqlens]
+        return [*tensors, batch.position_ids, batch.segment_ids]
+
+    dataset = ShardDataset(shards, transform=transform, **options)
+    dataset.set_epoch(0)
+    changed, untouched = next(iter(Loader(dataset))), next(iter(Loader(dataset)))
+    lengths = changed.lengths
+    lengths -= 1
+    assert torch.equal(changed.mask, untouched.mask)
+    for tensor in views(changed):
+        tensor.fill_(1)
+    assert all(map(torch.equal, views(changed), views(untouched)))

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from shardio import Collate, ShardDataset, ShardError
-from tests.loading.forms import load
+from tests.loading.ways import BATCHES, LOADER, WAYS, load
 from tests.support import write
 
 RECORDS = [
@@ -34,7 +34,7 @@ RECORDS = [
         "maybe": 7,
     },
 ]
-forms = pytest.mark.parametrize("form", [1, 2, 3, 4])
+each_way = pytest.mark.parametrize("way", WAYS)
 
 
 @pytest.fixture(scope="module")
@@ -46,9 +46,9 @@ def same(found, wanted):
     torch.testing.assert_close(found, torch.tensor(wanted), rtol=0, atol=0)
 
 
-@forms
-def test_each_type_gets_its_dtype_shape_and_pad(path, form):
-    (batch,) = load(form, path, 2, shuffle=False)
+@each_way
+def test_each_type_gets_its_dtype_shape_and_pad(path, way):
+    (batch,) = load(way, path, 2, shuffle=False)
     same(batch["tokens"], [[2, 3], [2, 0]])
     same(batch["ner_tags"], [[3, 0], [-100, -100]])
     same(batch["ents"], [[5], [0]])
@@ -62,17 +62,17 @@ def test_each_type_gets_its_dtype_shape_and_pad(path, form):
     same(batch.lengths_of("ents"), [1, 0])
 
 
-@forms
-def test_a_columns_type_does_not_depend_on_the_batch(path, form):
-    first, second = load(form, path, 1, shuffle=False)
+@each_way
+def test_a_columns_type_does_not_depend_on_the_batch(path, way):
+    first, second = load(way, path, 1, shuffle=False)
     assert first["score"].dtype == first["weight"].dtype == torch.float32
     assert second["maybe"] == [7] and second["meta"] == [None] and second["ents"].shape == (1, 0)
     same(second["ner_tags"], [[-100]])
 
 
-@forms
-def test_time_major(path, form):
-    (batch,) = load(form, path, 2, collate=Collate(batch_first=False), shuffle=False)
+@each_way
+def test_time_major(path, way):
+    (batch,) = load(way, path, 2, collate=Collate(batch_first=False), shuffle=False)
     same(batch["tokens"], [[2, 2], [3, 0]])
     same(batch["feat"], [[[0.1, 2], [5, 6]], [[3, 4], [0, 0]]])
     same(batch.mask, [[True, True], [True, False]])
@@ -88,7 +88,7 @@ def test_time_major(path, form):
     ],
 )
 def test_lengths_follow_the_tokens_else_the_first_list_unless_named(path, options, lengths):
-    (batch,) = load(4, path, 2, **options)
+    (batch,) = load(LOADER, path, 2, **options)
     same(batch.lengths, lengths)
 
 
@@ -96,12 +96,12 @@ def test_buckets_follow_the_named_column(tmp_path):
     path = write(
         tmp_path / "data", ({"token": ["a"] * (1 + n % 3), "frames": [0.5] * (2, 100)[n % 2]} for n in range(64))
     )
-    assert all(batch.mask.all() for batch in load(4, path, 8, length_column="frames"))
+    assert all(batch.mask.all() for batch in load(LOADER, path, 8, length_column="frames"))
 
 
-@forms
-def test_data_without_lists_has_no_lengths(tmp_path, form):
-    (batch,) = load(form, write(tmp_path / "data", [{"x": 1}, {"x": 2}]), 2)
+@each_way
+def test_data_without_lists_has_no_lengths(tmp_path, way):
+    (batch,) = load(way, write(tmp_path / "data", [{"x": 1}, {"x": 2}]), 2)
     assert sorted(batch["x"].tolist()) == [1, 2]
     with pytest.raises(ShardError, match="no lengths"):
         _ = batch.lengths
@@ -125,9 +125,9 @@ def add_fields(example, rng):
     }
 
 
-@forms
-def test_fields_from_a_transform_are_collated_like_stored_ones(path, form):
-    (batch,) = load(form, path, 2, columns=["tokens", "text", "score"], shuffle=False, transform=add_fields)
+@each_way
+def test_fields_from_a_transform_are_collated_like_stored_ones(path, way):
+    (batch,) = load(way, path, 2, columns=["tokens", "text", "score"], shuffle=False, transform=add_fields)
     assert list(batch.keys()) == ["tokens", "text", "score", "labels", "noise", "half", "size", "note"]
     same(batch["text"], [[97, 32, 98], [97, 0, 0]])
     same(batch["score"], [[1, 2], [0, 0]])
@@ -145,4 +145,4 @@ def test_a_transform_must_return_the_example(path):
 
 def test_a_field_that_cannot_leave_a_worker_raises_and_is_not_lost(path):
     with pytest.raises(ShardError, match="'f' cannot be sent from a worker"):
-        list(load(3, path, 2, workers=1, transform=lambda example, rng: {**example, "f": lambda: 0}))
+        list(load(BATCHES, path, 2, workers=1, transform=lambda example, rng: {**example, "f": lambda: 0}))

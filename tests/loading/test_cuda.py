@@ -3,7 +3,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from shardio import Collate, Loader, ShardDataset
-from tests.loading.forms import plain
+from tests.loading.ways import plain
 from tests.support import python
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

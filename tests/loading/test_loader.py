@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from shardio import Collate, CorruptError, Loader, ShardDataset, ShardError, ShardWarning, head
-from tests.loading.forms import plain
+from tests.loading.ways import plain
 from tests.support import python, sentences, write
 
 
@@ -247,7 +247,7 @@ def test_closing_does_not_wait_for_the_rest_of_a_slow_batch(shards):
     assert 100 <= len(done) < 150 and not threads()
 
 
-def test_a_loop_that_is_hasty_and_slow_by_turns_gets_every_batch_in_order(shards):
+def test_a_loop_that_is_quick_and_slow_by_turns_gets_every_batch_in_order(shards):
     dataset = ShardDataset(shards, batch_size=1, window=20)
     dataset.set_epoch(0)
     wanted = [batch.ids.tolist() for batch in Loader(dataset, workers=0)]

@@ -7,7 +7,7 @@ import pytest
 
 from shardio import InputError, Loader, ShardDataset, ShardError, ShardWarning, Vocab, head, mix, split
 from tests.epochs.runs import SOURCE, keys, seen, take
-from tests.loading.forms import load
+from tests.loading.ways import WAYS, load
 from tests.support import sentences, write
 
 OTHER = [{"token": [f"x{n % 7}", "w3", "w5"], "tag": ["X", "VERB", "X"], "own": n} for n in range(130)]
@@ -22,11 +22,11 @@ def counts(loader):
     return Counter(seen([take(loader)]))
 
 
-@pytest.mark.parametrize("form", [1, 2, 3, 4])
-def test_rows_say_where_they_are_from_and_share_one_vocabulary(shards, records, other, form):
+@pytest.mark.parametrize("way", WAYS)
+def test_rows_say_where_they_are_from_and_share_one_vocabulary(shards, records, other, way):
     mixture = mix([head(shards, 300), other], [3, 2])
     vocab, found = ShardDataset(mixture).vocab, Counter()
-    for batch in load(form, mixture, 24, workers=2):
+    for batch in load(way, mixture, 24, workers=2):
         assert list(batch.keys()) == ["token", "tag"]
         found.update(batch.source.tolist())
         wanted = [(records, OTHER)[source][id] for source, id in zip(batch.source, batch.ids, strict=True)]

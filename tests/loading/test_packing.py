@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from shardio import Collate, InputError, Loader, ShardDataset, ShardError, write_shards
-from tests.loading.forms import plain
+from tests.loading.ways import plain
 from tests.support import corpus, write
 
 

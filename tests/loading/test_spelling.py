@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shardio import Collate, Loader, ShardDataset, ShardError, ShardReader, ShardWarning, Vocab, mix
-from tests.loading.forms import load
+from tests.loading.ways import WAYS, load
 from tests.support import write
 
 TRAIN = [{"token": ["The", "cat", "THE", "the"]}, {"token": ["Cat", "Straße", "a", "a", ""]}, {"token": []}]
@@ -47,9 +47,9 @@ def spelt(vocab, ids):
     return [["".join(vocab.words[id] for id in word if id) for word in row] for row in ids.tolist()]
 
 
-@pytest.mark.parametrize("form", [1, 2, 3, 4])
-def test_characters_come_as_batch_time_characters(train, form):
-    (batch,) = load(form, train, 3, chars=5, shuffle=False)
+@pytest.mark.parametrize("way", WAYS)
+def test_characters_come_as_batch_time_characters(train, way):
+    (batch,) = load(way, train, 3, chars=5, shuffle=False)
     assert batch["chars"].shape == (3, 5, 5) and batch["chars"].dtype == torch.int64
     assert spelt(ShardDataset(train, chars=5).vocab["chars"], batch["chars"]) == [
         ["The", "cat", "THE", "the", ""],

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardio import Collate, Loader, ShardDataset, ShardError, head, split
-from tests.loading.forms import load
+from tests.loading.ways import WAYS, load
 from tests.support import files, sentence, write
 
 
@@ -61,10 +61,10 @@ def test_head_and_split_compose(shards):
     assert sorted(first + second) == ids(train) and len(first) == 250
 
 
-@pytest.mark.parametrize("form", [1, 2, 3, 4])
-def test_every_form_gives_a_parts_own_records(shards, records, form):
+@pytest.mark.parametrize("way", WAYS)
+def test_every_way_gives_a_parts_own_records(shards, records, way):
     valid, found = split(shards, 0.8, 0.2)[1], []
-    for batch in load(form, valid, 24, workers=2):
+    for batch in load(way, valid, 24, workers=2):
         found += batch.ids.tolist()
         assert batch["token_idx"][batch.mask].tolist() == [v for id in batch.ids for v in records[id]["token_idx"]]
     assert sorted(found) == ids(valid)

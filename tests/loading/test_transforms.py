@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from shardio import Collate, CorruptError, Loader, ShardDataset, ShardError, head, mix
-from tests.loading.forms import load, plain
+from tests.loading.ways import COLLATE, LOADER, load, plain
 from tests.support import python, write
 
 POOLS = [{"workers": 0}, {"workers": 3}, {"workers": 2, "processes": True}]
@@ -63,9 +63,9 @@ def test_a_batch_transform_changes_its_own_batch_alone(shards):
 
 def test_a_batch_transform_is_never_skipped_in_silence(shards):
     with pytest.raises(ShardError, match="batch_transform would not run"):
-        list(load(2, shards, 8, batch_transform=drop_words))
+        list(load(COLLATE, shards, 8, batch_transform=drop_words))
     with pytest.raises(ShardError, match="must return the batch"):
-        list(load(4, shards, 8, batch_transform=lambda batch, rng: None))
+        list(load(LOADER, shards, 8, batch_transform=lambda batch, rng: None))
 
 
 @pytest.mark.parametrize("processes", [False, True])

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from shardio import Collate, ShardDataset, ShardError, ShardReader, ShardWarning, Vocab
-from tests.loading.forms import load
+from tests.loading.ways import BATCHES, COLLATE, LOADER, WAYS, load
 from tests.support import cli, python, write, write_jsonl
 
 TRAIN = [
@@ -25,7 +25,7 @@ def test_words_and_labels_get_ids_by_frequency(train):
     assert vocab["token"].words == ("<pad>", "<unk>", "the", "cat", "<pad>") and len(vocab["token"]) == 5
     assert vocab["token"].counts == (0, 1, 3, 2, 1)
     assert vocab["tag"].words == ("O", "B", "I") and vocab["tag"].counts == (4, 2, 1)
-    ((token, tag),) = load(4, train, 2)
+    ((token, tag),) = load(LOADER, train, 2)
     assert token.tolist() == [[2, 3, 2, 1], [4, 2, 3, 0]] and tag.tolist() == [[0, 1, 0, 0], [0, 2, 1, -100]]
 
 
@@ -50,22 +50,22 @@ def test_encode_and_decode():
             bad()
 
 
-@pytest.mark.parametrize("form", [2, 4])
+@pytest.mark.parametrize("way", [COLLATE, LOADER])
 @pytest.mark.parametrize(("limit", "size"), [({"min_count": 2}, 4), ({"max_size": 3}, 3)])
-def test_trimming_keeps_a_prefix_and_makes_the_rest_unknown(train, form, limit, size):
+def test_trimming_keeps_a_prefix_and_makes_the_rest_unknown(train, way, limit, size):
     whole = ShardReader(train).vocab
     trimmed = {name: vocab.trim(**limit) for name, vocab in whole.items()}
     assert trimmed["token"].words == whole["token"].words[:size] and trimmed["tag"] == whole["tag"]
     assert sum(trimmed["token"].counts) == 7
-    ((token, _),) = load(form, train, 2, vocab=trimmed)
+    ((token, _),) = load(way, train, 2, vocab=trimmed)
     assert token[1].tolist() == [1, 2, 3 if size == 4 else 1, 0]
     assert list(ShardReader(train)) == TRAIN
 
 
-@pytest.mark.parametrize("form", [1, 2, 3, 4])
-def test_dev_data_is_read_with_the_training_ids(train, tmp_path, form):
+@pytest.mark.parametrize("way", WAYS)
+def test_dev_data_is_read_with_the_training_ids(train, tmp_path, way):
     vocab = ShardDataset(train).vocab
-    ((token, tag),) = load(form, write(tmp_path / "dev", DEV), 2, workers=1, vocab=vocab, shuffle=False)
+    ((token, tag),) = load(way, write(tmp_path / "dev", DEV), 2, workers=1, vocab=vocab, shuffle=False)
     assert token.tolist() == [[1, 3, 3], [2, 0, 0]] and tag.tolist() == [[1, 1, 0], [2, -100, -100]]
     assert ShardDataset(tmp_path / "dev", vocab=vocab).vocab["token"] == vocab["token"]
 
@@ -98,7 +98,7 @@ def test_labels_and_their_order_can_be_set_when_writing_or_reading(train, tmp_pa
         tmp_path / "in.jsonl", [{"pos": ["N", "V", "V"], "chunk": [1, 0, 1]}, {"pos": ["V"], "chunk": [0]}]
     )
     assert cli("write", source, tmp_path / "out", "--labels", "pos=X,N,V", "--labels", "chunk").exit_code == 0
-    ((pos, chunk),) = load(4, tmp_path / "out", 2)
+    ((pos, chunk),) = load(LOADER, tmp_path / "out", 2)
     assert pos.tolist() == [[1, 2, 2], [2, -100, -100]] and chunk.tolist() == [[1, 0, 1], [0, -100, -100]]
     refused = cli("write", source, tmp_path / "other", "--labels", "pos=N")
     assert refused.exit_code == 1 and "'V'" in refused.stderr
@@ -132,12 +132,12 @@ print(caught[0].message)
     assert shown.startswith("0 0 0 1 1 ") and "'token', 'tag'" in shown and "vocab=" in shown
 
 
-@pytest.mark.parametrize("form", [2, 3, 4])
-def test_collate_does_not_let_a_datasets_own_ids_pass_for_its_vocab(train, tmp_path, form):
+@pytest.mark.parametrize("way", [COLLATE, BATCHES, LOADER])
+def test_collate_does_not_let_a_datasets_own_ids_pass_for_its_vocab(train, tmp_path, way):
     dev, vocab = write(tmp_path / "dev", DEV), ShardReader(train).vocab
     with pytest.raises(ShardError, match="give vocab= to the ShardDataset"):
-        list(load(form, dev, 2, collate=Collate(vocab=vocab)))
-    assert len(list(load(form, dev, 2, collate=Collate(vocab=vocab), vocab=vocab))) == 1
+        list(load(way, dev, 2, collate=Collate(vocab=vocab)))
+    assert len(list(load(way, dev, 2, collate=Collate(vocab=vocab), vocab=vocab))) == 1
 
 
 def test_a_column_that_vocab_misses_by_its_name_warns(train, tmp_path):

@@ -12,7 +12,14 @@ from tests.manual.pages import PAGES
 from tests.support import ROOT
 
 # Members that other modules or Lightning call, and users do not.
-INNER = {"Loader": {"sampler"}, "Vocab": {"array", "first", "identity", "lookup", "unknown"}}
+INNER = {
+    "Loader": {"sampler"},
+    "Example": {"origin"},
+    "Mixture": {"examples", "quotas", "weights"},
+    "Subset": {"count_before", "key", "of", "steps"},
+    "Vocab": {"array", "first", "identity", "lookup", "unknown"},
+}
+RECEIVED = {"Batch", "Example", "LoaderStats", "Mixture", "Subset"}  # Users never construct these.
 ERRORS = [name for name in shardio.__all__ if name.endswith(("Error", "Warning"))]
 
 
@@ -84,7 +91,7 @@ def test_every_error_is_in_the_reference():
 @pytest.mark.parametrize("name", sorted(set(shardio.__all__) - set(ERRORS)))
 def test_a_public_name_has_its_arguments_and_members_in_the_reference(name):
     thing, section = getattr(shardio, name), sections("api.md")[name]
-    if name != "Batch":  # which users never make
+    if name not in RECEIVED:
         parameters, described = inspect.signature(thing).parameters, arguments(name, section)
         assert set(described) == set(parameters)
         for argument, shown in described.items():

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardio import ShardDataset, ShardWarning, TokenStream, UsageError, Vocab, head, split
-from shardio.read import ids, lanes
+from shardio.read import ids
+from shardio.read.fetch import Fetched
 from shardio.read.store import Store
 from shardio.write import survey
 from tests.stream.model import TOKENS, expected, plain, saved, write_tokens
@@ -58,7 +59,8 @@ def test_tensors_are_int64_contiguous_and_their_own(text, batch_size):
 def test_subsets(shards, records):
     large, small = split(shards, 0.99, 0.01)
     for part in (large, small, head(shards, 301), head(large, 5)):
-        tokens = [token for row in part.rows(0, len(records)) for token in records[row]["token_idx"]]
+        examples = ShardDataset(part, shuffle=False)
+        tokens = [token for example in examples for token in records[example.id]["token_idx"]]
         assert plain(TokenStream(part, batch_size=3, bptt=50, column="token_idx")) == expected(tokens, 3, 50)
 
 
@@ -147,13 +149,13 @@ def test_resume_decodes_only_the_blocks_it_lands_in(long, decoded):
 def test_the_next_blocks_of_all_lanes_are_asked_for_together(long, decoded, monkeypatch):
     asked = []
 
-    def ahead(jobs, wants):
-        for job in jobs:
-            asked.extend(want.blocks.tolist() for want in wants(job))
-            yield job, False
+    def fetch_ahead(items, requests_of):
+        for item in items:
+            asked.extend(request.blocks.tolist() for request in requests_of(item))
+            yield Fetched(item, is_downloading=False)
             assert set(decoded) <= {block for blocks in asked for block in blocks}
 
-    monkeypatch.setattr(lanes, "ahead", ahead)
+    monkeypatch.setattr("shardio.read.text.fetch_ahead", fetch_ahead)
     list(TokenStream(long, batch_size=4, bptt=500))
     assert asked[:3] == [[0, 1, 25, 26, 50, 51, 75, 76], [2, 27, 52, 77], [3, 28, 53, 78]] and len(asked) == 25
 

@@ -26,7 +26,10 @@ def for_bert(examples: list[Any]) -> dict[str, Tensor]:
 
 class ShardTrainer(Trainer):
     def get_train_dataloader(self) -> Loader:
-        return Loader(self.train_dataset, collate=for_bert)
+        loader = Loader(self.train_dataset, collate=for_bert)
+        if self.args.resume_from_checkpoint:
+            loader.load_state_dict(json.loads(Path(self.args.resume_from_checkpoint, "loader.json").read_text()))
+        return loader
 
     def get_eval_dataloader(self, eval_dataset: ShardDataset | None = None) -> DataLoader[Any]:
         # The Trainer gathers predictions, so all ranks need equally many rows, as a DataLoader gives.
@@ -34,9 +37,7 @@ class ShardTrainer(Trainer):
         return DataLoader(dev, batch_size=BATCH_SIZE, collate_fn=for_bert)
 
     def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
-        saved = Path(self.args.resume_from_checkpoint, "loader.json")
-        dataloader.load_state_dict(json.loads(saved.read_text()))
-        return dataloader
+        return dataloader  # It has loaded its own position, so there is nothing to skip.
 
 
 class SaveLoader(TrainerCallback):

@@ -10,43 +10,53 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from shardio import Collate, Loader, ShardDataset, ShardError, ShardWarning
-from tests.loading.forms import check_epoch, load, plain
+from tests.loading.ways import BARE, BATCHES, COLLATE, LOADER, WAYS, check_epoch, load, plain
 from tests.support import files, write
 
 
-@pytest.mark.parametrize("form", [1, 2, 3, 4])
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("workers", [0, 3])
-def test_each_form_delivers_each_example_once(shards, records, form, workers):
+def test_each_way_delivers_each_example_once(shards, records, way, workers):
     before = files(shards)
-    loader = load(form, shards, 24, workers, window=200)
+    loader = load(way, shards, 24, workers, window=200)
     assert check_epoch(loader, records) < 0.5
     assert len(loader) == sum(1 for _ in loader) == 42
     assert files(shards) == before
 
 
-def test_forms_2_to_4_give_the_same_batches_for_any_workers(shards):
-    wanted = list(map(plain, load(4, shards, 24, window=100)))
-    for form, workers in [(2, 0), (2, 3), (2, 8), (3, 0), (3, 3), (3, 8), (4, 3), (4, 8), (4, 1)]:
-        assert list(map(plain, load(form, shards, 24, workers, window=100))) == wanted
+def test_ways_that_know_the_batch_size_give_the_same_batches_for_any_workers(shards):
+    wanted = list(map(plain, load(LOADER, shards, 24, window=100)))
+    for way, workers in [
+        (COLLATE, 0),
+        (COLLATE, 3),
+        (COLLATE, 8),
+        (BATCHES, 0),
+        (BATCHES, 3),
+        (BATCHES, 8),
+        (LOADER, 3),
+        (LOADER, 8),
+        (LOADER, 1),
+    ]:
+        assert list(map(plain, load(way, shards, 24, workers, window=100))) == wanted
 
 
-@pytest.mark.parametrize("form", [1, 2, 3, 4])
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("workers", [0, 3])
-def test_without_shuffle_everything_comes_in_stored_order(shards, form, workers):
-    batches = [batch.ids.tolist() for batch in load(form, shards, 7, workers, shuffle=False, window=100)]
+def test_without_shuffle_everything_comes_in_stored_order(shards, way, workers):
+    batches = [batch.ids.tolist() for batch in load(way, shards, 7, workers, shuffle=False, window=100)]
     assert batches == [list(range(start, min(start + 7, 1000))) for start in range(0, 1000, 7)]
 
 
-@pytest.mark.parametrize("form", [2, 3, 4])
-def test_drop_last_gives_full_batches_and_an_exact_len(shards, form):
-    loader = load(form, shards, 24, 3, drop_last=True)
+@pytest.mark.parametrize("way", [COLLATE, BATCHES, LOADER])
+def test_drop_last_gives_full_batches_and_an_exact_len(shards, way):
+    loader = load(way, shards, 24, 3, drop_last=True)
     assert [batch.size for batch in loader] == [24] * len(loader) == [24] * 41
 
 
-@pytest.mark.parametrize("form", [1, 4])
-def test_buckets_cut_the_padding(shards, records, form):
-    assert check_epoch(load(form, shards, 8), records) < 0.06
-    assert check_epoch(load(form, shards, 8, bucket=False), records) > 0.5
+@pytest.mark.parametrize("way", [BARE, LOADER])
+def test_buckets_cut_the_padding(shards, records, way):
+    assert check_epoch(load(way, shards, 8), records) < 0.06
+    assert check_epoch(load(way, shards, 8, bucket=False), records) > 0.5
 
 
 def test_a_script_for_json_files_keeps_its_own_collate_function(shards, records):
@@ -62,7 +72,7 @@ def test_a_script_for_json_files_keeps_its_own_collate_function(shards, records)
 
 
 def test_columns_unpack_in_the_order_asked_for(shards, records):
-    tag, token = next(iter(load(2, shards, 1, columns=["tag_idx", "token_idx"], shuffle=False)))
+    tag, token = next(iter(load(COLLATE, shards, 1, columns=["tag_idx", "token_idx"], shuffle=False)))
     assert [tag.tolist(), token.tolist()] == [[records[0]["tag_idx"]], [records[0]["token_idx"]]]
 
 
@@ -93,9 +103,9 @@ def test_a_dataset_survives_a_change_of_directory(shards, monkeypatch, tmp_path)
     assert len(list(dataset)) == 1000
 
 
-@pytest.mark.parametrize("form", [1, 2, 3, 4])
-def test_an_empty_dataset_has_no_batches(tmp_path, form):
-    loader = load(form, write(tmp_path / "data", []), 4)
+@pytest.mark.parametrize("way", WAYS)
+def test_an_empty_dataset_has_no_batches(tmp_path, way):
+    loader = load(way, write(tmp_path / "data", []), 4)
     assert len(loader) == 0 and list(loader) == []
 
 
@@ -166,6 +176,6 @@ def test_the_tuned_path_equals_collating_examples(tmp_path_factory, records, col
         each["tag"] = each["token"]
     path = write(tmp_path_factory.mktemp("any") / "data", records)
     options = {"collate": collate, "shuffle": shuffle, "raw": raw}
-    wanted = list(map(plain, load(2, path, size, **options)))
-    assert list(map(plain, load(4, path, size, **options))) == wanted
-    assert list(map(plain, load(4, path, size, transform=lambda example, rng: example, **options))) == wanted
+    wanted = list(map(plain, load(COLLATE, path, size, **options)))
+    assert list(map(plain, load(LOADER, path, size, **options))) == wanted
+    assert list(map(plain, load(LOADER, path, size, transform=lambda example, rng: example, **options))) == wanted

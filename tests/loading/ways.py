@@ -1,18 +1,20 @@
-"""The four ways to load a dataset."""
+"""The ways to load a dataset."""
 
 import torch
 from torch.utils.data import DataLoader
 
 from shardio import Collate, Loader, ShardDataset
 
+BARE, COLLATE, BATCHES, LOADER = WAYS = ["bare DataLoader", "DataLoader with Collate", "ds.batches()", "Loader"]
 
-def load(form, path, batch_size, workers=0, collate=None, **options):
-    if form == 1:
+
+def load(way, path, batch_size, workers=0, collate=None, **options):
+    if way == BARE:
         return DataLoader(ShardDataset(path, **options), batch_size, num_workers=workers, collate_fn=collate)
     dataset = ShardDataset(path, batch_size=batch_size, **options)
-    if form == 2:
+    if way == COLLATE:
         return DataLoader(dataset, batch_size, num_workers=workers, collate_fn=collate or Collate())
-    if form == 3:
+    if way == BATCHES:
         return DataLoader(dataset.batches(collate), batch_size=None, num_workers=workers)
     return Loader(dataset, workers=workers, collate=collate)
 

@@ -1,0 +1,177 @@
+"""The schedule of one epoch: which examples each reader delivers, in which batches and in which order.
+
+A reader is a rank, or one DataLoader worker of a rank. It counts the batches that it delivers as turns 0, 1 and so on.
+"""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from math import gcd
+from typing import NamedTuple
+
+import numpy as np
+
+from shardio.format.chunk import Array, ranges
+from shardio.plan.batching import order_examples, sort_batches
+from shardio.plan.layout import EpochLayout, WindowContents
+from shardio.plan.slots import LastStep, assign_slots, fill_last_step, reassign_slots, share_examples, skip_slots
+
+
+class Stage(NamedTuple):
+    """A stretch of an epoch that ran on one number of ranks."""
+
+    world_size: int
+    steps: int
+
+
+class WindowTask(NamedTuple):
+    """The batches that one reader delivers from one window.
+
+    Attributes:
+        window: The window's number.
+        blocks: The blocks that hold the window's examples, in rising order.
+        bounds: The (start, stop) of each batch in the window's order of examples, as [batches, 2].
+        turns: The reader's turn for each batch, in rising order.
+        is_filler: Whether the batches are repeats that only keep the ranks in step.
+    """
+
+    window: int
+    blocks: Array
+    bounds: Array
+    turns: list[int]
+    is_filler: bool = False
+
+    @property
+    def sizes(self) -> Array:
+        """The number of examples in each batch."""
+        sizes: Array = self.bounds[:, 1] - self.bounds[:, 0]
+        return sizes
+
+
+class Selection(NamedTuple):
+    """A task's examples in the order of delivery: their rows in its blocks laid end to end, and their lengths."""
+
+    rows: Array
+    lengths: Array
+
+
+class EpochSchedule:
+    """The batches of one epoch, as a pure function of the arguments.
+
+    Args:
+        layout: The layout for the number of ranks on which the epoch began.
+        epoch: The epoch's number.
+        world_size: The number of ranks that deliver what is left of it.
+        history: The stages that have already run on other numbers of ranks.
+
+    Attributes:
+        steps: The steps that each rank takes after the history.
+        sample: Which sample of a mixture the tasks' blocks refer to.
+    """
+
+    def __init__(self, layout: EpochLayout, epoch: int, world_size: int, history: Sequence[Stage] = ()) -> None:
+        self.layout = layout
+        self.epoch = epoch
+        self.world_size = world_size
+        self._contents = WindowContents(layout, epoch)
+        self.sample = self._contents.sample
+        self._table = assign_slots(layout, epoch)
+        world_sizes = [*(stage.world_size for stage in history), world_size]
+        for number, stage in enumerate(history):
+            self._skip_stage(number, stage, next_world_size=world_sizes[number + 1])
+        self.steps = layout.options.count_steps(self._table.total, world_size)
+
+    def tasks(self, rank: int, start: int = 0, every: int = 1, *, even_examples: bool = False) -> Iterator[WindowTask]:
+        """Yield the tasks for a rank's steps `start`, `start + every` and so on, in the order of their first turns.
+
+        With `even_examples`, all ranks get equally many examples in the last step, which may then take several turns.
+        """
+        world_size = self.world_size
+        even_examples = even_examples and world_size > 1 and not self.layout.options.drop_last
+        first_slot = start * world_size + rank
+        slot_stride = every * world_size
+        last_step_start = (self.steps - 1) * world_size
+
+        if even_examples:
+            last_step = share_examples(self._table.between(last_step_start, self._table.total), rank, world_size)
+            slots = range(first_slot, last_step_start, slot_stride)
+        else:
+            last_step = self._fill_last_step(world_size)
+            slots = range(first_slot, last_step_start + world_size, slot_stride)
+        yield from self._slot_tasks(slots, last_step.new_stops)
+
+        own_steps = range(start, self.steps, every)
+        if self.steps - 1 not in own_steps:
+            return
+        extras = [*last_step.splits, *last_step.fillers]
+        if even_examples:
+            own_extras = range(len(extras))
+        else:  # The ranks whose slots lie past the end of the table take one extra batch each.
+            past_end = last_step_start + rank - self._table.total
+            own_extras = range(max(past_end, 0), past_end + 1)
+        for turn, number in enumerate(own_extras, len(own_steps) - 1):
+            batch = extras[number]
+            bounds = np.array([[batch.start, batch.stop]])
+            is_filler = number >= len(last_step.splits)
+            yield WindowTask(batch.window, self._contents.blocks(batch.window), bounds, [turn], is_filler)
+
+    def select(self, task: WindowTask, block_lengths: Array) -> Selection:
+        """Find a task's examples, given the lengths of all the examples in its blocks."""
+        options = self.layout.options
+        rows, lengths = self._contents.examples(task.window, block_lengths)
+        order = order_examples(lengths, options, task.window, self.epoch)
+        picked = order.take(ranges(task.bounds[:, 0], task.sizes))
+        rows, lengths = rows.take(picked), lengths.take(picked)
+        if options.sorts_rows:
+            sort_batches(rows, lengths, task.sizes, bucketed=options.bucket)
+        return Selection(rows, lengths)
+
+    def read_lengths(self, task: WindowTask) -> Array:
+        """Return the `block_lengths` for `select`, for a caller that does not decode the task's blocks."""
+        return self._contents.read_lengths(task.window)
+
+    def _skip_stage(self, number: int, stage: Stage, next_world_size: int) -> None:
+        """Remove the batches that a stage delivered, and share the rest among the next stage's ranks."""
+        options, table = self.layout.options, self._table
+        if stage.steps >= options.count_steps(table.total, stage.world_size):
+            table = skip_slots(table, table.total, [])
+        else:
+            done = stage.steps * stage.world_size
+            splits = self._fill_last_step(stage.world_size).splits
+            table = skip_slots(table, done, [split for split in splits if split.slot < done])
+        if not options.shuffle:
+            table = reassign_slots(table, next_world_size, None)
+        elif not options.lanes:  # If the user gave `lanes`, the order must not depend on the number of ranks.
+            table = reassign_slots(table, next_world_size, ("steps", options.seed, self.epoch, number))
+        self._table = table
+
+    def _fill_last_step(self, world_size: int) -> LastStep:
+        layout, options = self.layout, self.layout.options
+        if options.drop_last:
+            return LastStep()
+        own_lanes = options.shuffle and not options.lanes and layout.lanes > 1
+        return fill_last_step(self._table, world_size, can_split=layout.batches < layout.examples, own_lanes=own_lanes)
+
+    def _slot_tasks(self, wanted: range, new_stops: dict[int, int]) -> Iterator[WindowTask]:
+        """Yield one task for each entry of the table that fills some of the wanted slots."""
+        table = self._table
+        can_meet = (wanted.start - table.first) % gcd(table.stride, wanted.step) == 0
+        entries = np.flatnonzero(can_meet & (table.count_before(wanted.start) < table.count))
+        split_slots = np.array(list(new_stops), np.int64)
+        # After a resume, or in a worker, an entry that begins later may have the earlier turn. So a task waits in a
+        # heap until no entry that is still to come can precede it.
+        waiting: list[tuple[int, WindowTask]] = []
+        for entry in entries[np.argsort(table.first[entries])].tolist():
+            while waiting and waiting[0][0] < table.first[entry]:
+                yield heapq.heappop(waiting)[1]
+            slots = table.slots(entry)
+            is_wanted = (slots >= wanted.start) & (slots < wanted.stop) & ((slots - wanted.start) % wanted.step == 0)
+            if not is_wanted.any():
+                continue
+            slots, bounds = slots[is_wanted], table.bounds(entry)[is_wanted]
+            for place in np.flatnonzero(np.isin(slots, split_slots)).tolist():
+                bounds[place, 1] = new_stops[int(slots[place])]
+            window = int(table.window[entry])
+            turns = ((slots - wanted.start) // wanted.step).tolist()
+            heapq.heappush(waiting, (int(slots[0]), WindowTask(window, self._contents.blocks(window), bounds, turns)))
+        while waiting:
+            yield heapq.heappop(waiting)[1]

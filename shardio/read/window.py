@@ -1,0 +1,186 @@
+"""The decode stage: from a window's stored blocks to flat arrays, and the rows of them that are to be delivered."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+
+from shardio.format.chunk import Array, Chunk, concat, objects, ranges
+from shardio.format.schema import JSON
+from shardio.read.columns import ColumnSet
+from shardio.read.source import StoredBlocks
+
+Page = dict[str, Array]  # A page holds the lengths of one block's examples, by column.
+
+
+class Spans(NamedTuple):
+    """Where each row's items are in a list column's values. If `starts` is None, the rows lie end to end."""
+
+    starts: Array | None
+    lengths: Array
+
+    def resolve_starts(self) -> Array:
+        """Return the starts, even if they are implied."""
+        return self.lengths.cumsum() - self.lengths if self.starts is None else self.starts
+
+
+class Origins(NamedTuple):
+    """Where each row comes from.
+
+    Attributes:
+        ids: The stored position.
+        sources: The member of the mixture.
+        copies: Which of the epoch's copies of that example the row is. Only a mixture has several.
+        is_filler: Whether the row is a repeat that only keeps the ranks in step.
+    """
+
+    ids: Array
+    sources: Array
+    copies: Array
+    is_filler: Array
+
+    def select(self, rows: Array | slice) -> "Origins":
+        """Return the origins of some rows."""
+        return Origins(self.ids[rows], self.sources[rows], self.copies[rows], self.is_filler[rows])
+
+
+@dataclass(slots=True)
+class Rows:
+    """Examples in their order of delivery. Their values stay in the chunks until they are padded.
+
+    Attributes:
+        chunks: The decoded columns.
+        positions: The row of the chunks that each example is.
+        spans: For each list column, where the examples' items are. Columns with equal lengths share one object, and so
+            they share the work of padding.
+        origins: Where the examples come from.
+        has_repeats: Whether some row of the chunks may be delivered more than once.
+    """
+
+    chunks: Mapping[str, Chunk]
+    positions: Array
+    spans: dict[str, Spans]
+    origins: Origins
+    has_repeats: bool = False
+
+    def select(self, rows: Array | slice) -> "Rows":
+        """Return some of the examples. No values are copied."""
+        selected: dict[int, Spans] = {}
+        for spans in self.spans.values():
+            if id(spans) not in selected:
+                selected[id(spans)] = Spans(spans.resolve_starts()[rows], spans.lengths[rows])
+        by_name = {name: selected[id(spans)] for name, spans in self.spans.items()}
+        return Rows(self.chunks, self.positions[rows], by_name, self.origins.select(rows), self.has_repeats)
+
+    def column(self, name: str) -> Chunk:
+        """Return a copy of one column that holds just these examples."""
+        chunk = self.chunks[name]
+        if name in self.spans:
+            spans = self.spans[name]
+            values = chunk.values.take(ranges(spans.resolve_starts(), spans.lengths), axis=0)
+            missing = None if chunk.missing is None else chunk.missing[self.positions]
+            return Chunk(chunk.type, values, spans.lengths, missing)
+        chunk = chunk.take(self.positions)
+        if self.has_repeats and chunk.type == JSON:  # A change to one copy of an example must not reach another.
+            chunk.values = objects([deepcopy(value) for value in chunk.values])
+        return chunk
+
+
+class WindowIndex(NamedTuple):
+    """What the index tells of a window's blocks.
+
+    Attributes:
+        stored: The stored blocks, member by member.
+        pages: The pages of those blocks, in the same nesting.
+        lengths: The length of each example in the planner's blocks.
+        rows: The row of each of those examples in the stored blocks, or None if the two are the same.
+        copies: Which of the epoch's copies each is, or None if there is only one.
+    """
+
+    stored: list[StoredBlocks]
+    pages: list[list[Page]]
+    lengths: Array
+    rows: Array | None
+    copies: Array | None
+
+
+def read_index(columns: ColumnSet, sample: int, blocks: Array) -> WindowIndex:
+    """Read the lengths of the examples in some of the planner's blocks. This reads no shard."""
+    stored = columns.source.stored_blocks(sample, blocks)
+    name = columns.length_column
+    names = columns.stored_names if name is None else [*columns.stored_names, name]
+    pages = [run.store.pages(run.blocks, names) for run in stored]
+    if name is None:
+        lengths = np.zeros(_block_sizes(stored).sum(), np.int64)
+    else:
+        lengths = np.concatenate([page[name] for run_pages in pages for page in run_pages])
+    rows, copies = columns.source.stored_rows(sample, blocks)
+    return WindowIndex(stored, pages, lengths if rows is None else lengths.take(rows), rows, copies)
+
+
+def decode_rows(
+    columns: ColumnSet, index: WindowIndex, chosen: Array, truncate_at: int | None, is_filler: bool
+) -> Rows:
+    """Decode a window's blocks, and return the `chosen` ones of the index's examples, in that order."""
+    positions = chosen if index.rows is None else index.rows.take(chosen)
+    sizes = _block_sizes(index.stored)
+    first_ids = np.concatenate([run.store.table.starts[run.blocks] for run in index.stored])
+    members = np.concatenate([np.full(len(run.blocks), run.member) for run in index.stored])
+    zeros = np.zeros(len(positions), np.uint8)
+    origins = Origins(
+        ids=ranges(first_ids, sizes).take(positions),
+        sources=members.repeat(sizes).take(positions) if members.any() else zeros,
+        copies=zeros if index.copies is None else index.copies.take(chosen),
+        is_filler=np.full(len(positions), is_filler),
+    )
+
+    is_needed = np.ones(len(sizes), bool)
+    if len(positions) < sizes.sum() // 16:  # So few examples, as in a last step, may leave whole blocks unread.
+        block_of = sizes.cumsum().searchsorted(positions, "right")
+        is_needed = np.bincount(block_of, minlength=len(sizes)) > 0
+        positions = positions - np.where(is_needed, 0, sizes).cumsum()[block_of]
+    chunks = _decode_blocks(columns, index, is_needed)
+
+    spans = _find_spans(chunks, positions)
+    if truncate_at is not None:
+        # Every column that is as long as the tokens is cut with them, so that tags stay aligned.
+        full_lengths = index.lengths.take(chosen)
+        for _, lengths in spans.values():
+            lengths[(lengths == full_lengths) & (full_lengths > truncate_at)] = truncate_at
+    return Rows(chunks, positions, spans, origins, has_repeats=bool(origins.copies.any()))
+
+
+def _block_sizes(stored: list[StoredBlocks]) -> Array:
+    return np.concatenate([run.store.table.examples[run.blocks] for run in stored])
+
+
+def _decode_blocks(columns: ColumnSet, index: WindowIndex, is_needed: Array) -> dict[str, Chunk]:
+    """Decode the needed blocks of every member, convert them to the fields, and join them end to end."""
+    parts: dict[str, list[Chunk]] = {name: [] for name in columns.fields}
+    for (member, store, blocks), pages in zip(index.stored, index.pages, strict=True):
+        own, is_needed = is_needed[: len(blocks)], is_needed[len(blocks) :]
+        if not own.any():
+            continue
+        blocks, pages = blocks[own], list(compress(pages, own))
+        stored = {name: concat(store.chunks(blocks, name, pages)) for name in columns.stored_names}
+        for name, field in columns.fields.items():
+            conversion = columns.conversions[name][member]
+            parts[name].append(conversion.apply(store, stored[conversion.column.name]).cast(field.type))
+    return {name: concat(chunks) for name, chunks in parts.items()}
+
+
+def _find_spans(chunks: Mapping[str, Chunk], positions: Array) -> dict[str, Spans]:
+    spans: dict[str, Spans] = {}
+    distinct: list[tuple[Array, Spans]] = []
+    for name, chunk in chunks.items():
+        if chunk.lengths is None:
+            continue
+        twin = next((known for lengths, known in distinct if np.array_equal(lengths, chunk.lengths)), None)
+        if twin is None:
+            twin = Spans(chunk.starts().take(positions), chunk.lengths.take(positions))
+            distinct.append((chunk.lengths, twin))
+        spans[name] = twin
+    return spans

@@ -1,0 +1,330 @@
+"""The cursor: which epoch comes next, how far the current one has got, and where a loaded checkpoint resumes.
+
+`Loader`, `TokenStream` and the workers of a DataLoader all use it, so these rules hold for each of them:
+
+- Every pass is the next epoch, until `set_epoch` fixes the number.
+- All the workers of one DataLoader iterator get the same epoch.
+- After `load`, the next pass begins at the loaded position, unless `set_epoch` chose another epoch. If the loaded epoch
+  was finished and was not asked for, the pass is the epoch after it.
+- The position is that of the pass which delivered the latest batch, unless that pass was only a peek.
+"""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch.utils.data import get_worker_info
+
+from shardio.errors import ShardWarning, whole_number
+from shardio.torch.checkpoint import Position
+from shardio.torch.shared import ChildNumber, SharedValue
+
+_MOST_STARTING_PASSES = 256  # A pass normally leaves the list at once. One whose workers were killed never does.
+
+
+class _WorkerPassKey(NamedTuple):
+    """Is the same in all the workers of one pass of one DataLoader iterator, and in no others.
+
+    A DataLoader starts its workers one after another, so each can work out which child process the first one is.
+    """
+
+    first_worker: ChildNumber
+    pass_number: int
+
+
+class _StartingPass(NamedTuple):
+    """A pass that some of its workers have begun."""
+
+    epoch: int
+    missing_workers: int
+
+
+@dataclass
+class _EpochState:
+    """What all the ways of iterating over one dataset have in common.
+
+    Attributes:
+        next_epoch: The epoch of the next pass.
+        is_fixed: Whether `set_epoch` was called, so that passes do not advance the epoch.
+        latest_epoch: The epoch of the latest pass, or None if none has begun since the epoch was set or loaded.
+        latest_is_in_workers: Whether that pass runs in DataLoader workers.
+        unfinished_readers: How many readers of that pass have not yet delivered their whole share.
+        starting: The passes that are still waiting for some of their workers to begin.
+    """
+
+    next_epoch: int = 0
+    is_fixed: bool = False
+    latest_epoch: int | None = None
+    latest_is_in_workers: bool = False
+    unfinished_readers: int = 0
+    starting: dict[_WorkerPassKey, _StartingPass] = field(default_factory=dict)
+
+    def reset(self, epoch: int, *, is_fixed: bool) -> None:
+        self.next_epoch, self.is_fixed = epoch, is_fixed
+        self.latest_epoch, self.latest_is_in_workers, self.unfinished_readers = None, False, 0
+
+    def record_pass(self, epoch: int) -> None:
+        self.latest_epoch = epoch
+        if not self.is_fixed:
+            self.next_epoch = epoch + 1
+
+
+@dataclass
+class _ResumeState:
+    """A loaded position. It is kept until a pass from it has finished, so that it outlasts a peek.
+
+    Attributes:
+        was_begun: Whether some pass has begun at the position.
+        loads: Counts the loads, so that a worker which outlives its pass cannot discard a newer position.
+    """
+
+    position: Position | None = None
+    was_begun: bool = False
+    loads: int = 0
+
+    def for_next_pass(self, epochs: _EpochState) -> Position | None:
+        """Return the position if the next pass begins there."""
+        if self.position is None:
+            return None
+        applies = epochs.next_epoch == self.position.epoch if epochs.is_fixed else not self.was_begun
+        return self.position if applies else None
+
+
+class Pass:
+    """One iteration over an epoch, or over the rest of one.
+
+    Attributes:
+        position: How far it has got.
+        is_finished: Whether it has delivered its last batch.
+        is_open: Whether its iterator may still be asked for more.
+    """
+
+    def __init__(self, position: Position, loads: int) -> None:
+        self.position = position
+        self.loads = loads
+        self.is_finished = False
+        self.is_open = True
+        self._first_step = position.steps
+
+    @property
+    def delivered(self) -> int:
+        """The batches that this pass has delivered."""
+        return self.position.steps - self._first_step
+
+
+class Cursor:
+    """The epoch and position of one dataset or loader.
+
+    Args:
+        parent: A dataset's cursor. A loader shares its dataset's epoch, but has a position of its own.
+    """
+
+    def __init__(self, parent: "Cursor | None" = None) -> None:
+        self._epochs: SharedValue[_EpochState] = parent._epochs if parent else SharedValue(_EpochState())
+        self._resume = SharedValue(_ResumeState())
+        self._passes: list[Pass] = []  # These are the open passes and the latest one, in order of their last use.
+        self._parent = parent
+        self._passes_in_worker = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_passes": []}
+
+    @property
+    def next_epoch(self) -> int:
+        """The epoch of the next pass, if no position is loaded."""
+        return self._epochs.read().next_epoch
+
+    @property
+    def epoch_in_workers(self) -> int | None:
+        """The epoch of the latest pass, if this process left it to DataLoader workers."""
+        epochs = self._epochs.read()
+        return epochs.latest_epoch if epochs.latest_is_in_workers and get_worker_info() is None else None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Use this epoch for all later passes."""
+        epoch = whole_number("epoch", epoch, 0)
+        with self._epochs.update() as epochs:
+            epochs.reset(epoch, is_fixed=True)
+
+    def load(self, position: Position) -> None:
+        """End the open passes, and make the next one begin at this position."""
+        self.close_all()
+        self._passes = []
+        with self._epochs.update() as epochs, self._resume.update() as resume:
+            epochs.reset(position.epoch, is_fixed=False)
+            resume.position, resume.was_begun = position, False
+            resume.loads += 1
+
+    def position(self, world_size: int, *, for_checkpoint: bool = False) -> Position:
+        """Return the position after the last batch delivered, or the one that was just set or loaded."""
+        epochs = self._epochs.read()
+        current, is_certain = self._current_pass()
+        is_running = current is not None and current.is_open and not current.is_finished
+        if current is None or (epochs.latest_epoch is None and not is_running):
+            return self._resume.read().for_next_pass(epochs) or Position(epochs.next_epoch, world_size)
+        if for_checkpoint and not is_certain:
+            warnings.warn(
+                f"two iterators have been in use at once, and this state is of the one at step "
+                f"{current.position.total_steps} of epoch {current.position.epoch}. If the other one is the training "
+                "loop's, delete the iterator that is no longer needed, or use a second loader for it",
+                ShardWarning,
+                stacklevel=3,
+            )
+        return current.position
+
+    def begin(
+        self, world_size: int, count_steps: Callable[[Position], int], *, is_shuffled: bool, one_reader: bool = False
+    ) -> Pass:
+        """Begin a pass, or join the one that another worker of the same DataLoader has begun.
+
+        Args:
+            world_size: The number of ranks.
+            count_steps: Returns the `steps` at which a position's epoch ends.
+            is_shuffled: Whether the order depends on the epoch.
+            one_reader: Whether only one of a DataLoader's workers begins the pass, and not all of them.
+        """
+        worker = get_worker_info()
+        readers = 1 if one_reader or worker is None else worker.num_workers
+        before, resume = self._epochs.read(), self._resume.read()
+        loaded = resume.for_next_pass(before)
+        if loaded is not None:
+            position = loaded.on_ranks(world_size)
+            if not before.is_fixed and position.steps >= count_steps(position):
+                position = Position(position.epoch + 1, world_size)
+            self._take_epoch(position.epoch, readers)
+        else:
+            epoch, follows_unfinished_pass = self._take_epoch(None, readers)
+            position = Position(epoch, world_size)
+            if not before.is_fixed:
+                self._warn_of_new_epoch(epoch, resume.position, follows_unfinished_pass and is_shuffled, world_size)
+            self._warn_if_cut_short(position, resume.position, count_steps)
+        if resume.position is not None:
+            self._update_resume(resume.loads, keep=loaded is not None and loaded.epoch == position.epoch)
+
+        if before.is_fixed:  # The user has moved on from any pass over another epoch, even if its iterator is kept.
+            self._passes = [other for other in self._passes if other.position.epoch == position.epoch]
+        new_pass = Pass(position, resume.loads)
+        self._make_latest(new_pass)
+        return new_pass
+
+    def advance(self, current: Pass) -> None:
+        """Count one delivered batch."""
+        current.position.steps += 1
+        if not self._passes or self._passes[-1] is not current:
+            self._make_latest(current)
+
+    def finish(self, current: Pass) -> None:
+        """Record that a pass has delivered its last batch."""
+        current.is_finished = True
+        with self._epochs.update() as epochs:
+            epochs.unfinished_readers -= 1
+        self._update_resume(current.loads, keep=False)
+
+    def close(self, ended: Pass) -> None:
+        """Record that a pass's iterator is exhausted or gone."""
+        was_current = self._current_pass()[0] is ended
+        ended.is_open = False
+        if was_current:
+            self._make_latest(ended)
+        elif self._passes and self._passes[-1] is not ended:
+            self._passes = [other for other in self._passes if other is not ended]
+
+    def close_all(self) -> None:
+        """Record that no open pass will deliver any more."""
+        for open_pass in self._passes:
+            self.close(open_pass)
+
+    def change_epoch(self, current: Pass, epoch: int) -> None:
+        """Give a pass that has delivered nothing another epoch. Later passes follow on from that one."""
+        current.position.epoch = epoch
+        with self._epochs.update() as epochs:
+            epochs.record_pass(epoch)
+
+    def _take_epoch(self, wanted: int | None, readers: int) -> tuple[int, bool]:
+        """Return a new pass's epoch, and whether the pass before it was left unfinished."""
+        key = self._worker_pass_key()
+        with self._epochs.update() as epochs:
+            if key in epochs.starting:
+                epoch, missing = epochs.starting.pop(key)
+                follows_unfinished_pass = False
+            else:
+                epoch, missing = epochs.next_epoch if wanted is None else wanted, readers
+                follows_unfinished_pass = epochs.unfinished_readers > 0
+                epochs.record_pass(epoch)
+                epochs.latest_is_in_workers = key is not None
+                epochs.unfinished_readers = readers if key else 1
+            if key and missing > 1:
+                epochs.starting[key] = _StartingPass(epoch, missing - 1)
+                if len(epochs.starting) > _MOST_STARTING_PASSES:
+                    del epochs.starting[next(iter(epochs.starting))]
+        return epoch, follows_unfinished_pass
+
+    def _worker_pass_key(self) -> _WorkerPassKey | None:
+        worker, child = get_worker_info(), self._epochs.child_number
+        if worker is None or child is None:
+            return None
+        root = self._parent or self
+        root._passes_in_worker += 1
+        return _WorkerPassKey(ChildNumber(child.thread, child.number - worker.id), root._passes_in_worker)
+
+    def _update_resume(self, loads: int, *, keep: bool) -> None:
+        with self._resume.update() as resume:
+            if resume.loads == loads:
+                resume.was_begun = True
+                if not keep:
+                    resume.position = None
+
+    def _make_latest(self, latest: Pass) -> None:
+        self._passes = [*(other for other in self._passes if other.is_open and other is not latest), latest]
+
+    def _current_pass(self) -> tuple[Pass | None, bool]:
+        """Return the pass whose position counts, and whether there is no doubt about that.
+
+        The latest pass is only a peek if an earlier one is still open and has delivered more. A training loop that has
+        just begun looks the same at its first batch, and so does one that was left early.
+        """
+        passes = self._passes
+        if len(passes) < 2:
+            return (passes[0] if passes else None), True
+        earlier, latest = passes[-2:]
+        if latest.is_open:
+            is_peek = latest.delivered <= 1 < earlier.delivered
+            return (earlier, False) if is_peek else (latest, True)
+        if not latest.is_finished and latest.delivered <= earlier.delivered:
+            return earlier, latest.delivered <= 1
+        return latest, earlier.delivered <= 1
+
+    def _warn_of_new_epoch(
+        self, epoch: int, loaded: Position | None, follows_unfinished: bool, world_size: int
+    ) -> None:
+        """Warn if moving on to the next epoch loses a loaded position, or may put the ranks out of step."""
+        if loaded is not None and loaded.total_steps and not any(other.is_open for other in self._passes):
+            message = (
+                f"the resumed pass over epoch {loaded.epoch} was not finished, and this one is epoch {epoch}. "
+                f"To go on from the loaded state after a peek, call set_epoch({loaded.epoch})"
+            )
+        elif follows_unfinished and world_size > 1:
+            message = (
+                f"the last pass was not finished, and this one is epoch {epoch}. If only some ranks stopped early or "
+                "peeked, they now shuffle differently from the rest: call set_epoch(n) before each pass"
+            )
+        else:
+            return
+        warnings.warn(message, ShardWarning, stacklevel=4)
+
+    def _warn_if_cut_short(
+        self, new: Position, loaded: Position | None, count_steps: Callable[[Position], int]
+    ) -> None:
+        """Warn if the last epoch was stopped after `len()` steps. Resumed on more ranks, it takes more in all."""
+        last = self._passes[-1].position if self._passes else loaded
+        if last is None or last.epoch + 1 != new.epoch:
+            return
+        last = last.on_ranks(new.world_size)
+        if last.history and last.total_steps >= count_steps(new) and (left := count_steps(last) - last.steps) > 0:
+            warnings.warn(
+                f"epoch {last.epoch} was resumed on another number of ranks, and its last {left} step(s) were left "
+                "out. A trainer that counts steps up to len(loader) must resume mid-epoch on the ranks that saved",
+                ShardWarning,
+                stacklevel=4,
+            )

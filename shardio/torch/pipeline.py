@@ -1,0 +1,386 @@
+"""The read path: schedule, fetch, decode, pad, transform, transfer.
+
+`BatchPipeline.batches` puts the stages together. Each stage is lazy, and takes the results of the one before it.
+
+    schedule   plan/schedule.py      WindowTask: the batches that this reader takes from one window
+    fetch      read/fetch.py         Fetched: the same task, with its downloads under way
+    decode     read/window.py        Rows: the task's examples in order, still in flat arrays
+    pad        read/pad.py           PaddedBatches: thousands of batches in one array for each column
+    transform  torch/transform.py    One batch at a time. It is skipped if the user has no code to run.
+    transfer   torch/device.py       The same batches, pinned or on the device
+
+A `transform`, or a collate function of the user's own, needs examples. The pad stage is then left to that function.
+"""
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, count, pairwise, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardio.errors import InputError, ShardWarning, UsageError
+from shardio.format.chunk import Array
+from shardio.format.schema import STRINGS
+from shardio.plan.batching import pack_rows
+from shardio.plan.layout import EpochLayout
+from shardio.plan.options import PadTo, PlanOptions
+from shardio.plan.schedule import EpochSchedule, WindowTask
+from shardio.read.columns import ColumnSet
+from shardio.read.fetch import BlockRequest, Fetched, fetch_ahead
+from shardio.read.pad import batch_widths
+from shardio.read.window import Rows, decode_rows, read_index
+from shardio.torch.background import BackgroundThreads
+from shardio.torch.batch import cut_batches
+from shardio.torch.checkpoint import Position
+from shardio.torch.collate import Collate, pad_rows
+from shardio.torch.device import DeviceTransfer
+from shardio.torch.example import Example, ExampleSchema
+from shardio.torch.transform import BatchBuilder, BatchTask, BatchTransform, CollateFunction, Transform, TransformPool
+
+# About this many values are padded at once. A large group is faster, because it has many rows of each length, but it
+# suits only values that stay in their narrow type until the consumer takes them.
+_LARGE_GROUP_VALUES = 1 << 22
+_SMALL_GROUP_VALUES = 1 << 19
+
+
+class BatchCounts(NamedTuple):
+    """The examples, tokens and padded cells of some batches, before any transform. Each has an entry for each batch."""
+
+    examples: list[int]
+    tokens: list[int]
+    cells: list[int]
+
+
+class RowGroup(NamedTuple):
+    """The rows of some batches from one window that are padded together, and the mean size of such a batch."""
+
+    rows: Rows
+    counts: BatchCounts
+    batch_bytes: int
+
+
+class BatchGroup(NamedTuple):
+    """Some batches that are ready to be taken one by one.
+
+    The pipeline yields a group once for each of its batches, and the receiver takes the next item each time. So a
+    `Loader`'s background threads pass on references only, and each batch's tensors are made when they are needed.
+
+    Attributes:
+        items: The batches, or in an earlier stage their tasks.
+        counts: The (examples, tokens, cells) of each batch.
+        batch_bytes: About how much memory each takes.
+    """
+
+    items: Iterator[Any]
+    counts: Iterator[tuple[int, int, int]]
+    batch_bytes: int
+
+
+class BatchPipeline:
+    """One dataset's data, options and transforms. It holds no position, so any number of passes can share it."""
+
+    def __init__(
+        self,
+        columns: ColumnSet,
+        options: PlanOptions,
+        transform: Transform | None,
+        batch_transform: BatchTransform | None,
+    ) -> None:
+        if options.budget:
+            _check_budget(columns, options)
+        self.columns = columns
+        self.options = options
+        self.transform = transform
+        self.batch_transform = batch_transform
+        self._layouts: dict[int, EpochLayout] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the layouts out, except under a budget, where making them again would read every length."""
+        return {**vars(self), "_layouts": self._layouts if self.options.budget else {}}
+
+    def for_collate(self, collate: CollateFunction) -> "BatchPipeline":
+        """Return the pipeline to use with a collate function. A token budget must count that function's `pad_to`."""
+        if not self.options.defines_batches:
+            raise UsageError("to make batches, the dataset needs batch_size or max_tokens")
+        pad_to = _pad_to(collate)
+        if pad_to is not None and self.options.max_tokens:
+            return BatchPipeline(
+                self.columns, replace(self.options, pad_to=pad_to), self.transform, self.batch_transform
+            )
+        if isinstance(pad_to, tuple) and self.transform is None:
+            overlong, longest = self.columns.source.find_overlong(self.columns.length_column, pad_to[-1])
+            if overlong:
+                raise UsageError(f"the longest example has {longest} tokens, but the widest of pad_to is {pad_to[-1]}")
+        return self
+
+    def layout(self, world_size: int) -> EpochLayout:
+        """Return the layout of the epochs that begin on this many ranks."""
+        if world_size not in self._layouts:
+            layout = self._layouts[world_size] = EpochLayout(self.columns.length_index(), self.options, world_size)
+            if layout.examples and not self.options.count_steps(layout.batches, world_size):
+                warnings.warn(
+                    f"drop_last leaves no batches: {layout.examples} examples do not fill one step on "
+                    f"{world_size} rank(s)",
+                    ShardWarning,
+                    stacklevel=2,
+                )
+        return self._layouts[world_size]
+
+    def schedule(self, position: Position) -> EpochSchedule:
+        """Return the schedule of the epoch in which a position lies."""
+        layout = self.layout(position.stages[0].world_size)
+        return EpochSchedule(layout, position.epoch, position.world_size, position.history)
+
+    def count_steps(self, position: Position) -> int:
+        """Return the `steps` at which a position's epoch ends."""
+        if position.history:
+            return self.schedule(position).steps
+        return self.options.count_steps(self.layout(position.world_size).batches, position.world_size)
+
+    def tokens_per_batch(self, world_size: int) -> float:
+        """Return the mean over an epoch."""
+        options = self.options
+        if not options.defines_batches:
+            raise UsageError("tokens_per_batch needs batch_size or max_tokens")
+        layout = self.layout(world_size)
+        tokens = self.columns.source.count_tokens(self.columns.length_column, options.truncate_at)
+        if options.drop_last and not options.budget:
+            return tokens / max(layout.examples, 1) * options.planned_batch_size
+        return tokens / max(layout.batches, 1)
+
+    def builder(self) -> BatchBuilder:
+        """Return the object that makes this dataset's examples and runs its transforms."""
+        columns, options = self.columns, self.options
+        schema = ExampleSchema(
+            fields=columns.fields,
+            length_column=columns.length_column,
+            plan=options,
+            batch_size=None if options.pack_to else options.batch_size,
+            vocabs=columns.vocab,
+            list_only=tuple(
+                name for name, field in columns.fields.items() if not (field.is_tensor or field.type.is_list)
+            ),
+        )
+        labels = tuple(store.folder.label for store in columns.source.stores)
+        return BatchBuilder(schema, labels, self.transform, self.batch_transform)
+
+    def runs_user_code(self, collate: CollateFunction) -> bool:
+        """Return whether batches need the transform stage."""
+        return self._needs_examples(collate) or self.batch_transform is not None
+
+    def batches(
+        self,
+        schedule: EpochSchedule,
+        tasks: Iterable[WindowTask],
+        collate: CollateFunction,
+        *,
+        threads: BackgroundThreads | None = None,
+        pool: TransformPool | None = None,
+        transfer: DeviceTransfer | None = None,
+    ) -> Iterator[BatchGroup]:
+        """Carry out a reader's tasks. For each batch in turn, yield the group from which to take it.
+
+        Args:
+            schedule: The schedule that gave the tasks.
+            tasks: The tasks, in the order of their first turns.
+            collate: The collate function.
+            threads: Threads that decode windows ahead. Without them, everything runs in the calling thread.
+            pool: The workers for the transform stage.
+            transfer: Pins the batches or copies them to a device.
+        """
+        builder = self.builder()
+        runs_user_code = self.runs_user_code(collate)
+        group_values = _SMALL_GROUP_VALUES if runs_user_code or transfer else _LARGE_GROUP_VALUES
+
+        def pad(group: RowGroup) -> Iterator[Any]:
+            if self._needs_examples(collate):
+                return _batch_tasks(group, _cut_columns(group), schedule.epoch)
+            assert isinstance(collate, Collate)
+            padded, spec = pad_rows(collate, group.rows, group.counts.examples, self.columns.fields, builder.schema)
+            if runs_user_code:
+                return _batch_tasks(group, cut_batches(padded, spec), schedule.epoch)
+            return transfer.send_padded(padded, spec) if transfer else cut_batches(padded, spec)
+
+        fetched = self._fetch(schedule, tasks)
+        windows = _decode_ahead(fetched, partial(self._decode, schedule, _pad_to(collate), group_values), threads)
+        groups = _interleave(windows, pad)
+        if not runs_user_code:
+            return groups
+        return _transform(groups, pool or TransformPool(builder, collate, workers=0, processes=False), transfer)
+
+    def examples(self, schedule: EpochSchedule, tasks: Iterable[WindowTask]) -> Iterator[list[Example]]:
+        """Carry out a reader's tasks, and yield each planned batch as a list of examples."""
+        builder = self.builder()
+        fetched = self._fetch(schedule, tasks)
+        windows = _decode_ahead(fetched, partial(self._decode, schedule, None, _SMALL_GROUP_VALUES), threads=None)
+        for group in _interleave(windows, lambda group: _batch_tasks(group, _cut_columns(group), schedule.epoch)):
+            yield builder.examples(next(group.items))
+
+    def _needs_examples(self, collate: CollateFunction) -> bool:
+        """Return whether the examples must be made, because the batches cannot be padded straight from the window."""
+        if type(collate) is not Collate or self.transform:
+            return True
+        return any(name in collate.vocab and field.type == STRINGS for name, field in self.columns.fields.items())
+
+    def _fetch(self, schedule: EpochSchedule, tasks: Iterable[WindowTask]) -> Iterator[Fetched[WindowTask]]:
+        def requests(task: WindowTask) -> list[BlockRequest]:
+            stored = self.columns.source.stored_blocks(schedule.sample, task.blocks)
+            return [BlockRequest(run.store, run.blocks, self.columns.stored_names) for run in stored]
+
+        return fetch_ahead(tasks, requests)
+
+    def _decode(self, schedule: EpochSchedule, pad_to: PadTo, group_values: int, task: WindowTask) -> deque[RowGroup]:
+        """Decode a task's examples, and divide its batches into groups of about `group_values` values."""
+        index = read_index(self.columns, schedule.sample, task.blocks)
+        selection = schedule.select(task, index.lengths)
+        rows = decode_rows(self.columns, index, selection.rows, self.options.truncate_at, task.is_filler)
+
+        sizes, pack_to = task.sizes, self.options.pack_to
+        bounds = np.append(0, sizes.cumsum())
+        tokens = np.add.reduceat(selection.lengths, bounds[:-1])
+        if pack_to:
+            cells = pack_rows(selection.lengths, sizes, pack_to)[1] * pack_to
+        else:
+            cells = sizes * batch_widths(selection.lengths, sizes.tolist(), pad_to)
+        values = _count_values(rows, sizes, cells if pack_to else None)
+        # The stored bytes stand in for what cannot be counted in values, such as text and objects.
+        batch_bytes = 8 * values + sizes * int(schedule.layout.bytes_per_example)
+
+        groups: deque[RowGroup] = deque()
+        firsts = np.unique((values.cumsum() - values) // group_values, return_index=True)[1].tolist()
+        for first, last in pairwise([*firsts, len(sizes)]):
+            counts = BatchCounts(sizes[first:last].tolist(), tokens[first:last].tolist(), cells[first:last].tolist())
+            group_rows = rows.select(slice(bounds[first], bounds[last]))
+            groups.append(RowGroup(group_rows, counts, int(batch_bytes[first:last].mean())))
+        return groups
+
+
+class _DecodedWindow(NamedTuple):
+    """A task's turns, and its groups of rows. Each group is taken out when it is padded, so that it can be freed."""
+
+    turns: list[int]
+    groups: deque[RowGroup]
+
+
+def _decode_ahead(
+    tasks: Iterator[Fetched[WindowTask]],
+    decode: Callable[[WindowTask], deque[RowGroup]],
+    threads: BackgroundThreads | None,
+) -> Iterator[_DecodedWindow]:
+    """Decode each task. With threads, the next task is begun before this one is waited for, so two may run at once.
+
+    Windows that are being downloaded do not overlap, since they would compete for the bytes that are needed first.
+    """
+    started: deque[tuple[WindowTask, Callable[[], deque[RowGroup]]]] = deque()
+    for task, is_downloading in tasks:
+        if threads is None or is_downloading:
+            started.append((task, partial(decode, task)))
+            look_ahead = 0
+        else:
+            started.append((task, threads.start("shardio-decode", partial(decode, task))))
+            look_ahead = 1
+        while len(started) > look_ahead:
+            earliest, result = started.popleft()
+            yield _DecodedWindow(earliest.turns, result())
+    for earliest, result in started:
+        yield _DecodedWindow(earliest.turns, result())
+
+
+def _interleave(windows: Iterator[_DecodedWindow], pad: Callable[[RowGroup], Iterator[Any]]) -> Iterator[BatchGroup]:
+    """Let the windows of the lanes take their turns. A window or a group is only prepared when its first turn comes."""
+
+    def one_for_each_batch(groups: deque[RowGroup]) -> Iterator[BatchGroup]:
+        while groups:
+            counts, batch_bytes = groups[0].counts, groups[0].batch_bytes
+            ready = BatchGroup(pad(groups.popleft()), zip(*counts, strict=True), batch_bytes)
+            yield from repeat(ready, len(counts.examples))
+
+    window_by_turn: dict[int, Iterator[BatchGroup]] = {}
+    for turn in count():
+        if turn not in window_by_turn:
+            window = next(windows, None)
+            if window is None:
+                return
+            window_by_turn.update(dict.fromkeys(window.turns, one_for_each_batch(window.groups)))
+        yield next(window_by_turn.pop(turn))
+
+
+def _transform(
+    groups: Iterator[BatchGroup], pool: TransformPool, transfer: DeviceTransfer | None
+) -> Iterator[BatchGroup]:
+    """Run the user's code on each batch, and yield each result as a group of its own."""
+    in_pool: deque[BatchGroup] = deque()
+
+    def tasks() -> Iterator[BatchTask]:
+        for group in groups:
+            in_pool.append(group)
+            yield next(group.items)
+
+    for batch in pool.map(tasks()):
+        _, counts, batch_bytes = in_pool.popleft()
+        yield BatchGroup(transfer.send_batch(batch) if transfer else iter([batch]), counts, batch_bytes)
+
+
+def _batch_tasks(group: RowGroup, data: Iterable[Any], epoch: int) -> Iterator[BatchTask]:
+    bounds = pairwise(accumulate(group.counts.examples, initial=0))
+    origins = group.rows.origins  # The tasks must not keep the rows, which hold the whole decoded window.
+    return (BatchTask(one, origins.select(slice(*ends)), epoch) for one, ends in zip(data, bounds, strict=True))
+
+
+def _cut_columns(group: RowGroup) -> Iterator[dict[str, Any]]:
+    """Return each batch's unpadded columns.
+
+    Examples are made from them one batch at a time. Thousands of lists at once would set off full garbage collections.
+    """
+    bounds = [0, *accumulate(group.counts.examples)]
+    columns = {name: group.rows.column(name).cut(bounds) for name in group.rows.chunks}
+    return ({name: chunks[batch] for name, chunks in columns.items()} for batch in range(len(bounds) - 1))
+
+
+def _count_values(rows: Rows, sizes: Array, packed_cells: Array | None) -> Array:
+    """Return about how many values each batch holds in all its columns, once it is padded or packed."""
+    starts = sizes.cumsum() - sizes
+    values: Array = sizes * len(rows.chunks)
+    for name, spans in rows.spans.items():
+        cells = sizes * np.maximum.reduceat(spans.lengths, starts) if packed_cells is None else packed_cells
+        values += cells * max(rows.chunks[name].type.width, 1)
+    return values
+
+
+def _pad_to(collate: CollateFunction) -> PadTo:
+    return collate.pad_to if isinstance(collate, Collate) else None
+
+
+def _check_budget(columns: ColumnSet, options: PlanOptions) -> None:
+    """Refuse data that cannot be cut into batches by this token budget, or packed into these rows."""
+    source, name = columns.source, columns.length_column
+    option, size = ("pack_to", options.pack_to) if options.pack_to else ("max_tokens", options.max_tokens)
+    if name is None:
+        raise UsageError(f"{option} needs a list column, and {source.label} has none")
+    if not options.longest_allowed:
+        raise UsageError(f"no width of pad_to={options.pad_to} fits in max_tokens={options.max_tokens}")
+    if source.leaves_examples_out:
+        raise UsageError(
+            f"batches under {option} are planned once, so a mixture with a set number of examples would give the "
+            "same ones in every epoch and never the rest: leave out examples, and stop after a number of steps"
+        )
+    if options.pack_to and name not in columns.fields:
+        raise UsageError(f"pack_to packs by the lengths of {name!r}, which columns leaves out")
+    if options.pack_to and "attention_mask" in columns.fields:
+        raise UsageError(
+            "packed, the stored attention_mask would let the examples of a row attend to each other: leave it out "
+            "of columns, and give the model batch.attention_bias(causal=...) in its place"
+        )
+    if options.overlong == "error":
+        overlong, longest = source.find_overlong(name, options.longest_allowed)
+        if overlong:
+            padding = "" if options.pad_to is None else f" with pad_to={options.pad_to}"
+            choices = "overlong='truncate'" if options.pack_to else "overlong='truncate' or overlong='alone'"
+            raise InputError(
+                f"{source.label}: {overlong:,} example(s) do not fit in {option}={size}{padding}; the longest has "
+                f"{longest} tokens in {name!r}. Raise {option}, or choose {choices}"
+            )
