@@ -26,9 +26,8 @@ from shardio.format.schema import CODES, INTS, LABEL_PAD, pick_length_column
 from shardio.format.vocab import Vocab
 from shardio.read import ids
 from shardio.read.reader import Record, ShardReader
-from shardio.read.store import Store
+from shardio.read.store import Store, Vocabs
 from shardio.read.subset import OpenSubset, Subset
-from shardio.read.vocabs import Vocabs
 from shardio.sources.parts import Place
 from shardio.storage.folder import PathLike, StorageOptions, open_folder
 from shardio.storage.urls import add_suffix

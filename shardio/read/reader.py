@@ -11,8 +11,7 @@ from shardio.errors import UsageError
 from shardio.format.chunk import Array, Chunk, fill
 from shardio.format.schema import JSON
 from shardio.read.fetch import fetch_blocks_ahead
-from shardio.read.store import Store
-from shardio.read.vocabs import Vocabs
+from shardio.read.store import Store, Vocabs
 from shardio.storage.folder import PathLike, StorageOptions, open_folder
 
 Record = dict[str, Any]

@@ -22,8 +22,7 @@ from shardio.read.columns import ColumnSet
 from shardio.read.fetch import fetch_blocks_ahead
 from shardio.read.reader import RecordDecoder
 from shardio.read.source import DataSource
-from shardio.read.store import Store
-from shardio.read.vocabs import Vocabs
+from shardio.read.store import Store, Vocabs
 
 Summary = dict[str, Any]
 # Takes some steps, their number and a title, and yields the steps. It may show a progress bar meanwhile.
