@@ -73,6 +73,10 @@ class Content:
         """All of the content, a bounded amount at a time."""
         return chain([self._peeked], self._rest)
 
+    def close(self) -> None:
+        """Let go of all but the sample. A decompressor holds megabytes."""
+        self._peeked, self._rest = b"", iter(())
+
     @property
     def is_short(self) -> bool:
         """Whether the sample is all of the content."""
@@ -160,6 +164,7 @@ def _decompress(chunks: Iterator[bytes], codec: _Codec, name: str) -> Iterator[b
 
 
 def _feed(decompressor: Any, data: bytes) -> Iterator[bytes]:
+    """Decompress all of `data`. A few bytes of bzip2 or xz can hold a great deal, so their output is capped."""
     if isinstance(decompressor, bz2.BZ2Decompressor | lzma.LZMADecompressor):
         yield decompressor.decompress(data, _CHUNK_BYTES)
         while not (decompressor.eof or decompressor.needs_input):

@@ -27,7 +27,7 @@ _FORMAT_BY_SUFFIX = {ending: entry for entry in FORMATS.values() for ending in e
 
 # Files that begin so are refused even with --format text, because some of their lines could pass for text.
 _UNSUPPORTED_SIGNATURES = (
-    (rb"PK\x03\x04.*(?:xl/|\.spreadsheet)|\xd0\xcf\x11\xe0", "a spreadsheet or a Word document", EXPORT_ADVICE),
+    (rb"PK\x03\x04.*(?:xl/work|word/doc|opendocument)|\xd0\xcf\x11\xe0", "a spreadsheet or document", EXPORT_ADVICE),
     (rb"PK\x03\x04|PK\x05\x06", "a zip archive", "unpack it first"),
     (rb".{257}ustar(?:\0|  \0)|7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18", "a tar, 7z, RAR or LZ4 file", "unpack it first"),
     (rb"%PDF-\d|\{\\rtf", "a PDF or RTF document", "save it as plain text"),
@@ -90,10 +90,11 @@ def _choose_binary_format(content: Content, requested: InputFormat | None) -> In
 def _choose_text_format(content: Content) -> InputFormat:
     """The first format that clearly fits, or else the one that the suffix names, or else the only possible one."""
     name = content.name
+    is_binary = len(_CONTROL_BYTE.findall(content.sample)) > len(content.sample) // 50
     possible = []
     for candidate in _TEXT_FORMATS:
         # JSON is told by its syntax, even if a stretch of it is damaged. The other formats could take binary data.
-        if candidate.family != "json" and len(_CONTROL_BYTE.findall(content.sample)) > len(content.sample) // 50:
+        if is_binary and candidate.family != "json":
             raise UnsupportedFormatError(
                 f"{name} holds binary data that shardio does not read; if it is text, give its --encoding"
             )

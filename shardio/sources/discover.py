@@ -1,23 +1,24 @@
 """Finds the data files among the paths that a user gives, and among whatever else lies in their folders."""
 
+import json
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from shardio.errors import InputError, ShardError
+from shardio.errors import InputError, ShardError, listing
+from shardio.format import manifest
 from shardio.sources.content import is_named_as_compressed, suffix
 from shardio.sources.detect import FORMATS, format_by_suffix, open_input
 from shardio.sources.formats.base import AmbiguousFormatError, ReadContext, UnsupportedFormatError
 from shardio.sources.formats.json import parse_json
 from shardio.sources.options import SourceOptions
 from shardio.sources.split import SAMPLE_FILES, FoundFile, Notify, UnreadableFile, split_file
-from shardio.sources.walk import FolderWalker, is_clutter, is_dataset_file, is_readme
 from shardio.storage.listing import FileTree, Location, SourceFile, folder_identity, map_files
 
 _STRUCTURED_FAMILIES = {entry.family for entry in FORMATS.values()} - {"text"}
@@ -30,6 +31,13 @@ _PARTITION = re.compile(r"(\w+)=[^/]*(?=/)")  # As in "lang=en/".
 _NOTE_NAME = re.compile(r"(?i)(?<![a-z])(?:notes?|todo|readme|about|info|log|requirements|labels|vocab)(?![a-z])")
 _METADATA_NAME = re.compile(
     r"(?i)(?<![a-z])(?:meta(?:data)?|config|info|labels?|vocab|schema|stats|[a-z]+2id|id2[a-z]+)(?![a-z])[^0-9]*$"
+)
+_HIDDEN_NAME = re.compile(r"\..*|~\$.*|__MACOSX|__pycache__|\$RECYCLE\.BIN|dataset_infos?\.json", re.DOTALL)
+_CLUTTER_NAME = re.compile(
+    r"(?i)thumbs\.db|desktop\.ini|_success|_(?:common_)?metadata|.*(?:~|\.bak|\.orig|\.swp|\.crc|:zone\.identifier)"
+)
+_README_NAME = re.compile(
+    r"(?i)(?:readme|licen[cs]e|copying|changelog|contributing|citation)(?:[._-](?:[a-z]{2,3}|markdown|html))*"
 )
 
 
@@ -50,21 +58,22 @@ def find_files(
     """The files to read, in order, for a write to the folder `output`. `left_out` is told why any other is not read."""
     for tree, path in locations:
         if tree.is_folder_or_glob(path):
-            paths = FolderWalker(tree, folder_identity(output), left_out).files(path)
+            paths = _FolderWalker(tree, folder_identity(output), left_out).files(path)
             files = _refuse_copies(_data_files(tree, path, paths, options, left_out))
             yield from _tell_of_partitions(files, path if tree.is_folder(path) else "", left_out)
         elif len(locations) == 1:
             yield _look_up(tree, path)
         # Several names may come from a glob that the shell expanded, as for data/*.
-        elif is_dataset_file(tree, path):
+        elif _is_dataset_file(tree, path):
             left_out(f"{path} is part of a shardio dataset")
-        elif not (options.format or format_by_suffix(path)) and (is_clutter(path) or is_readme(path)):
+        elif not (options.format or format_by_suffix(path)) and (_is_clutter(path) or _is_readme(path)):
             left_out(f"{path} is not data")
         else:
             yield _look_up(tree, path)
 
 
 def _look_up(tree: FileTree, path: str) -> FoundFile:
+    """Look up a file. A missing one is an error, but one that is there and cannot be data is only a bad record."""
     try:
         file = tree.file(path)
     except ShardError:
@@ -100,6 +109,118 @@ def _tell_of_partitions(files: Iterator[FoundFile], folder: str, left_out: Notif
                 told.add(match[1])
                 left_out(f"the partition column {match[1]!r}: folder names such as {match[0]} do not become fields")
         yield file
+
+
+# Walking folders and globs, past the files whose name or place shows that they are not data
+
+
+def _is_clutter(path: str) -> bool:
+    """Whether a file is hidden, a backup, or another of those that systems and tools leave in folders."""
+    name = os.path.basename(path)
+    return bool(_HIDDEN_NAME.fullmatch(name) or (_CLUTTER_NAME.fullmatch(name) and not format_by_suffix(name)))
+
+
+def _is_readme(path: str) -> bool:
+    """Whether a file is named as a README, a licence or the like."""
+    return bool(_README_NAME.fullmatch(os.path.basename(path)) and not format_by_suffix(path))
+
+
+def _is_dataset_file(tree: FileTree, path: str) -> bool:
+    """Whether a file belongs to a shardio dataset."""
+    folder, name = os.path.split(path)
+    return bool(name == manifest.NAME or re.fullmatch(manifest.DATA_FILE, name)) and _is_dataset(tree, folder)
+
+
+def _is_dataset(tree: FileTree, folder: str) -> bool:
+    return manifest.is_ours(tree.read_if_present(os.path.join(folder, manifest.NAME), 4096))
+
+
+class _FolderWalker:
+    """Lists files in natural order. `output` is the identity of the folder being written, which is never entered."""
+
+    def __init__(self, tree: FileTree, output: str, left_out: Notify) -> None:
+        self._tree, self._output, self._left_out = tree, output, left_out
+
+    def files(self, path: str) -> Iterator[str]:
+        """The files under a folder, or those that match a glob."""
+        if not self._tree.is_folder(path):
+            return self._glob(path)
+        self._tree.prefetch(path)
+        if _is_dataset(self._tree, path):
+            raise InputError(f"{path} is already a shardio dataset: use `shardio merge` or `shardio cat` on it")
+        return self._contents(path, (self._tree.identity(path),))
+
+    def _subfolder(self, folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
+        """The files under a folder that the user did not name. `ancestors` are the identities of those above it."""
+        identity = self._tree.identity(folder)
+        if identity in ancestors or identity == self._output:  # A link to an ancestor would loop.
+            return
+        self._tree.prefetch(folder)
+        if _is_dataset(self._tree, folder):
+            self._left_out(f"{folder} is a shardio dataset")
+        else:
+            yield from self._contents(folder, (*ancestors, identity))
+
+    def _contents(self, folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
+        tables = self._hugging_face_tables(folder)
+        if tables is not None:
+            yield from tables
+            return
+        for name, is_folder in self._tree.entries(folder):
+            if is_folder and not _HIDDEN_NAME.fullmatch(name):
+                yield from self._subfolder(os.path.join(folder, name), ancestors)
+            elif not is_folder and not _is_clutter(name):
+                yield os.path.join(folder, name)
+
+    def _glob(self, pattern: str) -> Iterator[str]:
+        """Each file once, although a glob may match a file and a folder that holds it."""
+        tree, spelt_out = self._tree, pattern.split(os.sep)
+        walked: set[str] = set()
+
+        @lru_cache(maxsize=1024)
+        def lineage(folder: str) -> tuple[str, ...] | None:
+            """The identities of the folders down to this one. None if one of them is hidden, or a link that loops."""
+            parent, name = os.path.split(folder)
+            identity = tree.identity(folder)
+            if not name:
+                return (identity,)
+            ancestors = lineage(parent)
+            if ancestors is None or (name not in spelt_out and (_HIDDEN_NAME.fullmatch(name) or identity in ancestors)):
+                return None
+            return (*ancestors, identity)
+
+        for path, is_folder in tree.matches(pattern):
+            folders = lineage(path if is_folder else os.path.dirname(path))
+            if folders is None or not walked.isdisjoint(folders):
+                continue
+            if is_folder:
+                walked.add(folders[-1])
+                yield from self._subfolder(path, ())
+            elif _is_dataset_file(tree, path):
+                if os.path.basename(path) == manifest.NAME and folders[-1] != self._output:
+                    self._left_out(f"{path} is part of a shardio dataset")
+            elif not _is_clutter(path):
+                yield path
+
+    def _hugging_face_tables(self, folder: str) -> list[str] | None:
+        """The tables of a folder that `save_to_disk` wrote, without the cached ones. None for any other folder."""
+        splits = self._list_in_json(os.path.join(folder, "dataset_dict.json"), "splits")
+        if splits:
+            first_split = os.path.join(folder, str(splits[0]))
+            if len(splits) > 1:
+                raise InputError(f"{folder} holds the splits {listing(splits)}: name one, as in {first_split}")
+            folder = first_split
+        tables = self._list_in_json(os.path.join(folder, "state.json"), "_data_files")
+        if tables is None or not all(isinstance(table, dict) for table in tables):
+            return None
+        return [os.path.join(folder, str(table.get("filename"))) for table in tables]
+
+    def _list_in_json(self, path: str, key: str) -> list[Any] | None:
+        try:
+            value = json.loads(self._tree.read_if_present(path, 16 << 20) or "{}").get(key)
+        except (ValueError, AttributeError, RecursionError):  # The file is an example that happens to have this name.
+            return None
+        return value if isinstance(value, list) else None
 
 
 # Telling data from notes and metadata
@@ -152,7 +273,7 @@ def _data_files(
 def _set_readmes_aside(tree: FileTree, paths: Iterator[str], readmes: list[str]) -> Iterator[FoundFile]:
     """Look up all files but READMEs and the like. Those that could pass for plain text data go into `readmes`."""
     for path in paths:
-        if not is_readme(path):
+        if not _is_readme(path):
             yield _look_up(tree, path)
         elif suffix(path) == ".txt":
             readmes.append(path)
@@ -186,6 +307,7 @@ def _classify(files: Iterator[FoundFile], options: SourceOptions) -> Iterator[tu
 
 
 def _kind_by_name(file: FoundFile) -> FileKind | None:
+    """None if the file has to be opened."""
     if isinstance(file, UnreadableFile) or file.is_pipe:
         return FileKind(None, f"{file.path} is not a regular file")
     named_as = format_by_suffix(file.path)
@@ -201,6 +323,7 @@ def _kinds_by_content(files: list[SourceFile], options: SourceOptions) -> list[F
 
 
 def _kind_by_content(file: SourceFile, options: SourceOptions) -> FileKind:
+    """The kind that detection finds, unless --format names a format that the content cannot rule out."""
     if suffix(file.path) == ".json":
         return FileKind("json", object_fields=tuple(_single_object(file) or ()))
     if not file.size:

@@ -8,11 +8,11 @@ from itertools import chain, islice
 from typing import Any
 
 from shardio.errors import InputError, UsageError, listing
-from shardio.sources.arrow_rows import BATCH_ROWS, ArrowParser, class_label_names, pack_batches
 from shardio.sources.discover import find_files, total_size
+from shardio.sources.formats.tables import class_label_names, hugging_face_parts
 from shardio.sources.objects import object_parts
 from shardio.sources.options import SourceOptions
-from shardio.sources.parts import BadRecord, DataPart, LabelNames, LazyPart, Part, Records
+from shardio.sources.parts import BadRecord, LabelNames, LazyPart, Part, Records
 from shardio.sources.split import Notify, split_files
 from shardio.storage.listing import locate
 
@@ -44,22 +44,44 @@ class Source:
             left_out: Is told why a file is not read.
             note: Is told of a choice in how a file is read that may surprise the user.
         """
-        if isinstance(source, str | os.PathLike):
-            source = [source]
-        _check_type(source)
-        if _output_format(source) not in (None, "custom"):
-            whole = _from_hugging_face(source, options)
-        else:
-            items = iter(source)
-            first = list(islice(items, 1))
-            if first and isinstance(first[0], str | os.PathLike):
-                whole = _from_paths([*first, *items], options, out, left_out, note)
-            else:
-                _refuse_file_options(options)
-                whole = cls(object_parts(chain(first, items), _SOURCE_NAME, options.fields), _label_names(source))
+        whole = _open_source(source, options, out, left_out, note)
         kept = [name for name in whole.labels if options.fields is None or name in options.fields]
         labels = {options.rename.get(name, name): whole.labels[name] for name in kept}
         return cls(_select_fields(whole.parts, options) if options.required_fields else whole.parts, labels, whole.size)
+
+
+def _open_source(source: Any, options: SourceOptions, out: str, left_out: Notify, note: Notify) -> Source:
+    """The source with all its fields, under their own names."""
+    if isinstance(source, str | os.PathLike):
+        source = [source]
+    _check_type(source)
+    # A Hugging Face Dataset has a `format`. If that is a transform, only iterating applies it.
+    output_format = getattr(source, "format", None) if hasattr(source, "with_format") else None
+    has_transform = isinstance(output_format, dict) and output_format["type"] == "custom"
+    if isinstance(output_format, dict) and not has_transform:
+        if not output_format["output_all_columns"]:
+            source = source.select_columns(output_format["columns"])
+        parts = hugging_face_parts(source, _SOURCE_NAME, options.fields)
+    else:
+        items = iter(source)
+        first = list(islice(items, 1))
+        if first and isinstance(first[0], str | os.PathLike):
+            return _open_paths([*first, *items], options, out, left_out, note)
+        parts = object_parts(chain(first, items), _SOURCE_NAME, options.fields)
+    if options.format or options.encoding or options.eos:
+        raise UsageError("format, encoding and eos are for files, and the source holds records")
+    features = None if has_transform else getattr(source, "features", None)  # A transform may renumber the labels.
+    return Source(parts, class_label_names(features) if isinstance(features, dict) else {})
+
+
+def _open_paths(paths: list[Any], options: SourceOptions, out: str, left_out: Notify, note: Notify) -> Source:
+    for path in paths:
+        if not isinstance(path, str | os.PathLike):
+            raise UsageError(f"the source mixes paths with {type(path).__name__}")
+    locations = locate(paths, options.storage_options)
+    size = total_size(locations)
+    parts, labels = split_files(find_files(locations, options, out, left_out), options, note)
+    return Source(parts, labels, size)
 
 
 def _check_type(source: Any) -> None:
@@ -70,45 +92,6 @@ def _check_type(source: Any) -> None:
         raise UsageError(f"the source must be paths or an iterable of dicts, not {type(source).__name__}")
     if hasattr(source, "iloc"):  # Iterating over a DataFrame gives its column names.
         raise UsageError("the source is a DataFrame: give frame.to_dict('records')")
-
-
-def _refuse_file_options(options: SourceOptions) -> None:
-    if options.format or options.encoding or options.eos:
-        raise UsageError("format, encoding and eos are for files, and the source holds records")
-
-
-def _from_paths(paths: list[Any], options: SourceOptions, out: str, left_out: Notify, note: Notify) -> Source:
-    for path in paths:
-        if not isinstance(path, str | os.PathLike):
-            raise UsageError(f"the source mixes paths with {type(path).__name__}")
-    locations = locate(paths, options.storage_options)
-    size = total_size(locations)
-    parts, labels = split_files(find_files(locations, options, out, left_out), options, note)
-    return Source(parts, labels, size)
-
-
-def _from_hugging_face(dataset: Any, options: SourceOptions) -> Source:
-    """Read a `datasets.Dataset` as Arrow batches, which is far faster than iterating over it."""
-    _refuse_file_options(options)
-    if not dataset.format["output_all_columns"]:
-        dataset = dataset.select_columns(dataset.format["columns"])
-    tables = dataset.with_format("arrow").iter(BATCH_ROWS)
-    batches = (batch for table in tables for batch in table.combine_chunks().to_batches())
-    pieces = enumerate(pack_batches(batches, _SOURCE_NAME, options.fields))
-    parts = (DataPart(_SOURCE_NAME, data, len(data), number > 0, ArrowParser()) for number, data in pieces)
-    return Source(parts, _label_names(dataset))
-
-
-def _output_format(source: Any) -> str | None:
-    """None unless the source is a `datasets.Dataset`. "custom" means a transform, which only iterating applies."""
-    settings = getattr(source, "format", None) if hasattr(source, "with_format") else None
-    return (settings["type"] or "python") if isinstance(settings, dict) else None
-
-
-def _label_names(source: Any) -> LabelNames:
-    """The names of a Hugging Face dataset's labels, unless a transform may have renumbered them."""
-    features = None if _output_format(source) == "custom" else getattr(source, "features", None)
-    return class_label_names(features) if isinstance(features, dict) else {}
 
 
 # Selecting and renaming fields

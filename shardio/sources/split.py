@@ -1,4 +1,7 @@
-"""Turns files into parts: a large file is split by its format, and neighbouring small files are bundled."""
+"""Turns files into parts: a large file is split by its format, and neighbouring small files are bundled.
+
+A survey of the first files comes before that. It learns what a single file may not show, such as the dialect of CoNLL.
+"""
 
 import hashlib
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -57,10 +60,10 @@ FoundFile = SourceFile | UnreadableFile
 
 def split_files(found: Iterator[FoundFile], options: SourceOptions, note: Notify) -> tuple[Iterator[Part], LabelNames]:
     """The parts of these files, and the names of their int labels. `note` is told once of each surprising choice."""
-    told = {""}
+    told: set[str] = set()
 
     def announce(name: str, notice: str) -> None:
-        if notice not in told:
+        if notice and notice not in told:
             told.add(notice)
             note(f"{name}: {notice}")
 
@@ -99,6 +102,11 @@ def _needs_survey(file: SourceFile) -> bool:
     return named_as is None or named_as.needs_survey
 
 
+def _may_have_notice(file: SourceFile) -> bool:
+    """Whether a write on one machine would open this file to split it, and might then announce a notice."""
+    return _needs_survey(file) and not _is_small_text(file) and not _is_named_as_binary(file)
+
+
 def _survey(
     files: list[SourceFile], options: SourceOptions, announce: _Announce, known: ReadContext | None = None
 ) -> ReadContext:
@@ -115,6 +123,7 @@ def _survey(
 def _read_samples(
     files: list[SourceFile], options: SourceOptions, context: ReadContext | None
 ) -> tuple[ReadContext, list[tuple[str, str]]]:
+    """The part of a survey that reads. Returns the context, and the name and notice of each file."""
     samples = [sample for sample in map_files(partial(_read_sample, options=options), files) if sample]
     if context is None:
         contents: dict[InputFormat, list[Content]] = {}
@@ -129,7 +138,9 @@ def _read_sample(file: SourceFile, options: SourceOptions) -> _Surveyed | None:
     try:
         with open_input(file, options, checked=False) as (input_format, content):
             if input_format.needs_survey:
-                return _Surveyed(input_format, content, input_format.label_names(content))
+                labels = input_format.label_names(content)
+                content.close()
+                return _Surveyed(input_format, content, labels)
     except InputError:
         if not _is_small_text(file):  # The fault of a small text is reported in its turn, and may be skipped then.
             raise
@@ -140,13 +151,13 @@ def _read_sample(file: SourceFile, options: SourceOptions) -> _Surveyed | None:
 
 
 def _all_parts(found: Iterable[FoundFile], context: ReadContext, announce: _Announce) -> Iterator[Part]:
+    """Split the files here, or with an executor leave as much of that as possible to its workers."""
     for group in _group_files(found):
         if isinstance(group, UnreadableFile):
             yield group
         elif context.options.executor and not group[0].is_pipe:
-            # Workers will split these files, and could not tell of their notices.
-            unseen = [file for file in group if not _is_small_text(file) and _needs_survey(file)]
-            _survey(unseen, context.options, announce, context)
+            # The workers that split these files have no way to announce a notice.
+            _survey([file for file in group if _may_have_notice(file)], context.options, announce, context)
             yield from _split_unread(group, context)
         else:
             yield from _split_group(group, context, announce)
@@ -227,7 +238,8 @@ def _bundle(members: list[_Member], context: ReadContext) -> Part:
 
 
 def _fetch_for_splitting(file: SourceFile) -> SourceFile:
-    return file.fetched() if file.high_latency and _is_small(file) and not _is_small_text(file) else file
+    """Fetch a small file that is about to be opened here, so that the requests for many of them overlap."""
+    return file.fetched() if _is_small(file) and not _is_small_text(file) else file
 
 
 def _is_small(file: SourceFile) -> bool:
@@ -240,7 +252,13 @@ def _is_small_text(file: SourceFile) -> bool:
     return _is_small(file) and bool(named_as and not named_as.is_binary) and not is_named_as_compressed(file.path)
 
 
+def _is_named_as_binary(file: SourceFile) -> bool:
+    named_as = format_by_suffix(file.path)
+    return named_as is not None and named_as.is_binary
+
+
 def _weight(member: _Member) -> int:
+    """How many bytes there are to parse, as far as that is known."""
     return len(member.data) if isinstance(member, DataPart) else member.size or 0
 
 

@@ -1,11 +1,9 @@
 """The `Folder` interface, through which the rest of shardio reaches every file, on a disk or on a server."""
 
-import dataclasses
-import io
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from shardio.errors import StorageError
@@ -233,49 +231,3 @@ class Folder(ABC):
         A store that cannot check the version writes the file in any case.
         """
         raise UnsupportedError(f"{self.label} has no conditional writes")
-
-
-@dataclasses.dataclass(frozen=True)
-class InputFile:
-    """One version of a file that records are read from. It can be sent to a worker on another machine.
-
-    Attributes:
-        folder: Where `name` starts. The files of one listing share it, so that it is pickled once.
-        name: The file's path from there, or "" if the folder's own path is the file.
-        info: What `folder.info` or `folder.entries` told of it.
-        data: Its bytes, after `fetched`.
-    """
-
-    folder: Folder = dataclasses.field(repr=False)
-    name: str = dataclasses.field(repr=False)
-    info: FileInfo
-    data: bytes | None = dataclasses.field(default=None, repr=False)
-
-    @property
-    def label(self) -> str:
-        return self.folder.place(self.name)
-
-    def open(self, checked: bool = True) -> AbstractContextManager[BinaryIO]:
-        """Open the file. If `checked`, leaving raises an InputError if it has changed since it was looked up."""
-        if self.data is not None:
-            return nullcontext(io.BytesIO(self.data))
-        return self.folder.open(self.name, self.info, checked)
-
-    def read(self, start: int = 0, size: int = -1) -> bytes:
-        """Read some or all of the file, and check that it has not changed."""
-        with self.open() as stream:
-            if start:
-                stream.seek(start)
-            return stream.read(size)
-
-    def read_unchecked(self, start: int, size: int) -> bytes:
-        """Read exactly this range in one request, with no read-ahead and no check of the version."""
-        if self.data is not None:
-            return self.data[start : start + size]
-        return self.folder.read_ranges(self.name, [(start, size)])[0]
-
-    def fetched(self) -> "InputFile":
-        """The same small file with its bytes in memory, if reading it again would cost a round trip."""
-        if self.data is not None or not self.folder.high_latency:
-            return self
-        return dataclasses.replace(self, data=self.read())

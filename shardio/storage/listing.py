@@ -4,6 +4,7 @@ import dataclasses
 import glob
 import hashlib
 import heapq
+import io
 import json
 import os
 import re
@@ -11,28 +12,20 @@ import secrets
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from itertools import groupby, islice
-from typing import BinaryIO, NamedTuple, Self, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 from shardio.errors import InputError
 from shardio.parallel import map_on_threads
-from shardio.storage.folder import (
-    FileInfo,
-    Folder,
-    InputFile,
-    MissingError,
-    PathLike,
-    StorageOptions,
-    open_folder,
-    reporting,
-)
+from shardio.storage.folder import FileInfo, Folder, MissingError, PathLike, StorageOptions, open_folder, reporting
 from shardio.storage.urls import is_url, path_text, redact
 
 T = TypeVar("T")
 U = TypeVar("U")
+_FileOrLocation = TypeVar("_FileOrLocation", "SourceFile", "Location")
 _STDIN = "-"
 _DESCRIPTORS = ("/dev/stdin", "/dev/fd/", "/proc/self/fd/")  # Another process would find something else there.
 _REQUESTS_AT_ONCE = 32
@@ -42,16 +35,24 @@ _FOLDER = FileInfo(None, is_folder=True)
 
 
 @dataclasses.dataclass(frozen=True)
-class SourceFile(InputFile):
-    """An input file that a `FileTree` found.
+class SourceFile:
+    """One version of a file that records are read from. It can be sent to a worker on another machine.
 
     Attributes:
         path: Its path or URL as the user would write it, without credentials.
+        folder: Where `name` starts. The files of one tree share it, so that it is pickled once.
+        name: The file's path from there, or "" if the folder's own path is the file.
+        info: What the folder told of it.
         salt: What goes into its key besides the path and the version.
+        data: Its bytes, after `fetched`.
     """
 
-    path: str = ""
+    path: str
+    folder: Folder = dataclasses.field(repr=False)
+    name: str = dataclasses.field(repr=False)
+    info: FileInfo
     salt: str = ""
+    data: bytes | None = dataclasses.field(default=None, repr=False)
 
     @property
     def size(self) -> int | None:
@@ -71,13 +72,30 @@ class SourceFile(InputFile):
         """A string that changes when the file does. It holds no credentials."""
         return repr((self.path, self.info.size, self.info.version, self.salt))
 
-    def fetched(self) -> Self:
-        return super().fetched()  # type: ignore[return-value]
+    def open(self, checked: bool = True) -> AbstractContextManager[BinaryIO]:
+        """Open the file. If `checked`, leaving raises an InputError if it has changed since it was looked up."""
+        if self.data is not None:
+            return nullcontext(io.BytesIO(self.data))
+        return self.folder.open(self.name, self.info, checked)
+
+    def read(self, start: int = 0, size: int = -1) -> bytes:
+        """Read some or all of the file, and check that it has not changed."""
+        with self.open() as stream:
+            if start:
+                stream.seek(start)
+            return stream.read(size)
 
     def probe(self, offsets: Sequence[int], size: int) -> Iterator[bytes]:
-        """Read up to `size` bytes at each offset."""
-        end = self.size or 0
-        return _overlap(lambda start: self.read_unchecked(start, min(size, end - start)), offsets, self.high_latency)
+        """Read up to `size` bytes at each offset, with one request for each and no check of the version."""
+
+        def read(start: int) -> bytes:
+            return self.folder.read_ranges(self.name, [(start, min(size, (self.size or 0) - start))])[0]
+
+        return _overlap(read, offsets, self.high_latency)
+
+    def fetched(self) -> "SourceFile":
+        """The same small file with its bytes in memory, if reading it later would cost a round trip."""
+        return dataclasses.replace(self, data=self.read()) if self.high_latency and self.data is None else self
 
 
 class _StandardInput(SourceFile):
@@ -99,10 +117,10 @@ class FileTree:
     def file(self, path: str) -> SourceFile:
         """Look up a file, or raise a StorageError."""
         if path == _STDIN:
-            return _StandardInput(self._root, path, FileInfo(None), path="<stdin>")
+            return _StandardInput("<stdin>", self._root, path, FileInfo(None))
         folder = self._root if path.startswith(os.sep) else self._working_folder
         info = folder.info(path)
-        return SourceFile(folder, path, FileInfo(None) if path.startswith(_DESCRIPTORS) else info, path=path)
+        return SourceFile(path, folder, path, FileInfo(None) if path.startswith(_DESCRIPTORS) else info)
 
     def read_if_present(self, path: str, size: int) -> bytes:
         """Up to `size` bytes of a file in a folder, or no bytes if there is no such file."""
@@ -178,7 +196,7 @@ class _UrlTree(FileTree):
             raise MissingError(f"{path}: cannot read: it is a folder")
         # Without a version nothing tells whether the file has changed, so its key must never repeat.
         salt = self._salt if info.version else secrets.token_hex(8)
-        return SourceFile(self._folder, self._name(path), info, path=path, salt=salt)
+        return SourceFile(path, self._folder, self._name(path), info, salt)
 
     def read_if_present(self, path: str, size: int) -> bytes:
         is_listable = self._folder.supports_listing and path.startswith(f"{self.top}/")
@@ -318,9 +336,6 @@ def folder_identity(path: str) -> str:
 def _url_identity(url: str) -> str:
     url = re.sub("^s3a:", "s3:", re.sub("^gcs:", "gs:", url))
     return re.sub("/+", "/", url).rstrip("/")
-
-
-_FileOrLocation = TypeVar("_FileOrLocation", SourceFile, Location)
 
 
 def map_files(function: Callable[[_FileOrLocation], T], items: Sequence[_FileOrLocation]) -> Iterator[T]:

@@ -19,7 +19,7 @@ from shardio.sources.parts import subparts
 from tests.remote import web as web_module
 from tests.remote.web import in_sequence
 from tests.sources.support import FORMS, RECORDS, attempt, conll, converted, expected, jsonl, refusal, save
-from tests.sources.test_described import INPUTS, LONG, contents, packed, parts, table
+from tests.sources.test_executor_parts import INPUTS, LONG, contents, packed, parts, table
 from tests.support import files, python
 
 pytestmark = pytest.mark.integration

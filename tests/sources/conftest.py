@@ -1,3 +1,5 @@
+"""Fixtures for the tests of input files."""
+
 import os
 
 import pytest

@@ -69,12 +69,14 @@ def attempt(*args, input=None):
 
 
 def converted(*args, input=None):
+    """The records of a write that must succeed."""
     result, records = attempt(*args, input=input)
     assert result.exit_code == 0, result.stderr
     return records
 
 
 def refusal(*args, input=None):
+    """The message of a write that must fail."""
     result, records = attempt(*args, input=input)
     assert result.exit_code == 1, (result.stderr, records)
     return result.stderr

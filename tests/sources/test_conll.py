@@ -1,3 +1,5 @@
+"""The dialects, comments and faults of CoNLL and CoNLL-U."""
+
 import random
 import re
 

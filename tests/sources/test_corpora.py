@@ -1,3 +1,5 @@
+"""Real corpora, where they are at hand."""
+
 import pytest
 
 from tests.sources.support import converted

@@ -1,3 +1,5 @@
+"""Which files of a folder or a glob are read, and in which order."""
+
 import gzip
 import json
 import os
@@ -18,7 +20,8 @@ def examples(folder, names):
 @pytest.mark.parametrize("at_once", [2, 1000])
 def test_files_come_in_natural_order(tmp_path, monkeypatch, at_once):
     monkeypatch.setattr("shardio.storage.listing._SORT_AT_ONCE", at_once)
-    names = ["1.json", "2.JSON", "03", "10.json.txt", "a9/2.json", "a9/11.json", "A10/1.json", "b.json", "readme.json"]
+    names = ["1.json", "2.JSON", "03", "10.json.txt", "a-b.json", "a9/2.json", "a9/11.json", "A10/1.json", "b.json"]
+    names += ["b1.json", "readme.json"]
     records = examples(tmp_path, names)
     assert converted(tmp_path) == records
 
@@ -113,7 +116,7 @@ def test_a_glob_may_match_folders_at_any_depth(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "content"), [("x.json", '{"version":1}'), ("c.txt", '{"quoted" words\n')])
-def test_texts_are_not_given_up_for_one_odd_file(tmp_path, name, content):
+def test_one_json_file_among_texts_asks_for_the_format(tmp_path, name, content):
     save(tmp_path / "a.txt", "one\n"), save(tmp_path / "b.txt", "two\n"), save(tmp_path / name, content)
     assert "--format" in refusal(tmp_path)
     lines = ["one", "two", content] if name == "c.txt" else ["one", "two"]

@@ -1,3 +1,5 @@
+"""JSON in every layout, and the places of its faults."""
+
 import json
 
 import pytest
@@ -47,7 +49,7 @@ def test_what_cannot_be_stored_is_refused_with_its_place(tmp_path, layout, value
     assert "a.json, line 2: " in refusal(save(tmp_path / "a.json", layout % value))
 
 
-def test_nan_is_no_token():
+def test_nan_is_refused_as_a_token():
     assert "line 1: field 'token' mixes" in refusal("-", input='{"token":["a",NaN]}\n')
     assert converted("-", input='{"token":["NaN","null"]}\n') == [{"token": ["NaN", "null"]}]
 

@@ -93,7 +93,7 @@ main()
     [(b'{"a":1}\n{"a":"', zstandard.compress), (b'[{"a":1},\n{"a":"', gzip.compress)],
     ids=["line", "array"],
 )
-def test_a_bomb_is_refused_in_bounded_memory(tmp_path, start, compress):
+def test_a_decompression_bomb_is_refused_in_bounded_memory(tmp_path, start, compress):
     path = save(tmp_path / "bomb", compress(start) + compress(b"a" * (4 << 20)) * 1000)
     done = python("-c", MEASURED, "write", path, tmp_path / "out", "--skip-bad", check=False)
     assert done.returncode == 1

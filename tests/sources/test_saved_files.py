@@ -47,7 +47,7 @@ def test_the_content_alone_tells_how_to_read_it(form, how):
 
 
 @every_form
-def test_joined_files_may_each_have_a_mark(tmp_path, form):
+def test_joined_files_may_each_have_a_byte_order_mark(tmp_path, form):
     path = save(tmp_path / "DATA.DAT", form(RECORDS).encode("utf-8-sig") * 2)
     assert converted(path) == expected(form) * 2
 
@@ -71,6 +71,22 @@ def test_a_wrong_or_unknown_encoding_is_refused():
     assert "line 2: not valid ascii" in refusal("-", "--encoding", "ascii", input="one\ntwo é\n".encode())
     assert "not valid utf-16" in refusal("-", input=text(RECORDS).encode("utf-16")[:-1])
     assert attempt("-", "--encoding", "base64", input=b"a")[0].exit_code == 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_without_a_mark_may_begin_with_any_letter(encoding):
+    assert converted("-", input="Это мой дом .\n".encode(encoding)) == [{"token": ["Это", "мой", "дом", "."]}]
+
+
+@pytest.mark.parametrize("lines", [3, 50_000])
+@pytest.mark.parametrize(
+    ("encoding", "damage"), [("utf-16-le", b"\0\xdc"), ("utf-16-be", b"\xdc\0"), ("gb18030", b"\xff")]
+)
+def test_a_byte_that_cannot_be_decoded_is_reported_with_its_line(lines, encoding, damage):
+    sound = ("上 a\n" * lines).encode(encoding)  # In UTF-16, one byte of this character is that of a line end.
+    assert f"line {lines + 1}: not valid {encoding}" in refusal(
+        "-", "--encoding", encoding, input=sound + damage + sound
+    )
 
 
 @pytest.mark.parametrize("codec", CODECS)

@@ -1,4 +1,4 @@
-"""Lines that are scanned as columns give what they give when each is parsed."""
+"""Scanning JSON lines into columns gives the same records as parsing each line."""
 
 import json
 import random
@@ -14,8 +14,8 @@ from shardio.sources.formats.json import JsonLinesParser
 WORDS = ["", "a", ",", '"', "\\", '","', '\\"', "],", '],"n":[', "]}\n", "\0", "é", "北京", "😀", "1"]
 WORDS += ["x" * size + end for size in (5, 6, 7, 8, 22, 23, 24, 40) for end in ("", "y", '"', "\\")]
 NUMBERS = [0, 1, -1, 12, 1234567, 12345678, 123456789, 2**31 - 1, -(2**31)]
-SLIPS = [b"", b" ", b"\0", b"\xff", b"\t", b"null", b"true", b"9" * 10, b"9" * 20, b'"x"', b',"n":[]', b"\\ud800"]
-SLIPS += [bytes([byte]) for byte in b'"\\,:[]{}0-.e']
+DAMAGE = [b"", b" ", b"\0", b"\xff", b"\t", b"null", b"true", b"9" * 10, b"9" * 20, b'"x"', b',"n":[]', b"\\ud800"]
+DAMAGE += [bytes([byte]) for byte in b'"\\,:[]{}0-.e']
 ROUNDS = 150
 STYLES = [{"separators": (",", ":"), "ensure_ascii": False}, {}]
 
@@ -48,7 +48,7 @@ def test_a_damaged_line_is_left_to_the_parser_or_read_as_it_would(monkeypatch, s
         assert scanned(scanner, coders, texts) == list(map(json.loads, texts))
         for row in rng.choices(range(6), k=rng.randint(1, 2)):
             at = rng.randrange(1, len(texts[row]) - 2)
-            texts[row] = texts[row][:at] + rng.choice(SLIPS) + texts[row][at + rng.randint(0, 1) :]
+            texts[row] = texts[row][:at] + rng.choice(DAMAGE) + texts[row][at + rng.randint(0, 1) :]
         if found := scanned(scanner, coders, texts):
             assert repr(found) == repr([json.loads(text.decode()) for text in texts])
             taken += 1

@@ -1,3 +1,5 @@
+"""Parquet and Arrow."""
+
 import datetime
 import decimal
 import gzip

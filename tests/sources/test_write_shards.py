@@ -1,3 +1,5 @@
+"""Python objects as a source, and the options that select and rename fields."""
+
 import numpy as np
 import pytest
 

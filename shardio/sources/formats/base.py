@@ -52,6 +52,7 @@ class Fit(Enum):
 
     @classmethod
     def of(cls, fits: object) -> "Fit":
+        """YES or NO."""
         return cls.YES if fits else cls.NO
 
 
@@ -91,7 +92,7 @@ class InputFormat(ABC):
         name: Its name in the registry, and for --format.
         title: Its name in messages.
         suffixes: The suffixes that stand for it. They settle only what the content leaves open.
-        family: With --format, the files of a folder are read if their format is of the same family.
+        family: The name of the format that it is grouped with. With --format, a folder gives all files of that family.
         is_binary: Whether it is recognised and read without being decoded as text.
         reads_any_text: Whether --format may name it for text that does not fit it.
         needs_survey: Whether the first files are opened ahead for `label_names`, `common_layout` and notices.

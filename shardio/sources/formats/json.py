@@ -351,6 +351,7 @@ def _record_spans(data: bytes) -> Iterator[tuple[int, int, str | None]]:
 
 
 def _parse_record(text: bytes, fault: str | None) -> Any:
+    """Parse one of the `_record_spans`. A fault inside the record is reported rather than one around it."""
     record = parse_json(text) if text else None
     if not isinstance(record, BadRecord):
         return BadRecord(f"broken JSON: {fault}") if fault else record

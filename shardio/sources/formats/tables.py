@@ -1,28 +1,38 @@
-"""Parquet and Arrow files. They are split into sections that can each be read without the others."""
+"""Parquet and Arrow, from files or from a Hugging Face dataset.
+
+A file is read in sections, each of which can be read without the others. Its record batches are packed into parts as
+Arrow streams, so that the slow step of making Python values is left to the workers.
+"""
 
 import json
 import struct
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any, ClassVar, NamedTuple
 
-from shardio.errors import InputError, listing
-from shardio.sources.arrow_rows import (
-    BATCH_BYTES,
-    BATCH_ROWS,
-    ArrowParser,
-    class_label_names,
-    pack_batches,
-    using_pyarrow,
-)
+from shardio.errors import InputError, ShardError, listing
 from shardio.sources.content import Content, read_chunks
 from shardio.sources.formats.base import Fit, InputFormat, ReadContext
-from shardio.sources.parts import PART_BYTES, DataPart, LabelNames, LazyPart, Parser
+from shardio.sources.parts import (
+    MAX_RECORD_BYTES,
+    PART_BYTES,
+    TOO_LARGE,
+    DataPart,
+    LabelNames,
+    LazyPart,
+    Parser,
+    Place,
+    Records,
+    group_into_runs,
+)
 from shardio.storage.listing import SourceFile
 
+_BATCH_BYTES = 1 << 20
+_BATCH_ROWS = 1024
 _STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 _MIN_FOOTER_BYTES = 24
 _JOINED = "holds more after the end of a table, as when files are joined with cat: give each table as its own file"
@@ -79,6 +89,9 @@ class ArrowFormat(_TableFormat):
     signatures = (b"ARROW1\0", b"\xff\xff\xff\xff")
 
 
+# Reading a file a section at a time
+
+
 class _Section(NamedTuple):
     """Neighbouring row groups of Parquet, or record batches of Arrow, and their size as stored."""
 
@@ -111,11 +124,13 @@ class _Table(ABC):
         """The record batches of these groups. They may have more columns than `fields`."""
 
     def parts(self, section: _Section, fields: Sequence[str] | None) -> Iterator[DataPart]:
+        """Read a section, and pack it into parts."""
+
         def count_earlier_rows() -> int:
             return sum(map(len, self.batches(range(section.groups.start), fields)))
 
         remaining = section.size
-        pieces = pack_batches(self.batches(section.groups, fields), self.name, fields, count_earlier_rows)
+        pieces = _pack_batches(self.batches(section.groups, fields), self.name, fields, count_earlier_rows)
         for number, data in enumerate(pieces):
             size = min(len(data) // self.compression_ratio, remaining)
             remaining -= size
@@ -176,7 +191,7 @@ class _TableWithFooter(_Table):
 
 
 class _ParquetFile(_TableWithFooter):
-    """A Parquet file, read in batches of about BATCH_BYTES."""
+    """A Parquet file, read in batches of about _BATCH_BYTES."""
 
     start_mark, end_mark = b"PAR1\x15", b"PAR1"
     compression_ratio = 8
@@ -193,8 +208,8 @@ class _ParquetFile(_TableWithFooter):
         for number in groups:
             group = self.reader.metadata.row_group(number)
             values = sum(group.column(column).num_values for column in range(group.num_columns))
-            rows = BATCH_BYTES * group.num_rows // max(group.total_byte_size, 8 * values, 1)
-            yield from self.reader.iter_batches(min(max(rows, 1), BATCH_ROWS), [number], columns, use_threads=False)
+            rows = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 8 * values, 1)
+            yield from self.reader.iter_batches(min(max(rows, 1), _BATCH_ROWS), [number], columns, use_threads=False)
 
 
 class _ArrowFile(_TableWithFooter):
@@ -245,7 +260,7 @@ class _ArrowStream(_Table):
 
 @contextmanager
 def _open_table(content: Content) -> Iterator[_Table]:
-    with using_pyarrow(content.name) as pa, ExitStack() as stack:
+    with _using_pyarrow(content.name) as pa, ExitStack() as stack:
         file: IO[bytes] = content.stream
         if not content.is_plain:  # The footer is at the end, so a stream goes to disk first.
             file = stack.enter_context(tempfile.TemporaryFile())
@@ -254,12 +269,13 @@ def _open_table(content: Content) -> Iterator[_Table]:
 
 
 def _read_table(pa: Any, file: IO[bytes], name: str) -> _Table:
+    """Open a seekable file as the kind of table that its first bytes show."""
     file.seek(0)
     start = file.read(6)
     file.seek(0)
     if start.startswith(b"PAR1"):
         reader = pa.parquet.ParquetFile(
-            file, buffer_size=BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
+            file, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
         )
         return _ParquetFile(file, name, reader, reader.schema_arrow)
     options = pa.ipc.IpcReadOptions(use_threads=False)
@@ -271,7 +287,7 @@ def _read_table(pa: Any, file: IO[bytes], name: str) -> _Table:
 
 
 def _split_section(file: SourceFile, section: _Section, fields: Sequence[str] | None) -> Iterator[DataPart]:
-    with file.open() as stream, using_pyarrow(file.path) as pa:
+    with file.open() as stream, _using_pyarrow(file.path) as pa:
         yield from _read_table(pa, stream, file.path).parts(section, fields)
 
 
@@ -284,3 +300,156 @@ def _check_label_names(table: _Table, context: ReadContext) -> None:
                 f"{table.name} names the labels of {column!r} {listing(names)}, "
                 f"but the first table has {listing(context.labels.get(column, ()))}"
             )
+
+
+# Packing record batches into parts, and parsing those
+
+
+@contextmanager
+def _using_pyarrow(source: str) -> Iterator[Any]:
+    """Yield the pyarrow module, which is optional, and turn its errors into InputErrors that name `source`."""
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError as error:
+        raise ShardError(
+            f"{source}: Parquet and Arrow need the arrow extra: run `pip install '.[arrow]'` in shardio's source "
+            "folder, or `pip install pyarrow`"
+        ) from error
+    try:
+        yield pyarrow
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        if getattr(error, "errno", None):  # The fault is the disk's, not the table's.
+            raise
+        raise InputError(f"{source}: the table is damaged or cut short: {str(error).strip()}") from error
+
+
+@dataclass(frozen=True)
+class ArrowParser(Parser):
+    """Gives each row of an Arrow stream as a record."""
+
+    def parse(self, data: bytes, source: str) -> Iterator[Records]:
+        with _using_pyarrow(source) as pa:
+            batches = list(pa.ipc.open_stream(data))
+            yield from group_into_runs(self._entries(batches, source), sum(map(len, batches)))
+
+    def _entries(self, batches: list[Any], source: str) -> Iterator[tuple[Any, int, Place]]:
+        number = 0
+        for batch in batches:
+            batch.validate(full=True)  # Arrow files have no checksums, and pyarrow would follow damaged offsets.
+            size = batch.nbytes // len(batch)
+            for row in batch.to_pylist():
+                number += 1
+                yield row, size, Place(source, number, "row")
+
+
+def hugging_face_parts(dataset: Any, source: str, fields: Sequence[str] | None) -> Iterator[DataPart]:
+    """The parts of a `datasets.Dataset`. Taking its Arrow batches is far faster than iterating over it."""
+    tables = dataset.with_format("arrow").iter(_BATCH_ROWS)
+    batches = (batch for table in tables for batch in table.combine_chunks().to_batches())
+    for number, data in enumerate(_pack_batches(batches, source, fields, count_earlier_rows=lambda: 0)):
+        yield DataPart(source, data, len(data), number > 0, ArrowParser())
+
+
+def _pack_batches(
+    batches: Iterable[Any], source: str, fields: Sequence[str] | None, count_earlier_rows: Callable[[], int]
+) -> Iterator[bytes]:
+    """Pack these fields of the batches into Arrow streams of about PART_BYTES, for `ArrowParser`."""
+    with _using_pyarrow(source) as pa:
+        held: list[Any] = []
+        size = rows = 0
+        for whole in batches:
+            for batch in _small_slices(_storable_columns(pa, whole, source, fields)):
+                if batch.nbytes > MAX_RECORD_BYTES:
+                    raise InputError(f"{source}, row {count_earlier_rows() + rows + 1}: {TOO_LARGE}")
+                held.append(batch)
+                size += batch.nbytes + len(batch)
+                rows += len(batch)
+                if size >= PART_BYTES:
+                    yield _serialize(pa, held)
+                    held, size = [], 0
+        if held:
+            yield _serialize(pa, held)
+
+
+def _small_slices(batch: Any) -> Iterator[Any]:
+    """Halve a batch until each slice is small, or a single row."""
+    if len(batch) > 1 and (batch.nbytes > 2 * _BATCH_BYTES or len(batch) > 4 * _BATCH_ROWS):
+        yield from _small_slices(batch.slice(0, len(batch) // 2))
+        yield from _small_slices(batch.slice(len(batch) // 2))
+    elif len(batch):
+        yield batch
+
+
+def _serialize(pa: Any, batches: list[Any]) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batches[0].schema) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+    return bytes(sink.getvalue())
+
+
+def _storable_columns(pa: Any, batch: Any, source: str, fields: Sequence[str] | None) -> Any:
+    """A batch of the wanted columns, with dates and decimals as text. Refuses what JSON could not hold."""
+    names = batch.schema.names
+    if len(set(names)) < len(names):
+        raise InputError(f"{source} has two columns of one name, among {listing(names, 40)}")
+    wanted = names if fields is None else [name for name in fields if name in names]
+    if fields and not wanted:
+        raise InputError(f"{source} has no field {listing(fields)}; its fields are {listing(names, 40)}")
+    columns = {}
+    for name in wanted:
+        values = batch.column(name)
+        if pa.types.is_dictionary(values.type):  # Otherwise every slice would carry the whole dictionary.
+            values = values.dictionary_decode()
+        stored_type = _with_dates_as_text(pa, values.type)
+        if not _is_json_type(pa, stored_type):
+            raise InputError(
+                f"{source}: field {name!r} holds {stored_type}, which cannot be stored: leave it out with --fields"
+            )
+        columns[name] = values if stored_type == values.type else values.cast(stored_type)
+    return pa.RecordBatch.from_pydict(columns)
+
+
+def _with_dates_as_text(pa: Any, arrow_type: Any) -> Any:
+    """The type with strings in the place of its dates, times and decimals, at any depth."""
+    if pa.types.is_temporal(arrow_type) or pa.types.is_decimal(arrow_type):
+        return pa.string()
+    old_fields = [arrow_type.field(number) for number in range(arrow_type.num_fields)]
+    fields = [field.with_type(_with_dates_as_text(pa, field.type)) for field in old_fields]
+    if fields == old_fields or pa.types.is_union(arrow_type):
+        return arrow_type
+    if pa.types.is_map(arrow_type):
+        return pa.map_(*fields[0].type)
+    return pa.struct(fields) if pa.types.is_struct(arrow_type) else pa.large_list(fields[0])
+
+
+def _is_json_type(pa: Any, arrow_type: Any) -> bool:
+    arrow_type = getattr(arrow_type, "storage_type", arrow_type)
+    if pa.types.is_dictionary(arrow_type):
+        return _is_json_type(pa, arrow_type.value_type)
+    if pa.types.is_nested(arrow_type):
+        return all(_is_json_type(pa, arrow_type.field(number).type) for number in range(arrow_type.num_fields))
+    is_number = pa.types.is_integer(arrow_type) or pa.types.is_floating(arrow_type)
+    return is_number or str(arrow_type) in ("null", "bool", "string", "large_string", "string_view")
+
+
+def class_label_names(features: Mapping[str, Any]) -> LabelNames:
+    """The names of each ClassLabel, or list of them, among Hugging Face features or their JSON form."""
+    found = {}
+    for column, feature in features.items():
+        if isinstance(feature, list) and feature:
+            feature = feature[0]
+        item = _attribute(feature, "feature") or feature
+        names = _attribute(item, "names")
+        if isinstance(names, list) and set(map(type, names)) == {str}:
+            unique: dict[str, int] = {}  # A name that is repeated gets its id added.
+            found[column] = tuple(
+                name if unique.setdefault(name, number) == number else f"{name} ({number})"
+                for number, name in enumerate(names)
+            )
+    return found
+
+
+def _attribute(feature: Any, name: str) -> Any:
+    return feature.get(name) if isinstance(feature, dict) else getattr(feature, name, None)

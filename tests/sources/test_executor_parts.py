@@ -1,4 +1,4 @@
-"""On a cluster, parts describe the input and only workers read it."""
+"""With an executor, parts only describe the input, and the workers read it."""
 
 import gzip
 import io
@@ -45,7 +45,7 @@ def each(name, make, count=50):
     return {name.format(n): make(LONG[n : n + count]) for n in range(0, len(LONG), count)}
 
 
-# Each gives the files of a folder.
+# Each function gives the names and contents of the files in a folder.
 INPUTS = {
     **{form.__name__: lambda form=form: {"data": form(LONG)} for form in FORMS},
     **{form: lambda form=form: {"data": table(form)} for form in ("parquet", "file", "stream")},
@@ -140,7 +140,7 @@ def test_rows_are_counted_across_the_small_sections_of_a_small_table(tmp_path):
         write_shards(tmp_path / "in", tmp_path / "out", fields=["token", "tag"], workers=1)
 
 
-def test_a_dialect_that_may_surprise_is_told_for_any_file(tmp_path):
+def test_a_surprising_dialect_gets_a_notice_after_the_first_hundred_files(tmp_path):
     for number in range(101):
         save(tmp_path / "in" / f"{number}.jsonl", jsonl(RECORDS))
     save(tmp_path / "in" / "last.conll.gz", packed(conll(RECORDS, "{2}\t{1}").encode()))
