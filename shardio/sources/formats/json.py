@@ -127,7 +127,7 @@ class JsonLinesFormat(LineFormat):
         """It fits if the first line is an object, or at least half of the lines are."""
         start = content.stripped_sample
         lines = [line for line in start.split(b"\n", 200)[:200] if line.strip()]
-        is_named_so = content.named_as == self.name and _starts_like_json(content)
+        is_named_so = content.named_as == self.name
         if not lines or (start.startswith(b"[") and (len(lines) == 1 or not is_named_so)):
             return Fit.NO
         if len(lines) == 1 and len(start) > SAMPLE_BYTES // 2:
