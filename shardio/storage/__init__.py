@@ -1,1 +1,1 @@
-"""The one place where dataset bytes are read and written."""
+"""Files on disks and on servers, behind one interface. Other packages start from folder.py."""

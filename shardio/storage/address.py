@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import importlib.util
 import os
 import random
 import re
@@ -10,19 +9,17 @@ import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 from urllib.parse import quote
+
+from tenacity import AsyncRetrying, RetryCallState, Retrying
 
 from shardio.errors import ShardError, StorageError, UsageError
 from shardio.parallel import sleep_unless_cancelled
+from shardio.storage.clients import Client, connect
 from shardio.storage.interface import ExistsError, MissingError, StorageOptions, UnsupportedError
 from shardio.storage.settings import Settings
-from shardio.storage.urls import HTTP_SCHEMES, S3_SCHEMES, add_suffix, redact, secrets_of
-
-if TYPE_CHECKING:
-    from tenacity import RetryCallState
-
-    from shardio.storage.clients import Client
+from shardio.storage.urls import HTTP_SCHEMES, add_suffix, redact, secrets_of
 
 T = TypeVar("T")
 _PERMANENT_ERRORS = (PermissionError, IsADirectoryError, NotADirectoryError, ValueError, TypeError, NotImplementedError)
@@ -30,7 +27,7 @@ _PERMANENT_BOTO_ERRORS = ("NoCredentialsError", "PartialCredentialsError", "Para
 
 # Both are keyed by process id. A forked child keeps its parent's clients, since closing one would break the parent's
 # connections, and it may have inherited a lock that was held.
-_clients: dict[tuple[int, str], "Client"] = {}
+_clients: dict[tuple[int, str], Client] = {}
 _connection_locks: dict[int, threading.Lock] = {}
 
 
@@ -46,22 +43,23 @@ class Address:
     def __init__(self, url: str, options: StorageOptions = None) -> None:
         if not isinstance(options, Mapping | None):
             raise UsageError(f"storage_options must be a dict, not a {type(options).__name__}")
-        self._scheme, _, after_scheme = url.partition("://")
+        scheme, _, after_scheme = url.partition("://")
         self.label = redact(url)
         self.settings = Settings.read()
-        self.is_http = self._scheme in HTTP_SCHEMES
+        self.is_http = scheme in HTTP_SCHEMES
         self._url = url
         self._options = dict(options or {})
         self._suffix = ""  # What `child` has added to the URL.
         self._owner = secrets.token_hex(8)  # Shared with the children. See AsyncClient.
         self._is_chained = bool(re.search(r"::\w+://", url))  # As in zip://data::s3://bucket/all.zip.
 
+        # Addresses share a client if all that went into making it is the same.
         host = after_scheme.partition("/")[0]
-        server = url if self._is_chained else (self._scheme, host, self.is_http and "%" in url)
+        server = url if self._is_chained else (scheme, host, self.is_http and "%" in url)
         aws_variables = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
         identity = repr((server, self._options, self.settings, aws_variables))
         self._client_key = hashlib.sha256(identity.encode()).hexdigest()
-        self.client()  # A wrong option or a missing package is reported at once.
+        self.client()  # A wrong option is reported at once.
 
     def __repr__(self) -> str:
         return f"<Address {self.label!r}>"
@@ -79,7 +77,7 @@ class Address:
         """The URL with its credentials."""
         return add_suffix(self._url, self._suffix) if self._suffix else self._url
 
-    def client(self) -> "Client":
+    def client(self) -> Client:
         """This process's client for the server."""
         pid = os.getpid()
         key = pid, self._client_key
@@ -94,8 +92,6 @@ class Address:
 
         Whatever fails in the end is a StorageError that says "cannot `action`".
         """
-        from tenacity import Retrying
-
         client, path = self.client(), self._path()
 
         def attempt() -> T:
@@ -116,7 +112,6 @@ class Address:
 
     async def read_async(self, start: int, size: int) -> bytes:
         """Like `read`, on the client's event loop."""
-        from tenacity import AsyncRetrying
 
         async def attempt() -> bytes:
             with _ignoring_range_past_end():
@@ -140,10 +135,10 @@ class Address:
     def _retry_policy(self, action: str) -> dict[str, Any]:
         """The arguments for tenacity."""
 
-        def should_stop(state: "RetryCallState") -> bool:
+        def should_stop(state: RetryCallState) -> bool:
             return state.attempt_number > self.settings.retries or not _diagnose(_error_of(state)).is_transient
 
-        def give_up(state: "RetryCallState") -> NoReturn:
+        def give_up(state: RetryCallState) -> NoReturn:
             # This runs outside any except block, so the library's error, which may quote credentials, is not chained.
             diagnosis = _diagnose(_error_of(state))
             tries = f" (tried {state.attempt_number} times)" if state.attempt_number > 1 else ""
@@ -154,13 +149,7 @@ class Address:
     def _redact(self, text: str) -> str:
         return redact(text, secrets_of(self._url, self._options))
 
-    def _connect(self) -> "Client":
-        extra = "s3" if self._scheme in S3_SCHEMES else "http"
-        package = "s3fs" if extra == "s3" else "aiohttp" if self.is_http else "fsspec"
-        if not (importlib.util.find_spec("fsspec") and importlib.util.find_spec(package)):
-            raise StorageError(f'{self.label} needs {package}: run pip install ".[{extra}]" in the shardio checkout')
-        from shardio.storage.clients import connect
-
+    def _connect(self) -> Client:
         try:
             return connect(self._url, self._options, self.settings)
         except Exception as error:
@@ -177,6 +166,7 @@ class _Diagnosis(NamedTuple):
 
 
 def _diagnose(error: BaseException) -> _Diagnosis:
+    """Interpret an error of fsspec, aiohttp or botocore."""
     status = _http_status(error)
     reason = str(getattr(error, "message", None) or error) or type(error).__name__
     if status == 404 or isinstance(error, FileNotFoundError):
@@ -221,17 +211,18 @@ def _ignoring_range_past_end() -> Iterator[None]:
             raise
 
 
-def _library_failed(state: "RetryCallState") -> bool:
+def _library_failed(state: RetryCallState) -> bool:
+    """Whether the last attempt raised an error that is not already one of ours, and is not an interrupt."""
     error = _error_of(state)
     return isinstance(error, Exception) and not isinstance(error, ShardError)
 
 
-def _error_of(state: "RetryCallState") -> Any:
+def _error_of(state: RetryCallState) -> Any:
     """The error of the last attempt, or None if it succeeded."""
     assert state.outcome is not None
     return state.outcome.exception()
 
 
-def _backoff(state: "RetryCallState") -> float:
+def _backoff(state: RetryCallState) -> float:
     """The seconds before the next attempt. tenacity's own jitter would draw from the user's `random` generator."""
     return min(0.05 * 2.0 ** min(state.attempt_number, 10), 10) * random.SystemRandom().uniform(0.5, 1.5)

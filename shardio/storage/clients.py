@@ -1,7 +1,4 @@
-"""fsspec file systems, set up for many small reads. Each method makes one attempt; address.py retries.
-
-This module is imported only when a URL is opened.
-"""
+"""fsspec file systems, set up for many small reads. Each method makes one attempt; address.py retries."""
 
 import asyncio
 import inspect
@@ -23,6 +20,7 @@ from typing import IO, Any, TypeVar
 from fsspec.asyn import get_loop
 from fsspec.core import url_to_fs
 
+from shardio import __version__
 from shardio.parallel import wait_for_io
 from shardio.storage.interface import FileInfo
 from shardio.storage.settings import Settings
@@ -66,12 +64,12 @@ def _http_file_system(url: str, options: dict[str, Any], settings: Settings) -> 
 def _s3_file_system(url: str, options: dict[str, Any], settings: Settings) -> tuple[Any, str]:
     from botocore.handlers import add_expect_header
 
-    # Both botocore and s3fs would retry, which would multiply our own attempts.
     options["config_kwargs"] = {
         "connect_timeout": settings.timeout,
         "read_timeout": settings.timeout,
         "max_pool_connections": 2 * MAX_DOWNLOADS,
-        "retries": {"total_max_attempts": 1},
+        "retries": {"total_max_attempts": 1},  # Retries here or in s3fs would multiply our own attempts.
+        "user_agent": f"shardio/{__version__}",  # Building botocore's own takes a seventh of a small request's CPU.
         **options.get("config_kwargs", {}),
     }
     fs, root = url_to_fs(url, **options)
@@ -131,10 +129,11 @@ class Client:
             future.cancel()
 
     def info(self, path: str) -> FileInfo:
+        """Look up a file or a folder."""
         return file_info(self.fs.info(path))
 
     def read(self, path: str, start: int, size: int | None, owner: str) -> bytes:
-        """Read a range, or the rest of the file if `size` is None. For `owner`, see `AsyncClient`."""
+        """Read a range, or the rest of the file if `size` is None. `AsyncClient` explains `owner`."""
         options = {} if self.fs.async_impl else {"cache_type": "none"}  # The default reads megabytes ahead.
         with self.lock:
             data = bytes(self.fs.cat_file(path, start=start, end=None if size is None else start + size, **options))
@@ -202,6 +201,7 @@ class AsyncClient(Client):
         return data
 
     async def _copy_to(self, path: str, file: IO[bytes]) -> None:
+        """Download a whole file in one request without a range."""
         async with await self.fs.open_async(path) as stream:
             while data := await stream.read(_COPY_STEP):
                 file.write(data)
@@ -261,7 +261,7 @@ class HttpClient(AsyncClient):
     async def _read_range(self, path: str, start: int, size: int | None) -> bytes:
         end = None if size is None else start + size
         check = partial(_check_range, start, end)
-        return bytes(await self.fs._cat_file(path, start=start or None, end=end, raise_for_status=check))
+        return bytes(await self.fs._cat_file(path, start=start or None, end=end, raise_for_status=check))[:size]
 
     async def _copy_to(self, path: str, file: IO[bytes]) -> None:
         await self.fs._get_file(path, file, raise_for_status=_check_status)

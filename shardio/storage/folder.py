@@ -1,8 +1,9 @@
 """The entry to storage/: opens what the user names, as a local or a remote folder."""
 
+import importlib.util
 from pathlib import Path
 
-from shardio.storage.address import Address
+from shardio.errors import StorageError
 from shardio.storage.interface import (
     ExistsError,
     FileInfo,
@@ -15,7 +16,7 @@ from shardio.storage.interface import (
     reporting,
 )
 from shardio.storage.local import TEMPORARY, LocalFolder
-from shardio.storage.urls import is_url, path_text
+from shardio.storage.urls import HTTP_SCHEMES, S3_SCHEMES, is_url, path_text, redact
 
 __all__ = [
     "TEMPORARY",
@@ -39,10 +40,24 @@ def open_folder(path: PathLike, storage_options: StorageOptions = None) -> Folde
     name = path_text(path)
     if not is_url(name):
         return LocalFolder(name)
-    address = Address(name, storage_options)  # This explains a missing fsspec, so it comes before the import.
+    _require_packages(name)
+    # Imported late, because fsspec is optional, and local use should not wait for it.
+    from shardio.storage.address import Address
     from shardio.storage.remote import RemoteFolder
 
-    return RemoteFolder(address)
+    return RemoteFolder(Address(name, storage_options))
+
+
+def _require_packages(url: str) -> None:
+    scheme = url.partition("://")[0]
+    if scheme in S3_SCHEMES:
+        package, extra = "s3fs", "s3"
+    elif scheme in HTTP_SCHEMES:
+        package, extra = "aiohttp", "http"
+    else:
+        package, extra = "fsspec", "http"
+    if not (importlib.util.find_spec("fsspec") and importlib.util.find_spec(package)):
+        raise StorageError(f'{redact(url)} needs {package}: run pip install ".[{extra}]" in the shardio checkout')
 
 
 def read_file(path: PathLike, storage_options: StorageOptions = None) -> bytes:

@@ -5,7 +5,7 @@ import shutil
 import time
 
 from shardio.read.store import Store
-from shardio.storage.local import LocalFolder
+from shardio.storage.folder import open_folder
 
 
 def serve(web, folder):
@@ -16,15 +16,18 @@ def serve(web, folder):
 
 
 def column_bytes(folder, columns):
-    store = Store(LocalFolder(folder))
+    """The stored size of these columns."""
+    store = Store(open_folder(folder))
     return int(store.table.size[:, [store.frame_number(name) for name in columns]].sum())
 
 
 def contents(batches):
+    """The ids and values of batches, as lists that can be compared."""
     return [(batch.ids.tolist(), [batch[name].tolist() for name in batch.keys()]) for batch in batches]  # noqa: SIM118
 
 
 def cached(cache):
+    """The entries of the disk cache, once all downloads have ended."""
     until(lambda: not fetching())
     return sorted(path for path in cache.glob("*/*") if path.is_file())
 
@@ -36,6 +39,7 @@ def flip(path, at=0):
 
 
 def until(condition):
+    """Wait for a condition, and fail if that takes a minute."""
     deadline = time.monotonic() + 60
     while not condition():
         assert time.monotonic() < deadline

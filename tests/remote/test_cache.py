@@ -1,3 +1,5 @@
+"""The disk cache for downloads."""
+
 import errno
 import multiprocessing
 import os
@@ -18,6 +20,7 @@ def read(url):
 
 
 def two_shards(folder):
+    """A cache size that holds two shards, and so not the whole dataset."""
     return 2 * max(path.stat().st_size for path in folder.glob("*.shard"))
 
 
@@ -30,7 +33,7 @@ def test_a_second_read_fetches_no_data_even_from_another_address(web, many):
     assert not web.requests(r"\.(shard|index|dict)")
 
 
-def test_it_can_be_moved_and_turned_off(web, many, cache, tmp_path, monkeypatch):
+def test_the_cache_can_be_moved_and_turned_off(web, many, cache, tmp_path, monkeypatch):
     url = serve(web, many[0])
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SHARDIO_CACHE", "off")
@@ -65,7 +68,7 @@ def test_many_jobs_share_a_cache_that_is_always_evicting(web, many, cache, monke
     assert 0 < sum(path.stat().st_size for path in cached(cache)) <= two_shards(many[0])
 
 
-def test_it_may_be_deleted_during_a_read(web, many, cache):
+def test_the_cache_may_be_deleted_during_a_read(web, many, cache):
     url = serve(web, many[0])
     read(url)
     records = iter(ShardReader(url))

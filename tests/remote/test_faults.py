@@ -1,4 +1,4 @@
-"""Servers that fail, stall, lie and change."""
+"""Reading from servers that fail, stall, send wrong bytes, or have their data replaced."""
 
 import json
 import pickle
@@ -35,13 +35,15 @@ def shard(web, number=0):
 
 def test_a_cut_answer_and_a_503_do_not_end_the_run(served, web, many):
     web.fail(shard(web).name, "cut", 503)
-    near, far = (ShardDataset(path, batch_size=200).batches() for path in (many[0], served))
-    assert contents(DataLoader(far, batch_size=None, num_workers=2, multiprocessing_context="fork")) == contents(near)
+    local, remote = (ShardDataset(path, batch_size=200).batches() for path in (many[0], served))
+    assert contents(DataLoader(remote, batch_size=None, num_workers=2, multiprocessing_context="fork")) == contents(
+        local
+    )
     assert [request.fault for request in web.log if request.fault] == ["cut", 503]
 
 
 @pytest.mark.parametrize("fault", ["drop", "stall", "flip", "shift", 429, 500])
-def test_a_passing_fault_in_any_file_is_survived(served, web, many, monkeypatch, fault):
+def test_a_transient_fault_in_any_file_is_survived(served, web, many, monkeypatch, fault):
     monkeypatch.setenv("SHARDIO_TIMEOUT", "1")
     for pattern in (r"\.index", r"\.shard", *([r"\.dict", "manifest"] if isinstance(fault, int) else [])):
         web.fail(pattern, fault)
@@ -50,7 +52,7 @@ def test_a_passing_fault_in_any_file_is_survived(served, web, many, monkeypatch,
 
 
 @pytest.mark.parametrize(("fault", "tries", "why"), [(503, 3, "503"), ("stall", 3, "timed out"), (403, 1, "403")])
-def test_retries_are_bounded_and_a_later_read_starts_anew(served, web, many, monkeypatch, fault, tries, why):
+def test_retries_are_bounded_and_a_later_read_tries_again(served, web, many, monkeypatch, fault, tries, why):
     monkeypatch.setenv("SHARDIO_RETRIES", "2")
     monkeypatch.setenv("SHARDIO_TIMEOUT", "0.7" if fault == "stall" else "30")
     reader = ShardReader(served, columns="tag_idx")

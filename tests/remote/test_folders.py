@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from shardio import StorageError
+from shardio import InputError, StorageError
 from shardio.storage.address import Address
 from shardio.storage.folder import open_folder
 
@@ -70,3 +70,18 @@ def test_a_file_is_read_over_http(web, ranges):
     assert {request.query for request in web.log} == {"signature=a%2Fb"}
     with pytest.raises(StorageError, match="cannot write over HTTP"):
         folder.write("x", b"")
+
+
+@pytest.mark.parametrize("kind", ["disk", "s3"])
+def test_input_files_are_listed_and_a_change_is_noticed(request, tmp_path, kind):
+    folder = open_folder(tmp_path if kind == "disk" else request.getfixturevalue("s3").url)
+    folder.child("sub").make()
+    folder.child("sub").write("a", b"0123456789")
+    ((name, info),) = folder.entries(deep=True)
+    assert (name, info) == ("sub/a", folder.info("sub/a"))
+    assert [(name, info.is_folder) for name, info in folder.entries()] == [("sub", True)]
+    with folder.open(name, info) as stream:
+        assert (stream.read(2), stream.seek(7), stream.read()) == (b"01", 7, b"789")
+    folder.child("sub").write("a", b"longer than before")
+    with pytest.raises(InputError, match="sub/a changed while it was being read"), folder.open(name, info) as stream:
+        stream.read()

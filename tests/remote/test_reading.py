@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -31,8 +32,8 @@ def test_every_way_of_reading_works_on_s3(any_s3, many):
     assert cat(url) == records
     assert ShardReader(url)[[11_999, 0, 5000]] == [records[11_999], records[0], records[5000]]
     assert "is OK" in cli("verify", url).stdout
-    near, far = (json.loads(cli("inspect", path, "--json", "--batch-size", 24).stdout) for path in (folder, url))
-    assert far == near | {"path": url}
+    local, remote = (json.loads(cli("inspect", path, "--json", "--batch-size", 24).stdout) for path in (folder, url))
+    assert remote == local | {"path": url}
 
 
 def test_a_copy_opens_over_http_without_listing(web, many):
@@ -40,8 +41,8 @@ def test_a_copy_opens_over_http_without_listing(web, many):
     url = serve(web, folder)
     assert cat(url + "/") == records
     assert epoch(url, batch_size=None, max_tokens=4000) == epoch(folder, batch_size=None, max_tokens=4000)
-    near, far = (TokenStream(path, batch_size=8, bptt=2000, column="token_idx") for path in (folder, url))
-    assert [x.tolist() for x, _ in far] == [x.tolist() for x, _ in near]
+    local, remote = (TokenStream(path, batch_size=8, bptt=2000, column="token_idx") for path in (folder, url))
+    assert [x.tolist() for x, _ in remote] == [x.tolist() for x, _ in local]
     assert all(request.path.startswith("/bucket/data/") and "." in request.path for request in web.log)
 
 
@@ -56,11 +57,11 @@ def test_any_fsspec_file_system_works(many, tmp_path):
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_workers_make_their_own_clients(s3, many, start):
-    near, far = (ShardDataset(path, **OPTIONS) for path in (many[0], s3.upload(many[0])))
-    loader = DataLoader(far.batches(), batch_size=None, num_workers=2, multiprocessing_context=start, timeout=120)
-    assert contents(loader) == contents(near.batches())
-    assert contents(far.batches()) == contents(near.batches())  # and the parent's still works
-    assert b"fsspec" not in pickle.dumps(far) and b"s3fs" not in pickle.dumps(far)
+    local, remote = (ShardDataset(path, **OPTIONS) for path in (many[0], s3.upload(many[0])))
+    loader = DataLoader(remote.batches(), batch_size=None, num_workers=2, multiprocessing_context=start, timeout=120)
+    assert contents(loader) == contents(local.batches())
+    assert contents(remote.batches()) == contents(local.batches())  # The parent's client still works.
+    assert b"fsspec" not in pickle.dumps(remote) and b"s3fs" not in pickle.dumps(remote)
 
 
 def test_a_fork_amid_downloads_harms_neither_side(served, web, many, monkeypatch):
@@ -70,7 +71,7 @@ def test_a_fork_amid_downloads_harms_neither_side(served, web, many, monkeypatch
     batches = iter(dataset.batches())
     first = next(batches)
     until(lambda: not fetching())
-    web.fail(r"\.shard", 503, forever=True)  # keeps the parent's next requests in flight
+    web.fail(r"\.shard", 503, forever=True)  # This keeps the parent's next requests in flight.
     loader = DataLoader(dataset.batches(), batch_size=None, num_workers=2, multiprocessing_context="fork", timeout=120)
     with ThreadPoolExecutor(1) as pool:
         rest = pool.submit(list, batches)
@@ -83,7 +84,7 @@ def test_a_fork_amid_downloads_harms_neither_side(served, web, many, monkeypatch
 
 def test_workers_share_their_downloads(web, many):
     web.delay = 0.05
-    dataset = ShardDataset(serve(web, many[0]), columns=["token_idx"], batch_size=200)  # one window, read by all
+    dataset = ShardDataset(serve(web, many[0]), columns=["token_idx"], batch_size=200)  # All read its one window.
     loader = DataLoader(dataset.batches(), batch_size=None, num_workers=3, multiprocessing_context="fork")
     assert sum(batch.size for batch in loader) == 12_000
     assert len({(request.path, request.start) for request in web.log}) == len(web.log)
@@ -126,7 +127,7 @@ def test_fetching_runs_ahead_but_not_far(web, many, monkeypatch):
     monkeypatch.setattr(fetch, "_MIN_BYTES_AHEAD", 0)
     options = {"columns": ["token_idx"], "shuffle": False, "batch_size": 512, "window": 1024}
     batches = iter(ShardDataset(serve(web, many[0]), **options).batches())
-    for taken, least, most in ((1, 0, 3), (2, 5, 9)):  # of 12 blocks
+    for taken, least, most in ((1, 0, 3), (2, 5, 9)):  # The bounds count blocks, of 12.
         list(islice(batches, taken))
         until(lambda: not fetching())
         assert least < 12 * web.sent(r"\.shard") / column_bytes(many[0], ["token_idx"]) < most
@@ -169,7 +170,60 @@ def test_a_loader_closes_while_the_server_is_down(web, many, monkeypatch):
     until(lambda: not fetching())
 
 
-def test_what_is_no_dataset_is_named(served, web):
+def test_a_script_exits_quietly_while_its_downloads_are_stalled(served, web, monkeypatch):
+    monkeypatch.setenv("SHARDIO_TIMEOUT", "500")
+    web.fail(r"\.shard", None, *["stall"] * 1000)
+    code = f"""
+import time, shardio
+dataset = shardio.ShardDataset({served!r}, columns=["token_idx"], shuffle=False, batch_size=512, window=1024)
+batches = iter(shardio.Loader(dataset, prefetch=4))
+next(batches)
+time.sleep(2)
+"""
+    assert python("-c", code).stderr == ""
+    assert any(request.fault == "stall" for request in web.log)
+
+
+def test_retries_leave_the_global_random_generator_alone(web, many):
+    web.fail("", 503, None, 503, None, 503)
+    state = random.getstate()
+    assert ShardReader(serve(web, many[0]))[0] == many[1][0]
+    assert random.getstate() == state and sum(request.fault == 503 for request in web.log) == 3
+
+
+def test_the_proxy_variable_is_obeyed(web, monkeypatch):
+    for name, value in {"http_proxy": web.url, "no_proxy": "", "NO_PROXY": ""}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(StorageError, match="no such dataset"):
+        ShardReader(f"{web.url}/data")
+    assert web.log[0].path == f"{web.url}/data/manifest.json"  # Only a proxy is sent the whole URL.
+
+
+def test_a_blocking_file_system_does_not_read_ahead(many):
+    fsspec = pytest.importorskip("fsspec")
+    fetched = []
+
+    class BufferedFile(fsspec.spec.AbstractBufferedFile):
+        def _fetch_range(self, start, end):
+            data = (many[0] / self.path.rpartition("/")[2]).read_bytes()[start:end]
+            fetched.append(len(data) if self.path.endswith(".shard") else 0)
+            return data
+
+    class BlockingFileSystem(fsspec.AbstractFileSystem):
+        protocol = "blocking"
+
+        def info(self, path):
+            return {"name": path, "type": "file", "size": (many[0] / path.rpartition("/")[2]).stat().st_size}
+
+        def _open(self, path, mode="rb", **options):
+            return BufferedFile(self, path, mode, **options)
+
+    fsspec.register_implementation("blocking", BlockingFileSystem, clobber=True)
+    assert list(ShardReader("blocking://data", columns="tag")) == [{"tag": record["tag"]} for record in many[1]]
+    assert sum(fetched) <= 4 / 3 * column_bytes(many[0], ["tag"])
+
+
+def test_a_url_without_a_dataset_is_named(served, web):
     result = cli("inspect", f"{served}-typo")
     assert result.exit_code == 1 and f"{served}-typo: no such dataset" in result.stderr
     with pytest.raises(StorageError, match="nonsense://x: cannot open"):

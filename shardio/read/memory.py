@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from shardio.read.store import FrameCache as FrameCache

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from shardio.read.store import Vocabs as Vocabs
