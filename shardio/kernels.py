@@ -10,6 +10,14 @@ from numpy.typing import NDArray
 _LONG_ROW = 32
 
 
+def longest_in_batches(lengths: NDArray[Any], sizes: Sequence[int]) -> list[int]:
+    """Return the greatest length in each batch, for batches of these sizes that lie end to end."""
+    if len(sizes) == 1:  # For one batch, numpy's overhead would be most of the cost.
+        return [max(lengths.tolist())]
+    longest: list[int] = np.maximum.reduceat(lengths, np.cumsum(sizes) - sizes).tolist()
+    return longest
+
+
 def pad_batch(values: NDArray[Any], lengths: NDArray[Any], width: int, pad: float, dtype: Any) -> NDArray[Any]:
     """Pad rows that lie end to end in `values` to one width. The padded rows lie end to end too."""
     cells = len(lengths) * width

@@ -5,9 +5,10 @@ calls it for thousands of batches at a time, straight from a decoded window.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,8 @@ from shardio.read.columns import Field
 from shardio.read.window import Origins, Rows, Spans
 
 
-class PadOptions(NamedTuple):
+@dataclass(slots=True)
+class PadOptions:
     """The arguments of `Collate` that decide how batches are padded."""
 
     batch_first: bool = True
@@ -30,7 +32,8 @@ class PadOptions(NamedTuple):
     pad_to: PadTo = None
 
 
-class PaddedColumn(NamedTuple):
+@dataclass(slots=True)
+class PaddedColumn:
     """One column of several batches.
 
     Attributes:
@@ -47,7 +50,8 @@ class PaddedColumn(NamedTuple):
     axes: list[list[int]]
 
 
-class RowMetadata(NamedTuple):
+@dataclass(slots=True)
+class RowMetadata:
     """What is known of each example of some batches, besides its values.
 
     Attributes:
@@ -61,7 +65,8 @@ class RowMetadata(NamedTuple):
     packed_cells: Array | None
 
 
-class PaddedBatches(NamedTuple):
+@dataclass(slots=True)
+class PaddedBatches:
     """Several padded batches, stored column by column. Batch i has `sizes[i]` examples."""
 
     columns: dict[str, PaddedColumn]
@@ -70,7 +75,8 @@ class PaddedBatches(NamedTuple):
     metadata: RowMetadata
 
 
-class _Grid(NamedTuple):
+@dataclass(slots=True)
+class _Grid:
     """The rows and the width of each batch, and for packed batches the cell at which each example begins."""
 
     heights: list[int]
@@ -125,9 +131,8 @@ def pad_batches(
 
 def batch_widths(lengths: Array, sizes: list[int], pad_to: PadTo) -> list[int]:
     """Return the width to which each batch is padded."""
-    starts = [0, *accumulate(sizes[:-1])]
-    widths: list[int] = padded_widths(np.maximum.reduceat(lengths, starts), pad_to).tolist()
-    return widths
+    longest = kernels.longest_in_batches(lengths, sizes)
+    return longest if pad_to is None else list(padded_widths(np.array(longest), pad_to).tolist())
 
 
 def check_max_tokens(height: int, width: int, plan: PlanOptions, first_id: int) -> None:
@@ -219,7 +224,7 @@ def _fill(
 ) -> list[PaddedColumn]:
     """Copy the rows of some list columns, which share their spans, into the cells of the grid."""
     bounds = [0, *accumulate(map(mul, grid.heights, grid.widths))]
-    if spans.starts is None and len(sizes) == 1 and grid.packed_cells is None:
+    if spans.starts is None and len(sizes) == 1 and grid.packed_cells is None:  # This is one batch from Collate.
         filled = [
             kernels.pad_batch(
                 rows.chunks[name].values, spans.lengths, grid.widths[0], fields[name].pad, fields[name].dtype

@@ -16,7 +16,8 @@ from shardio.read.source import StoredBlocks
 Page = dict[str, Array]  # A page holds the lengths of one block's examples, by column.
 
 
-class Spans(NamedTuple):
+@dataclass(slots=True)
+class Spans:
     """Where each row's items are in a list column's values. If `starts` is None, the rows lie end to end."""
 
     starts: Array | None
@@ -148,8 +149,8 @@ def decode_rows(
     if truncate_at is not None:
         # Every column that is as long as the tokens is cut with them, so that tags stay aligned.
         full_lengths = index.lengths.take(chosen)
-        for _, lengths in spans.values():
-            lengths[(lengths == full_lengths) & (full_lengths > truncate_at)] = truncate_at
+        for column in spans.values():
+            column.lengths[(column.lengths == full_lengths) & (full_lengths > truncate_at)] = truncate_at
     return Rows(chunks, positions, spans, origins, has_repeats=bool(origins.copies.any()))
 
 

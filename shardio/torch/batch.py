@@ -230,8 +230,10 @@ class Batch:
         # goes through the pipe. The metadata goes as one array, since each array has a cost of its own too.
         as_array = [_has_numpy_form(value) for value in self]
         values = [value.numpy() if convert else value for value, convert in zip(self, as_array, strict=True)]
-        origins, lengths, packed_cells = self._metadata
-        arrays = [*origins, *lengths.values()] if packed_cells is None else [*origins, *lengths.values(), packed_cells]
+        lengths, packed_cells = self._metadata.lengths, self._metadata.packed_cells
+        arrays = [*self._metadata.origins, *lengths.values()]
+        if packed_cells is not None:
+            arrays.append(packed_cells)
         table = np.array([array[self._rows] for array in arrays], np.int64)
         return _unpickle_batch, (values, as_array, self._spec._replace(is_pinned=False), tuple(lengths), table)
 
@@ -294,6 +296,18 @@ def _unpickle_batch(
     return Batch(tuple(columns), spec, metadata, slice(0, len(ids)))
 
 
+def only_batch(padded: PaddedBatches, spec: BatchSpec) -> Batch:
+    """Return the batch, if just one was padded and so nothing needs cutting."""
+    values: list[Any] = []
+    for column in padded.columns.values():
+        if isinstance(column.cells, list):
+            values.append(column.cells)
+        else:
+            shape = [axis[0] for axis in column.axes]
+            values.append(torch.from_numpy(column.cells.astype(column.dtype, copy=False).reshape(shape)))
+    return Batch(tuple(values), spec, padded.metadata, slice(0, padded.sizes[0]))
+
+
 def cut_batches(padded: PaddedBatches, spec: BatchSpec) -> Iterator[Batch]:
     """Return the batches, which are made only as they are asked for.
 
@@ -315,14 +329,12 @@ def _cut_column(column: PaddedColumn) -> Iterator[Any]:
         return (
             cells[start:stop].view(shape).data for (start, stop), shape in zip(pairwise(bounds), shapes, strict=True)
         )
-    if len(bounds) == 2:  # A single batch needs no cutting.
-        return iter([torch.from_numpy(cells.astype(column.dtype, copy=False).reshape(*zip(*column.axes, strict=True)))])
     return map(torch.from_numpy, chain.from_iterable(_widen_in_buffers(column)))
 
 
 def _widen_in_buffers(column: PaddedColumn) -> Iterator[Iterator[Array]]:
     """Convert a few batches at a time to their final type, and yield an iterator over views of those batches."""
-    cells, dtype, bounds, axes = column
+    cells, dtype, bounds, axes = column.cells, column.dtype, column.bounds, column.axes
     cell_values = prod(cells.shape[1:])
     cell_bytes = cell_values * np.dtype(dtype).itemsize
     first = 0

@@ -24,7 +24,7 @@ from shardio.read.columns import Field
 from shardio.read.ids import check_vocabs
 from shardio.read.pad import PaddedBatches, PadOptions, pad_batches
 from shardio.read.window import Origins, Rows, Spans
-from shardio.torch.batch import Batch, BatchSpec, cut_batches
+from shardio.torch.batch import Batch, BatchSpec, only_batch
 from shardio.torch.example import Example, ExampleSchema
 
 _PLAIN_DICTS = ExampleSchema()
@@ -82,15 +82,16 @@ class Collate:
                 stacklevel=2,
             )
         chunks, fields, spans = {}, {}, {}
+        spans_by_lengths: dict[bytes, Spans] = {}
         for name, values in _values_by_name(examples, schema).items():
             chunk, fields[name] = _make_column(name, values, schema, self.vocab)
             chunks[name] = chunk
             if chunk.lengths is not None:
-                spans[name] = Spans(None, chunk.lengths)
+                spans[name] = spans_by_lengths.setdefault(chunk.lengths.tobytes(), Spans(None, chunk.lengths))
         if get_worker_info():
             _require_picklable(chunks)
         rows = Rows(chunks, np.arange(size), spans, origins)
-        return next(cut_batches(*pad_rows(self, rows, [size], fields, schema)))
+        return only_batch(*pad_rows(self, rows, [size], fields, schema))
 
 
 def pad_rows(
@@ -103,14 +104,9 @@ def pad_rows(
     plan = schema.plan
     options = PadOptions(collate.batch_first, collate.pad, collate.sort, collate.pad_to)
     padded = pad_batches(rows, sizes, fields, schema.length_column, plan, options)
+    has_ids, masks_fillers = schema is not _PLAIN_DICTS, not plan.shuffle
     spec = BatchSpec(
-        names=tuple(fields),
-        length_column=padded.length_column,
-        batch_first=options.batch_first,
-        pad_to=options.pad_to,
-        pack_to=plan.pack_to,
-        has_ids=schema is not _PLAIN_DICTS,
-        masks_fillers=not plan.shuffle,
+        tuple(fields), padded.length_column, options.batch_first, options.pad_to, plan.pack_to, has_ids, masks_fillers
     )
     return padded, spec
 

@@ -216,6 +216,8 @@ class Cursor:
 
     def finish(self, current: Pass) -> None:
         """Record that a pass has delivered its last batch."""
+        if current.is_finished:
+            return
         current.is_finished = True
         with self._epochs.update() as epochs:
             epochs.unfinished_readers -= 1

@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any
+from operator import length_hint
+from typing import Any, cast
 
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -173,7 +174,7 @@ class ShardDataset(IterableDataset[Example]):
             raise UsageError(f"batches under {option} vary in size, so a DataLoader cannot form them: {advice}")
         if pipeline.batch_transform:
             raise UsageError(f"batch_transform would not run on batches that a DataLoader forms: {advice}")
-        return WorkerIterator(pipeline, self._cursor, self._ranks.find(), None)
+        return WorkerIterator.over(_WorkerShare(pipeline, self._cursor, self._ranks.find(), None))
 
     def __getitem__(self, index: Any) -> Example:
         raise UsageError("a ShardDataset is iterated, not indexed: ShardReader(path)[i] reads one record")
@@ -243,15 +244,35 @@ class Batches(IterableDataset[Any]):
         return self._pipeline.count_steps(Position(0, self.dataset._ranks.find().world_size))
 
     def __iter__(self) -> Iterator[Any]:
-        return WorkerIterator(self._pipeline, self.dataset._cursor, self.dataset._ranks.find(), self.collate)
+        share = _WorkerShare(self._pipeline, self.dataset._cursor, self.dataset._ranks.find(), self.collate)
+        return WorkerIterator.over(share)
 
 
-class WorkerIterator(Iterator[Any]):
-    """One DataLoader worker's share of a pass. With a collate function it delivers batches, and otherwise examples.
+class WorkerIterator(chain[Any]):
+    """The iterator of one DataLoader worker. It is a `chain`, so that no Python code runs to deliver an example."""
 
-    The planned batches go to the workers in turn, which is also how the DataLoader collects them. The iterator takes
-    its epoch at once, but reads nothing until the first item is asked for, because torchdata's StatefulDataLoader loads
-    a state in between.
+    _share: "_WorkerShare"
+
+    @classmethod
+    def over(cls, share: "_WorkerShare") -> "WorkerIterator":
+        iterator = cast(WorkerIterator, cls.from_iterable(share.pieces()))
+        iterator._share = share
+        return iterator
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this worker's position, for torchdata's StatefulDataLoader."""
+        return self._share.save()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from this worker's saved position. Nothing may have been delivered yet."""
+        self._share.load(state)
+
+
+class _WorkerShare:
+    """One DataLoader worker's share of a pass. With a collate function its items are batches, and otherwise examples.
+
+    The planned batches go to the workers in turn, which is also how the DataLoader collects them. The share takes its
+    epoch at once, but reads nothing until the first item is asked for, because a state may be loaded in between.
     """
 
     def __init__(self, pipeline: BatchPipeline, cursor: Cursor, rank: Rank, collate: CollateFunction | None) -> None:
@@ -262,61 +283,81 @@ class WorkerIterator(Iterator[Any]):
         worker = get_worker_info()
         self._worker, self._workers = (worker.id, worker.num_workers) if worker else (0, 1)
         self._pass = cursor.begin(self._world_size, pipeline.count_steps, is_shuffled=pipeline.options.shuffle)
-        cursor.close(self._pass)  # This iterator counts its own items, so the cursor need not follow it.
-        self._items: Iterator[Any] | None = None
-        self._delivered = 0
-        self._total = 0
+        cursor.close(self._pass)  # The share counts its own items, so the cursor need not follow it.
+        self._handed_out = 0  # This counts all the items of the current piece, even those that are not delivered yet.
+        self._piece: Iterator[Any] = iter(())
 
-    def __next__(self) -> Any:
-        if self._items is None:
-            self._items = self._start()
-        item = next(self._items)
-        self._delivered += 1
-        if self._delivered == self._total:  # A caller that trusts len() never asks for the StopIteration.
-            self._cursor.finish(self._pass)
-        return item
+    def save(self) -> dict[str, Any]:
+        delivered = self._handed_out - length_hint(self._piece)
+        return checkpoint.save_worker_position(self._pass.position.epoch, delivered, self._identity)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return this worker's position, for StatefulDataLoader."""
-        return checkpoint.save_worker_position(self._pass.position.epoch, self._delivered, self._identity)
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from this worker's saved position."""
-        epoch, self._delivered = checkpoint.load_worker_position(state, self._identity)
+    def load(self, state: Mapping[str, Any]) -> None:
+        if self._handed_out:
+            raise UsageError("a state can only be loaded into an iterator that has not delivered anything")
+        epoch, self._handed_out = checkpoint.load_worker_position(state, self._identity)
         self._cursor.change_epoch(self._pass, epoch)
-        self._items = self._start()
+        if self._handed_out >= self._count_items():  # No item may ever be asked for.
+            self._cursor.finish(self._pass)
+
+    def pieces(self) -> Iterator[Iterator[Any]]:
+        """Yield the items that are left, a few at a time."""
+        total = self._count_items()
+        if self._handed_out >= total:
+            self._cursor.finish(self._pass)
+            return
+        for items in self._read_steps():
+            if self._handed_out + len(items) == total:
+                # A caller that trusts len() never asks for the StopIteration, so the pass ends with its last item.
+                yield self._hand_out(items[:-1])
+                self._cursor.finish(self._pass)
+                yield self._hand_out(items[-1:])
+            else:
+                yield self._hand_out(items)
 
     @cached_property
     def _identity(self) -> checkpoint.Identity:
         dataset = checkpoint.dataset_identity(self._pipeline.columns, self._pipeline.options)
         return checkpoint.worker_identity(dataset, self._world_size, self._workers, self._collate is not None)
 
-    def _start(self) -> Iterator[Any]:
-        pipeline, options, position = self._pipeline, self._pipeline.options, self._pass.position
-        if get_worker_info():
-            seed_global_generators(options.seed, position.epoch, self._rank, self._worker)
-        epoch_steps = pipeline.count_steps(position)
-        own_steps = range(self._worker, epoch_steps, self._workers)
+    def _hand_out(self, items: list[Any]) -> Iterator[Any]:
+        self._handed_out += len(items)
+        self._piece = iter(items)
+        return self._piece
+
+    def _own_steps(self) -> range:
+        options, steps = self._pipeline.options, self._pipeline.count_steps(self._pass.position)
         if not options.shuffle and not options.defines_batches:
             # The DataLoader takes batches of an unknown size from its workers in turn, so only one can keep the order.
-            own_steps = range(epoch_steps if self._worker == 0 else 0)
+            return range(steps if self._worker == 0 else 0)
+        return range(self._worker, steps, self._workers)
 
-        items_per_step = 1 if self._collate else options.planned_batch_size
-        self._total = len(own_steps) * items_per_step
-        if not self._collate and epoch_steps - 1 in own_steps:  # The last step may be short.
-            self._total -= epoch_steps * items_per_step - _examples_per_rank(pipeline, self._world_size)
-        if self._delivered >= self._total:
-            self._cursor.finish(self._pass)
-            return iter(())
-
-        steps_done, items_done = divmod(self._delivered, items_per_step)
-        own_steps = own_steps[steps_done:]
-        schedule = pipeline.schedule(position)
-        tasks = schedule.tasks(self._rank, own_steps.start, own_steps.step, even_examples=self._collate is None)
+    def _count_items(self) -> int:
+        steps = self._own_steps()
         if self._collate:
-            return (next(group.items) for group in pipeline.batches(schedule, tasks, self._collate))
-        steps = self._join_last_step(pipeline.examples(schedule, tasks), len(own_steps))
-        return islice(chain.from_iterable(steps), items_done, None)
+            return len(steps)
+        batch_size, epoch_steps = (
+            self._pipeline.options.planned_batch_size,
+            self._pipeline.count_steps(self._pass.position),
+        )
+        last_step_shortfall = epoch_steps * batch_size - _examples_per_rank(self._pipeline, self._world_size)
+        return len(steps) * batch_size - (last_step_shortfall if epoch_steps - 1 in steps else 0)
+
+    def _read_steps(self) -> Iterator[list[Any]]:
+        """Yield the items of each step that is left."""
+        pipeline, position = self._pipeline, self._pass.position
+        if get_worker_info():
+            seed_global_generators(pipeline.options.seed, position.epoch, self._rank, self._worker)
+        steps_done, items_done = divmod(self._handed_out, 1 if self._collate else pipeline.options.planned_batch_size)
+        steps = self._own_steps()[steps_done:]
+        schedule = pipeline.schedule(position)
+        tasks = schedule.tasks(self._rank, steps.start, steps.step, even_examples=self._collate is None)
+        if self._collate:
+            for group in pipeline.batches(schedule, tasks, self._collate):
+                yield [next(group.items)]
+        else:
+            examples = self._join_last_step(pipeline.examples(schedule, tasks), len(steps))
+            yield next(examples)[items_done:]
+            yield from examples
 
     def _join_last_step(self, batches: Iterator[list[Example]], steps: int) -> Iterator[list[Example]]:
         """Yield one list of examples for each step. An even share of the last step may come in several pieces."""

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import nullcontext
 from copy import copy
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -66,9 +66,9 @@ class DeviceTransfer:
         }
         tensors, pending = self._move(tensors)
         columns = {
-            name: column._replace(cells=tensors.get(name, column.cells)) for name, column in padded.columns.items()
+            name: replace(column, cells=tensors.get(name, column.cells)) for name, column in padded.columns.items()
         }
-        batches = cut_batches(padded._replace(columns=columns), spec._replace(is_pinned=self._pin))
+        batches = cut_batches(replace(padded, columns=columns), spec._replace(is_pinned=self._pin))
         return _after_copy(batches, pending)
 
     def send_batch(self, batch: Any) -> Iterator[Any]:
