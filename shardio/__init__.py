@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from shardio.torch.collate import Collate
     from shardio.torch.dataset import Batches, ShardDataset
     from shardio.torch.example import Example
-    from shardio.torch.loader import Loader, LoaderStats
+    from shardio.torch.loader import Loader
     from shardio.torch.stream import TokenStream
     from shardio.write.write_shards import write_shards
     from shardio.write.writer import ShardWriter
@@ -30,7 +30,6 @@ __all__ = [
     "Example",
     "InputError",
     "Loader",
-    "LoaderStats",
     "Mixture",
     "ShardDataset",
     "ShardError",
@@ -58,7 +57,6 @@ _MODULES = {
     "Collate": "torch.collate",
     "Example": "torch.example",
     "Loader": "torch.loader",
-    "LoaderStats": "torch.loader",
     "Mixture": "read.mixture",
     "ShardDataset": "torch.dataset",
     "ShardReader": "read.reader",

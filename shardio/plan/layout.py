@@ -21,20 +21,13 @@ _RANK_BYTES = 64 << 20  # This is the limit for all the lanes of one rank togeth
 
 @dataclass(frozen=True)
 class LengthIndex:
-    """All that the planner knows about the data.
+    """All that the planner knows about the data."""
 
-    Attributes:
-        block_examples: The number of examples in each block.
-        block_bytes: The decoded size of each block, in the columns that will be read.
-        tokens: About how many tokens there are in all.
-        lengths: Returns the lengths of the examples in some blocks, end to end.
-        resample: Returns the index of the nth sample, if some of the examples are a sample that changes by epoch.
-    """
-
-    block_examples: Array
-    block_bytes: Array
-    tokens: int
-    lengths: Callable[[Array], Array]
+    block_examples: Array  # The number of examples in each block.
+    block_bytes: Array  # The decoded size of each block, in the columns that will be read.
+    tokens: int  # About how many tokens there are in all.
+    lengths: Callable[[Array], Array]  # Returns the lengths of the examples in some blocks, end to end.
+    # Returns the index of the nth sample, if some of the examples are a sample that changes by epoch.
     resample: Callable[[int], "LengthIndex"] | None = None
 
 

@@ -24,21 +24,13 @@ class Stage(NamedTuple):
 
 
 class WindowTask(NamedTuple):
-    """The batches that one reader delivers from one window.
+    """The batches that one reader delivers from one window."""
 
-    Attributes:
-        window: The window's number.
-        blocks: The blocks that hold the window's examples, in rising order.
-        bounds: The (start, stop) of each batch in the window's order of examples, as [batches, 2].
-        turns: The reader's turn for each batch, in rising order.
-        is_filler: Whether the batches are repeats that only keep the ranks in step.
-    """
-
-    window: int
-    blocks: Array
-    bounds: Array
-    turns: list[int]
-    is_filler: bool = False
+    window: int  # The window's number.
+    blocks: Array  # The blocks that hold the window's examples, in rising order.
+    bounds: Array  # The (start, stop) of each batch in the window's order of examples, as [batches, 2].
+    turns: list[int]  # The reader's turn for each batch, in rising order.
+    is_filler: bool = False  # Whether the batches are repeats that only keep the ranks in step.
 
     @property
     def sizes(self) -> Array:

@@ -32,20 +32,13 @@ class BatchRange(NamedTuple):
 
 @dataclass(frozen=True)
 class SlotTable:
-    """Says which batch is in which slot. Each entry fills evenly spaced slots with batches of one window.
+    """Says which batch is in which slot. Each entry fills evenly spaced slots with batches of one window."""
 
-    Attributes:
-        window: The window of each entry.
-        first: The first slot of each entry.
-        count: The number of slots that each entry fills.
-        stride: The distance between the slots of one entry.
-        bounds: Returns the (start, stop) of an entry's batches, in the order of their slots, as [count, 2].
-    """
-
-    window: Array
-    first: Array
-    count: Array
-    stride: int
+    window: Array  # The window of each entry.
+    first: Array  # The first slot of each entry.
+    count: Array  # The number of slots that each entry fills.
+    stride: int  # The distance between the slots of one entry.
+    # Returns the (start, stop) of an entry's batches, in the order of their slots, as [count, 2].
     bounds: Callable[[int], Array]
 
     @property
@@ -170,16 +163,12 @@ def _shuffle_by_step(batches: Array, steps: Array, key: Key) -> Array:
 
 @dataclass
 class LastStep:
-    """The batches for those ranks that have no slot left in an epoch's last step.
+    """The batches for those ranks that have no slot left in an epoch's last step."""
 
-    Attributes:
-        splits: Batches that are cut from the end of the batch in their `slot`.
-        new_stops: Where the batches that were cut now end, by slot.
-        fillers: Repeats of single examples, for when nothing is left to cut.
-    """
-
+    # Batches that are cut from the end of the batch in their `slot`.
     splits: list[BatchRange] = field(default_factory=list)
-    new_stops: dict[int, int] = field(default_factory=dict)
+    new_stops: dict[int, int] = field(default_factory=dict)  # Where the batches that were cut now end, by slot.
+    # Repeats of single examples, for when nothing is left to cut.
     fillers: list[BatchRange] = field(default_factory=list)
 
 

@@ -45,16 +45,12 @@ class Field(NamedTuple):
 
 @dataclass(frozen=True)
 class Conversion:
-    """Turns one stored column of one dataset into a field.
-
-    Attributes:
-        lookup: What each stored code becomes, if the codes are translated.
-        vocab: The vocabulary in use. A column without a dictionary has its strings looked up in it one by one.
-    """
+    """Turns one stored column of one dataset into a field."""
 
     column: Column
     field: Field
-    lookup: Array | None = None
+    lookup: Array | None = None  # What each stored code becomes, if the codes are translated.
+    # The vocabulary in use. A column without a dictionary has its strings looked up in it one by one.
     vocab: Vocab | None = None
     ignore_unseen: bool = False
 

@@ -79,21 +79,13 @@ def mix(
 
 
 class PlannedBlocks(NamedTuple):
-    """The blocks of a mixture as the planner sees them. Each is whole copies of a stored block, or a sample of one.
+    """The blocks of a mixture as the planner sees them. Each is whole copies of a stored block, or a sample of one."""
 
-    Attributes:
-        member: The member of the mixture.
-        block: The stored block in that member.
-        examples: How many examples the planned block has.
-        first_copy: Which of the epoch's copies of the stored block it begins with.
-        sample_start: For a sample, where it begins in a fixed shuffle of the stored block.
-    """
-
-    member: Array
-    block: Array
-    examples: Array
-    first_copy: Array
-    sample_start: Array
+    member: Array  # The member of the mixture.
+    block: Array  # The stored block in that member.
+    examples: Array  # How many examples the planned block has.
+    first_copy: Array  # Which of the epoch's copies of the stored block it begins with.
+    sample_start: Array  # For a sample, where it begins in a fixed shuffle of the stored block.
 
     @classmethod
     def join(cls, parts: Iterable["PlannedBlocks"]) -> "PlannedBlocks":

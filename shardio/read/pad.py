@@ -34,35 +34,23 @@ class PadOptions:
 
 @dataclass(slots=True)
 class PaddedColumn:
-    """One column of several batches.
+    """One column of several batches."""
 
-    Attributes:
-        cells: The batches end to end. It is a list for values that cannot be a tensor. An array may still be in a
-            narrower type than `dtype`, so that it can be widened a little at a time, just before it is used.
-        dtype: The type in which the batches are delivered.
-        bounds: Where each batch begins in `cells`, and where the last one ends.
-        axes: For each axis, its size in each batch.
-    """
-
+    # The batches end to end. It is a list for values that cannot be a tensor. An array may still be in a narrower type
+    # than `dtype`, so that it can be widened a little at a time, just before it is used.
     cells: Any
-    dtype: Any
-    bounds: list[int]
-    axes: list[list[int]]
+    dtype: Any  # The type in which the batches are delivered.
+    bounds: list[int]  # Where each batch begins in `cells`, and where the last one ends.
+    axes: list[list[int]]  # For each axis, its size in each batch.
 
 
 @dataclass(slots=True)
 class RowMetadata:
-    """What is known of each example of some batches, besides its values.
+    """What is known of each example of some batches, besides its values."""
 
-    Attributes:
-        origins: Where the examples come from.
-        lengths: The examples' lengths in each list column.
-        packed_cells: In packed batches, the cell of its batch at which each example begins.
-    """
-
-    origins: Origins
-    lengths: dict[str, Array]
-    packed_cells: Array | None
+    origins: Origins  # Where the examples come from.
+    lengths: dict[str, Array]  # The examples' lengths in each list column.
+    packed_cells: Array | None  # In packed batches, the cell of its batch at which each example begins.
 
 
 @dataclass(slots=True)

@@ -29,19 +29,12 @@ class Spans:
 
 
 class Origins(NamedTuple):
-    """Where each row comes from.
+    """Where each row comes from."""
 
-    Attributes:
-        ids: The stored position.
-        sources: The member of the mixture.
-        copies: Which of the epoch's copies of that example the row is. Only a mixture has several.
-        is_filler: Whether the row is a repeat that only keeps the ranks in step.
-    """
-
-    ids: Array
-    sources: Array
-    copies: Array
-    is_filler: Array
+    ids: Array  # The stored position.
+    sources: Array  # The member of the mixture.
+    copies: Array  # Which of the epoch's copies of that example the row is. Only a mixture has several.
+    is_filler: Array  # Whether the row is a repeat that only keeps the ranks in step.
 
     def select(self, rows: Array | slice) -> "Origins":
         """Return the origins of some rows."""
@@ -50,22 +43,15 @@ class Origins(NamedTuple):
 
 @dataclass(slots=True)
 class Rows:
-    """Examples in their order of delivery. Their values stay in the chunks until they are padded.
+    """Examples in their order of delivery. Their values stay in the chunks until they are padded."""
 
-    Attributes:
-        chunks: The decoded columns.
-        positions: The row of the chunks that each example is.
-        spans: For each list column, where the examples' items are. Columns with equal lengths share one object, and so
-            they share the work of padding.
-        origins: Where the examples come from.
-        has_repeats: Whether some row of the chunks may be delivered more than once.
-    """
-
-    chunks: Mapping[str, Chunk]
-    positions: Array
+    chunks: Mapping[str, Chunk]  # The decoded columns.
+    positions: Array  # The row of the chunks that each example is.
+    # For each list column, where the examples' items are. Columns with equal lengths share one object, and so they
+    # share the work of padding.
     spans: dict[str, Spans]
-    origins: Origins
-    has_repeats: bool = False
+    origins: Origins  # Where the examples come from.
+    has_repeats: bool = False  # Whether some row of the chunks may be delivered more than once.
 
     def select(self, rows: Array | slice) -> "Rows":
         """Return some of the examples. No values are copied."""
@@ -91,21 +77,13 @@ class Rows:
 
 
 class WindowIndex(NamedTuple):
-    """What the index tells of a window's blocks.
+    """What the index tells of a window's blocks."""
 
-    Attributes:
-        stored: The stored blocks, member by member.
-        pages: The pages of those blocks, in the same nesting.
-        lengths: The length of each example in the planner's blocks.
-        rows: The row of each of those examples in the stored blocks, or None if the two are the same.
-        copies: Which of the epoch's copies each is, or None if there is only one.
-    """
-
-    stored: list[StoredBlocks]
-    pages: list[list[Page]]
-    lengths: Array
-    rows: Array | None
-    copies: Array | None
+    stored: list[StoredBlocks]  # The stored blocks, member by member.
+    pages: list[list[Page]]  # The pages of those blocks, in the same nesting.
+    lengths: Array  # The length of each example in the planner's blocks.
+    rows: Array | None  # The row of each of those examples in the stored blocks, or None if the two are the same.
+    copies: Array | None  # Which of the epoch's copies each is, or None if there is only one.
 
 
 def read_index(columns: ColumnSet, sample: int, blocks: Array) -> WindowIndex:

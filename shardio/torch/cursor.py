@@ -42,22 +42,15 @@ class _StartingPass(NamedTuple):
 
 @dataclass
 class _EpochState:
-    """What all the ways of iterating over one dataset have in common.
+    """What all the ways of iterating over one dataset have in common."""
 
-    Attributes:
-        next_epoch: The epoch of the next pass.
-        is_fixed: Whether `set_epoch` was called, so that passes do not advance the epoch.
-        latest_epoch: The epoch of the latest pass, or None if none has begun since the epoch was set or loaded.
-        latest_is_in_workers: Whether that pass runs in DataLoader workers.
-        unfinished_readers: How many readers of that pass have not yet delivered their whole share.
-        starting: The passes that are still waiting for some of their workers to begin.
-    """
-
-    next_epoch: int = 0
-    is_fixed: bool = False
+    next_epoch: int = 0  # The epoch of the next pass.
+    is_fixed: bool = False  # Whether `set_epoch` was called, so that passes do not advance the epoch.
+    # The epoch of the latest pass, or None if none has begun since the epoch was set or loaded.
     latest_epoch: int | None = None
-    latest_is_in_workers: bool = False
-    unfinished_readers: int = 0
+    latest_is_in_workers: bool = False  # Whether that pass runs in DataLoader workers.
+    unfinished_readers: int = 0  # How many readers of that pass have not yet delivered their whole share.
+    # The passes that are still waiting for some of their workers to begin.
     starting: dict[_WorkerPassKey, _StartingPass] = field(default_factory=dict)
 
     def reset(self, epoch: int, *, is_fixed: bool) -> None:
@@ -72,16 +65,11 @@ class _EpochState:
 
 @dataclass
 class _ResumeState:
-    """A loaded position. It is kept until a pass from it has finished, so that it outlasts a peek.
-
-    Attributes:
-        was_begun: Whether some pass has begun at the position.
-        loads: Counts the loads, so that a worker which outlives its pass cannot discard a newer position.
-    """
+    """A loaded position. It is kept until a pass from it has finished, so that it outlasts a peek."""
 
     position: Position | None = None
-    was_begun: bool = False
-    loads: int = 0
+    was_begun: bool = False  # Whether some pass has begun at the position.
+    loads: int = 0  # Counts the loads, so that a worker which outlives its pass cannot discard a newer position.
 
     def for_next_pass(self, epochs: _EpochState) -> Position | None:
         """Return the position if the next pass begins there."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from inspect import Signature
 from typing import Any
 
 from shardio.format.vocab import Vocab
@@ -11,23 +12,14 @@ from shardio.read.columns import Field
 
 @dataclass(frozen=True)
 class ExampleSchema:
-    """What the examples of one dataset have in common. The defaults describe plain dicts.
+    """What the examples of one dataset have in common. The defaults describe plain dicts."""
 
-    Attributes:
-        fields: The columns that the dataset delivers.
-        length_column: The column that lengths follow.
-        plan: The dataset's options, whose limits a batch must keep.
-        batch_size: How many examples a batch of these must hold, or None if any number will do.
-        vocabs: The vocabularies that gave the ids.
-        list_only: Columns that a batch holds as a list, even if its own values would fit a tensor.
-    """
-
-    fields: Mapping[str, Field] = field(default_factory=dict)
-    length_column: str | None = None
-    plan: PlanOptions = field(default_factory=PlanOptions)
-    batch_size: int | None = None
-    vocabs: Mapping[str, Vocab] = field(default_factory=dict)
-    list_only: tuple[str, ...] = ()
+    fields: Mapping[str, Field] = field(default_factory=dict)  # The columns that the dataset delivers.
+    length_column: str | None = None  # The column that lengths follow.
+    plan: PlanOptions = field(default_factory=PlanOptions)  # The dataset's options, whose limits a batch must keep.
+    batch_size: int | None = None  # How many examples a batch of these must hold, or None if any number will do.
+    vocabs: Mapping[str, Vocab] = field(default_factory=dict)  # The vocabularies that gave the ids.
+    list_only: tuple[str, ...] = ()  # Columns that a batch holds as a list, even if its own values would fit a tensor.
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the vocabularies out, or every example that leaves a worker would take them along."""
@@ -46,6 +38,7 @@ class Example(dict[str, Any]):
         (['token', 'tag'], 0)
     """
 
+    __signature__ = Signature()  # Without this, inspect.signature raises for a subclass of dict.
     __slots__ = ("origin",)
     # This is (id, filler, source, schema). A plain tuple is much quicker to make than a named one.
     origin: tuple[int, bool, int, ExampleSchema]

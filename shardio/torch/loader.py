@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, Self, TypedDict
+from typing import Any, Literal, Self
 
 import torch
 
@@ -25,35 +25,6 @@ from shardio.torch.transform import CollateFunction, TransformPool
 # With it, the size of a batch is unknown, so the buffer must be shallow.
 _AUTO_DEPTH = PrefetchDepth(first=128, most=8192, items_are_cheap=True)
 _AUTO_DEPTH_WITH_USER_CODE = PrefetchDepth(first=8, most=64, items_are_cheap=False)
-
-
-class LoaderStats(TypedDict):
-    """What `Loader.stats` returns: a dict of the figures of one pass on one rank.
-
-    Attributes:
-        batches: The batches delivered.
-        examples: The examples in them.
-        tokens: Their tokens, before any transform.
-        padding: The share of their cells that is padding, before any transform.
-        seconds: How long the pass has run.
-        wait_seconds: How long the training loop has waited for batches.
-        examples_per_second: The examples divided by the seconds.
-        prefetch: How many batches are held ready.
-
-    Example:
-        >>> from shardio import Loader, ShardDataset
-        >>> Loader(ShardDataset("out/", batch_size=24)).stats()["batches"]
-        0
-    """
-
-    batches: int
-    examples: int
-    tokens: int
-    padding: float
-    seconds: float
-    wait_seconds: float
-    examples_per_second: float
-    prefetch: int
 
 
 class Loader:
@@ -195,8 +166,14 @@ class Loader:
         self._cursor.load(position)
         self._align_framework(position)
 
-    def stats(self) -> LoaderStats:
-        """Return the figures of the running or latest pass on this rank."""
+    def stats(self) -> dict[str, float]:
+        """Return the figures of the running or latest pass on this rank.
+
+        Returns:
+            The `batches`, `examples` and `tokens` delivered, the share of `padding`, the `seconds` of the pass, the
+            loop's `wait_seconds`, `examples_per_second`, and the depth of `prefetch`. Tokens and padding are counted
+            before any transform.
+        """
         return (self._latest or _RunningPass()).stats()
 
     def close(self) -> None:
@@ -278,7 +255,7 @@ class _RunningPass:
             yield group
             began = time.perf_counter()
 
-    def stats(self) -> LoaderStats:
+    def stats(self) -> dict[str, float]:
         seconds = (self._ended or time.perf_counter()) - self._began
         return {
             "batches": self._batches,

@@ -68,16 +68,11 @@ class BatchGroup(NamedTuple):
 
     The pipeline yields a group once for each of its batches, and the receiver takes the next item each time. So a
     `Loader`'s background threads pass on references only, and each batch's tensors are made when they are needed.
-
-    Attributes:
-        items: The batches, or in an earlier stage their tasks.
-        counts: The (examples, tokens, cells) of each batch.
-        batch_bytes: About how much memory each takes.
     """
 
-    items: Iterator[Any]
-    counts: Iterator[tuple[int, int, int]]
-    batch_bytes: int
+    items: Iterator[Any]  # The batches, or in an earlier stage their tasks.
+    counts: Iterator[tuple[int, int, int]]  # The (examples, tokens, cells) of each batch.
+    batch_bytes: int  # About how much memory each takes.
 
 
 class BatchPipeline:

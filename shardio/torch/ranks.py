@@ -20,16 +20,11 @@ class Rank(NamedTuple):
 
 @dataclass(frozen=True)
 class RankFinder:
-    """Looks for the rank in the user's arguments, then in the process group, and then in the environment.
+    """Looks for the rank in the user's arguments, then in the process group, and then in the environment."""
 
-    Attributes:
-        given: The rank that follows from the user's arguments.
-        needs_choice: Whether this is evaluation data of which the user has not said whether to split it.
-        inherited: The rank of the parent, in a spawned worker, which cannot see its parent's process group.
-    """
-
-    given: Rank | None
-    needs_choice: bool = False
+    given: Rank | None  # The rank that follows from the user's arguments.
+    needs_choice: bool = False  # Whether this is evaluation data of which the user has not said whether to split it.
+    # The rank of the parent, in a spawned worker, which cannot see its parent's process group.
     inherited: Rank | None = None
 
     @classmethod

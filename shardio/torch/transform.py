@@ -33,17 +33,12 @@ CollateFunction = Callable[[list[Example]], Any]
 
 
 class BatchTask(NamedTuple):
-    """One batch before the user's code has run on it.
+    """One batch before the user's code has run on it."""
 
-    Attributes:
-        data: Its decoded columns, or the padded batch if no code of the user's needs its examples.
-        origins: Where its examples come from.
-        epoch: The epoch, which its random numbers depend on.
-    """
-
+    # Its decoded columns, or the padded batch if no code of the user's needs its examples.
     data: dict[str, Chunk] | Batch
-    origins: Origins
-    epoch: int
+    origins: Origins  # Where its examples come from.
+    epoch: int  # The epoch, which its random numbers depend on.
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ INNER = {
     "Subset": {"count_before", "key", "of", "steps"},
     "Vocab": {"array", "first", "identity", "lookup", "unknown"},
 }
-RECEIVED = {"Batch", "Example", "LoaderStats", "Mixture", "Subset"}  # Users never construct these.
+RECEIVED = {"Batch", "Example", "Mixture", "Subset"}  # Users never construct these.
 ERRORS = [name for name in shardio.__all__ if name.endswith(("Error", "Warning"))]
 
 

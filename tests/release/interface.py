@@ -62,7 +62,7 @@ def describe_export(name, value):
         for base in value.__mro__[1:]:
             if issubclass(base, Exception) or base.__name__ == "IterableDataset":
                 yield f"{name} derives from {base.__name__}"
-    if not name.endswith(("Batch", "Example", "LoaderStats", "Error", "Warning")):  # Users do not construct these.
+    if not name.endswith(("Batch", "Example", "Error", "Warning")):  # Users do not construct these.
         yield from describe_signature(name, value)
 
 
