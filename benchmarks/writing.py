@@ -1,13 +1,28 @@
-"""Size and time of a write, against pyarrow writing Parquet with zstd at level 3. Whole processes."""
+"""Size and time of a write, against pyarrow writing Parquet with zstd at level 3, and the cost of sparse fields.
 
+Every write is timed as a whole process.
+"""
+
+import json
 import os
+import random
 import subprocess
 import sys
+import tempfile
+import time
+import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import msgpack
+import numpy as np
+import zstandard
+
 from benchmarks.common import arguments, in_turns, paired_ratio, workspace, write
+from benchmarks.scaling import peak
+from shardio.read.store import Store
+from shardio.storage.folder import open_folder
 
 PARQUET = """
 import sys, pyarrow.json, pyarrow.parquet
@@ -21,6 +36,8 @@ for line in open(sys.argv[1], "rb", 1 << 20):
     orjson.loads(line)
 """
 ALL, WORDS = "token,token_idx,tag,tag_idx", "token,tag"
+SPARSE_RECORDS = 250_000
+SPARSE_VALUES = {"ints": 7, "strings": "seven", "lists of strings": ["seven", "eight"]}
 
 
 def parquet(corpus: Path, out: Path, columns: str) -> Path:
@@ -36,8 +53,54 @@ def cpu_seconds(work: Callable[[], object]) -> float:
     return after.children_user + after.children_system - before.children_user - before.children_system
 
 
+def floor_seconds(dataset: Path) -> float:
+    """The CPU time of only packing, compressing and checksumming a dataset's frames, which any writer must do."""
+    store, compressor, seconds = Store(open_folder(dataset)), zstandard.ZstdCompressor(), 0.0
+    for blocks in store.batches_of_blocks():
+        frames = [frame for block in store.block_frames(blocks) for frame in block.values()]
+        values = [msgpack.unpackb(zstandard.decompress(frame.data)) for frame in frames]
+        began = time.process_time()
+        for value in values:
+            zlib.crc32(compressor.compress(msgpack.packb(value)))
+        seconds += time.process_time() - began
+    return seconds
+
+
+def sparse_write(scratch: Path, fields: int, kind: str, in_runs: bool = False, shuffle: bool = False) -> float:
+    """Write records that each have `token` and one of so many other fields. Print the cost, and return CPU seconds."""
+    rng, source, out = random.Random(0), scratch / "sparse.jsonl", scratch / "sparse"
+    with source.open("w") as file:
+        for number in range(SPARSE_RECORDS):
+            field = number * fields // SPARSE_RECORDS if in_runs else rng.randrange(fields)
+            print(json.dumps({"token": ["a"], f"f{field}": SPARSE_VALUES[kind]}), file=file)
+    command = ["-m", "shardio", "write", source, out, "--overwrite", *(["--shuffle"] if shuffle else [])]
+    peaks = []
+    seconds = cpu_seconds(lambda: peaks.append(peak(*command)))
+    frames = np.count_nonzero(Store(open_folder(out)).table.size[:, 1:])
+    layout = "in runs" if in_runs else "at random"
+    name = f"{kind} in {fields:,} fields, {layout}" + (", shuffled" if shuffle else "")
+    print(f"{name:<52} {seconds:5.1f} s of CPU {peaks[0]:5.0f} MB {frames:8,} frames, floor {floor_seconds(out):.1f} s")
+    return seconds
+
+
+def sparse_writes(scratch: Path) -> None:
+    one_field = sparse_write(scratch, 1, "ints")
+    times = [sparse_write(scratch, fields, "ints") for fields in (500, 1900)]
+    print(f"1,900 fields over 500: {times[1] / times[0]:.2f}x, and over one: {times[1] / one_field:.1f}x")
+    sparse_write(scratch, 1900, "ints", in_runs=True)
+    sparse_write(scratch, 1900, "ints", shuffle=True)
+    sparse_write(scratch, 1900, "strings")
+    sparse_write(scratch, 1900, "lists of strings")
+
+
 def main() -> None:
-    args = arguments(__doc__).parse_args()
+    parser = arguments(__doc__)
+    parser.add_argument("--only-sparse", action="store_true", help="skip the comparison with pyarrow")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="shardio-benchmark-") as folder:
+        sparse_writes(Path(folder))
+    if args.only_sparse:
+        return
     with workspace(args) as (scratch, corpus):
         shards, table = scratch / "shards", scratch / "table.parquet"
         writes: dict[str, Callable[[], object]] = {

@@ -18,8 +18,7 @@ if TYPE_CHECKING:
     from shardio.torch.example import Example
     from shardio.torch.loader import Loader
     from shardio.torch.stream import TokenStream
-    from shardio.write.write_shards import write_shards
-    from shardio.write.writer import ShardWriter
+    from shardio.write.api import ShardWriter, write_shards
 
 __version__ = "0.1.0"
 __all__ = [
@@ -60,7 +59,7 @@ _MODULES = {
     "Mixture": "read.mixture",
     "ShardDataset": "torch.dataset",
     "ShardReader": "read.reader",
-    "ShardWriter": "write.writer",
+    "ShardWriter": "write.api",
     "Subset": "read.subset",
     "TokenStream": "torch.stream",
     "Vocab": "format.vocab",
@@ -70,7 +69,7 @@ _MODULES = {
     "split": "read.subset",
     "to_words": "derived.subwords",
     "tokenize": "derived.subwords",
-    "write_shards": "write.write_shards",
+    "write_shards": "write.api",
 }
 
 

@@ -25,7 +25,7 @@ from shardio.read.subset import OpenSubset, Subset
 from shardio.sources.objects import snapshot
 from shardio.sources.parts import Place, Records, group_into_runs
 from shardio.storage.folder import PathLike, StorageOptions
-from shardio.write import Labels, Observer, WriteOptions, write_parts
+from shardio.write import Labels, Observer, WriteOptions, claim_output, write_dataset
 
 RecordFunction = Callable[[Record], Mapping[str, Any] | Iterable[Mapping[str, Any]] | None]
 # Takes the records of one block and their places. Yields new records, each with the place of the one that it came from.
@@ -166,15 +166,16 @@ class DerivationWriter:
         parts = self._cut_into_parts(derivation)
         if not parts:
             raise InputError(f"the source, {label}, gives no examples to derive from")
-        write_parts(
-            parts,
-            path,
-            derivation.options,
-            workers=self._workers,
-            executor=self._executor,
-            storage_options=self._storage_options,
-            observer=_RefuseEmptyResult(len(parts), label),
-        )
+        observer = _RefuseEmptyResult(len(parts), label)
+        with claim_output(path, self._storage_options) as output:
+            write_dataset(
+                output,
+                derivation.options,
+                parts=parts,
+                workers=self._workers,
+                executor=self._executor,
+                observer=observer,
+            )
 
     def _cut_into_parts(self, derivation: Derivation) -> list["_BlocksPart"]:
         """The cuts depend on the source alone, so the result has the same bytes for any workers."""

@@ -1,6 +1,6 @@
 """The encoding of a block: one frame for each column in a shard, and one page of list lengths in the index."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,15 +15,20 @@ _ARRAY_KINDS = {"none": "u", "code": "u", "int": "ui", "float": "f", "bool": "b"
 
 
 class Block(NamedTuple):
-    """An encoded block, ready for a shard. Both lists follow the dataset's columns."""
+    """An encoded block, ready for a shard.
+
+    Attributes:
+        frames: The frames of the columns that some example has, by rising column number.
+        lengths: The lengths of the list columns, by column number.
+    """
 
     examples: int
-    frames: list[Frame]
-    lengths: list[Array | None]
+    frames: dict[int, Frame]
+    lengths: dict[int, Array]
 
     @property
     def size(self) -> int:
-        return sum(len(frame.data) for frame in self.frames)
+        return sum(len(frame.data) for frame in self.frames.values())
 
 
 def encode_column(chunk: Chunk) -> Frame:
@@ -82,18 +87,25 @@ def _values(stored: Any, item: str) -> Array:
 
 
 def _flags(stored: Any, name: str, most: int) -> Array:
+    """An array of this type whose bytes are at most `most`, which holds if deleting those bytes leaves nothing."""
     array = frames.unpack_array(stored)
-    if stored[0] != name or array.view(np.uint8).max(initial=0) > most:
+    if stored[0] != name or stored[1].translate(None, bytes(range(most + 1))):
         raise ValueError("a frame has flags that the format does not know")
     return array
 
 
-def encode_page(lengths: Sequence[Array | None]) -> Frame:
-    """A block's page, which has for each column nil, its lengths, or the number of an earlier column with the same."""
-    page: list[Any] = []
-    for array in lengths:
-        entry = None if array is None else frames.pack_array(array)
-        page.append(page.index(entry) if entry is not None and entry in page else entry)
+def encode_page(lengths: Mapping[int, Array], columns: int) -> Frame:
+    """A block's page. A column's entry is nil, its lengths, or the number of the first column with the same lengths."""
+    page: list[Any] = [None] * columns
+    first_by_content: dict[tuple[Any, ...], int] = {}
+    first_by_identity: dict[int, int] = {}  # Columns often share one array, which need not be packed again.
+    for number in sorted(lengths):
+        array = lengths[number]
+        if id(array) not in first_by_identity:
+            page[number] = frames.pack_array(array)
+            first_by_identity[id(array)] = first_by_content.setdefault(tuple(page[number]), number)
+        if first_by_identity[id(array)] != number:
+            page[number] = first_by_identity[id(array)]
     return frames.pack(page)
 
 

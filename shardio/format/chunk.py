@@ -85,7 +85,7 @@ class Chunk:
 
     def present_rows(self) -> Array:
         """The positions of the rows that have the field, be it null."""
-        return np.arange(len(self)) if self.missing is None else np.flatnonzero(self.missing != IS_ABSENT)
+        return np.arange(len(self)) if self.missing is None else (self.missing != IS_ABSENT).nonzero()[0]
 
     def _select(self, rows: Array | slice, items: Array | slice) -> "Chunk":
         return Chunk(

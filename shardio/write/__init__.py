@@ -1,13 +1,13 @@
-"""Writing: from records to a committed dataset. Other packages import only the names below."""
+"""Writing: from records to a committed dataset. Begin with `write_dataset` in pipeline.py, which calls every step.
 
-from shardio.write.cluster import dask_executor
-from shardio.write.convert import BadRecordError
-from shardio.write.convert import convert as write_parts
-from shardio.write.merge import merge as merge_datasets
-from shardio.write.observer import Observer
-from shardio.write.options import Labels, WriteOptions
-from shardio.write.output import BusyError, OccupiedError, writable
-from shardio.write.write_shards import write_source
+Other packages import only the names below.
+"""
+
+from shardio.write.commit import BusyError, OccupiedError
+from shardio.write.executors import dask_executor
+from shardio.write.options import Labels, Observer, WriteOptions
+from shardio.write.pipeline import claim_output, merge_datasets, writable, write_dataset, write_source
+from shardio.write.validate import BadRecordError
 
 __all__ = [
     "BadRecordError",
@@ -16,9 +16,10 @@ __all__ = [
     "Observer",
     "OccupiedError",
     "WriteOptions",
+    "claim_output",
     "dask_executor",
     "merge_datasets",
     "writable",
-    "write_parts",
+    "write_dataset",
     "write_source",
 ]

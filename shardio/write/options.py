@@ -1,31 +1,88 @@
-"""The options that decide a dataset's bytes."""
+"""What a caller gives to a write besides its input: the options, and an observer of its progress."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from shardio.errors import name_list, parse_size
+from shardio.errors import ShardWarning, name_list, parse_size
 from shardio.format.manifest import Column
 from shardio.format.schema import is_label_name
 from shardio.format.vocab import Vocab
+from shardio.sources.parts import Place
 
 SHARD_SIZE = "64MB"
 Labels = str | Iterable[str] | Mapping[str, Sequence[str] | None]
+LabelOrder = tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class WriteOptions:
+    """The options that decide a dataset's bytes.
+
+    Attributes:
+        shard_size: The most bytes in a shard.
+        labels: The columns that the user named as labels, each with the order of its labels if that was given.
+        skip_bad: Whether bad records are left out. Otherwise the first one ends the write.
+        pads: The padding of each of these columns, if it turns out to hold numbers.
+        inherited: Label columns of another dataset, with their labels. A new column of the same name and item type
+            begins with their ids.
+    """
+
     shard_size: int
-    labels: Mapping[str, tuple[str, ...] | None] = field(default_factory=dict)  # the user's, with their order if set
+    labels: Mapping[str, LabelOrder | None] = field(default_factory=dict)
     skip_bad: bool = False
-    pads: Mapping[str, int] = field(default_factory=dict)  # for those of these columns that hold numbers
-    # Label columns of another dataset, with their names. A column of the same name and items begins with their ids.
-    inherited: Mapping[str, tuple[Column, tuple[str, ...] | None]] = field(default_factory=dict)
+    pads: Mapping[str, int] = field(default_factory=dict)
+    inherited: Mapping[str, tuple[Column, LabelOrder | None]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, shard_size: int | str = SHARD_SIZE, labels: Labels = (), skip_bad: bool = False) -> "WriteOptions":
+        """Check and convert the options as a user gives them."""
         orders = labels if isinstance(labels, Mapping) else dict.fromkeys(name_list(labels))
         checked = {name: None if order is None else Vocab(order, kind="labels").words for name, order in orders.items()}
         return cls(parse_size(shard_size), checked, skip_bad)
 
     def is_labels(self, name: str) -> bool:
+        """Whether the column of this name is to hold labels."""
         return name in self.labels or name in self.inherited or is_label_name(name)
+
+    def __repr__(self) -> str:
+        """This text is hashed to recognise an interrupted write, also one of an earlier release, so it is fixed."""
+        return (
+            f"WriteOptions(shard_size={self.shard_size!r}, labels={self.labels!r}, skip_bad={self.skip_bad!r}, "
+            f"pads={self.pads!r}, inherited={self.inherited!r})"
+        )
+
+
+class Observer:
+    """Receives progress events from a write. The default ignores them, except for warnings."""
+
+    def expect(self, total_bytes: int | None) -> None:
+        """The input has this size, if that is known."""
+
+    def left_out(self, why: str) -> None:
+        """An input file is not read."""
+
+    def note(self, text: str) -> None:
+        """A choice was made about how to read a file."""
+
+    def parsed(self, size: int, examples: int) -> None:
+        """One more part is staged, or one more dataset to merge is open."""
+
+    def skipped(self, place: Place, reason: str) -> None:
+        """A bad record was left out."""
+
+    def resumed(self, parts: int, examples: int) -> None:
+        """This much of what was reported as parsed had been staged by an earlier run."""
+
+    def demoted(self, column: str, why: str) -> None:
+        """A column gets no typed array, or no dictionary. One column may be reported more than once."""
+
+    def combined(self, examples: int) -> None:
+        """More examples are encoded for their shards."""
+
+    def risk(self, text: str) -> None:
+        """The write goes on without one of its guarantees."""
+        warnings.warn(text, ShardWarning, stacklevel=2)
+
+    def already_committed(self) -> None:
+        """An earlier run of this write was stopped after its commit, so only its clean-up was left."""

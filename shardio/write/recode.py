@@ -1,140 +1,237 @@
-"""The blocks of one input, under the columns and dictionaries of the dataset that they go into."""
+"""Recoding: brings the blocks of staged parts or merged datasets under the new dataset's columns and dictionaries.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+Each input is cut into sections, and one task recodes one section. Only tasks touch the examples.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from shardio.format import frames
 from shardio.format.blocks import Block, encode_column
-from shardio.format.chunk import Array, Chunk, concat
+from shardio.format.chunk import Array, Chunk
+from shardio.format.frames import NO_FRAME, Frame
+from shardio.format.index import BlockTable
 from shardio.format.manifest import Column
 from shardio.format.schema import CODES
 from shardio.format.vocab import Vocab, has_ties, hashes
+from shardio.read.fetch import fetch_blocks_ahead
 from shardio.read.store import Store
-from shardio.storage.local import Folder
-from shardio.write.cut import is_oversize, split_block
-from shardio.write.sections import Section, loaded, sections
-from shardio.write.tasks import put
+from shardio.storage.folder import Folder
+from shardio.write.shards import IndexEntries, Segment, map_in_batches, write_scratch, write_segment
+from shardio.write.table import MANY_COLUMNS, Cells, ExampleTable, is_oversize, is_sparse, split_block
 
+SECTION_BYTES = 16 << 20  # Uncompressed.
 _MANY_WORDS = 200_000
 
 
 @dataclass(frozen=True)
-class Recoding:
-    """What one task needs to recode a section. Of the dictionaries, that is only the new code of each old one."""
+class Section:
+    """Consecutive blocks of an input, with their rows of its block table, so that no task loads the whole table."""
+
+    store: Store
+    table: BlockTable
+
+    def open(self) -> Store:
+        """A store that has only these blocks."""
+        return self.store.for_section(self.table)
+
+
+class InputBlock(NamedTuple):
+    """One block of an input: the frames that it has, and the lengths of its list columns, both by name."""
+
+    number: int
+    examples: int
+    frames: Mapping[str, Frame]
+    lengths: Mapping[str, Array]
+
+
+def load_ahead(stores: Sequence[Store], *, tables: bool, dictionaries: bool) -> Iterator[Store]:
+    """Copies of the stores, whose block tables and dictionaries are fetched before their use and freed after it."""
+
+    def load(store: Store) -> Store:
+        copy = store.for_section(store.unloaded().table) if tables else store.unloaded()
+        if dictionaries and store.folder.high_latency:  # Otherwise each is loaded when it is needed.
+            for name, column in store.columns.items():
+                if column.type == CODES:
+                    copy.vocab(name)
+        return copy
+
+    return map_in_batches(load, stores, max((store.folder.concurrency for store in stores), default=1))
+
+
+def cut_sections(store: Store) -> list[Section]:
+    """Cut an input into sections. They are larger if its dictionaries are, since a task may have to load those."""
+    dictionary_bytes = sum(column.dictionary.raw for column in store.columns.values() if column.dictionary)
+    sizes = store.table.raw.sum(axis=1, dtype=np.int64)
+    section_numbers = (sizes.cumsum() - sizes) // max(SECTION_BYTES, 4 * dictionary_bytes)
+    starts = np.unique(section_numbers, return_index=True)[1].tolist()
+    unloaded = store.unloaded()
+    return [Section(unloaded, store.table.section(*bounds)) for bounds in pairwise([*starts, len(sizes)])]
+
+
+def read_batches(store: Store, names: Sequence[str]) -> Iterator[list[InputBlock]]:
+    """These columns of all blocks, checked but still compressed, a few blocks at a time."""
+    for blocks in fetch_blocks_ahead(store, names, store.batches_of_blocks()):
+        examples = store.table.examples[blocks].tolist()
+        pages = store.pages(blocks, names)
+        yield list(map(InputBlock, blocks.tolist(), examples, store.block_frames(blocks, names), pages))
+
+
+def reindex_section(section: Section, columns: int) -> IndexEntries:
+    """The index entries of blocks that stay in their shards during an append. Their columns keep their numbers."""
+    store, entries = section.open(), IndexEntries(columns)
+    table, numbers = store.table, {name: number for number, name in enumerate(store.columns)}
+    for blocks in fetch_blocks_ahead(store, [], store.batches_of_blocks()):
+        for block, page in zip(blocks, store.pages(blocks, store.columns), strict=True):
+            stored = np.stack([table.size[block, 1:], table.raw[block, 1:], table.crc[block, 1:]], axis=1)
+            present = np.flatnonzero(stored[:, 0])
+            present_frames = dict(zip(present.tolist(), stored[present].tolist(), strict=True))
+            entries.add(int(table.examples[block]), present_frames, {numbers[name]: page[name] for name in page})
+    return entries
+
+
+@dataclass(frozen=True)
+class RecodeTask:
+    """All that a worker needs to recode one section. Of the dictionaries, that is the new code of each old code.
+
+    Attributes:
+        codes: A frame with those new codes, by column.
+        codes_file: The scratch file that holds the frame's data instead, if several tasks share it.
+    """
 
     section: Section
     columns: Sequence[Column]
-    codes: frames.Frame
-    kept: tuple[Folder, str] | None = None  # where the data of `codes` is, if several tasks share it
+    work: Folder
+    codes: Frame
+    codes_file: str | None
 
     def open(self) -> "Recoder":
         codes, place = self.codes, "a task"
-        if self.kept:
-            work, name = self.kept
-            codes, place = codes._replace(data=work.read(name)), work.place(name)
+        if self.codes_file:
+            codes, place = codes._replace(data=self.work.read(self.codes_file)), self.work.place(self.codes_file)
         with frames.decoding(place):
-            arrays = {name: frames.unpack_array(array) for name, array in frames.unpack([codes])[0].items()}
-        return Recoder(self.section.open(), self.columns, arrays)
+            (packed,) = frames.unpack([codes])
+            new_codes = {name: frames.unpack_array(array).astype(np.int32) for name, array in packed.items()}
+        return Recoder(self.section.open(), self.columns, new_codes)
 
 
-def recodings(
+def plan_recoding(
     stores: Sequence[Store], columns: Sequence[Column], vocabs: Mapping[str, Vocab], work: Folder
-) -> Iterator[Recoding]:
-    finders = {column.name: _finder(vocabs[column.name]) for column in columns if column.type == CODES}
-    for store in loaded(stores, tables=True, dictionaries=True):
-        coded = [name for name in finders if name in store.columns and store.columns[name].type == CODES]
-        codes = frames.pack({name: frames.pack_array(finders[name](store.vocab(name).words)) for name in coded})
-        shares, kept = sections(store), None
-        if len(shares) > 1:
-            codes, kept = codes._replace(data=b""), (work, str(put(work, [codes.data])))
-        yield from (Recoding(section, columns, codes, kept) for section in shares)
+) -> Iterator[RecodeTask]:
+    """One task for each section of each input, in order."""
+    lookups = {column.name: _lookup(vocabs[column.name]) for column in columns if column.type == CODES}
+    for store in load_ahead(stores, tables=True, dictionaries=True):
+        coded = [name for name, column in store.columns.items() if column.type == CODES and name in lookups]
+        codes = frames.pack({name: frames.pack_array(lookups[name](store.vocab(name).words)) for name in coded})
+        sections, codes_file = cut_sections(store), None
+        if len(sections) > 1:
+            codes_file = str(write_scratch(work, [codes.data]))
+            codes = codes._replace(data=b"")
+        for section in sections:
+            yield RecodeTask(section, columns, work, codes, codes_file)
 
 
-def _finder(vocab: Vocab) -> Callable[[Sequence[str]], Array]:
-    """Like `vocab.lookup`, whose dict takes 70 bytes a word. Every word in use is there, so its hash will do."""
+def recode_section(task: RecodeTask, shard_size: int) -> Segment:
+    """Recode a section's blocks, in their own order, into a segment."""
+    recoder = task.open()
+    blocks = (new for batch in recoder.batches() for old in batch for new in recoder.encode(old, shard_size))
+    return write_segment(blocks, len(task.columns), task.work)
+
+
+class Recoder:
+    """Converts the blocks of one store to the given columns. `new_codes` maps its codes to theirs."""
+
+    def __init__(self, store: Store, columns: Sequence[Column], new_codes: Mapping[str, Array]) -> None:
+        self._store = store
+        self._columns = columns
+        self._new_codes = new_codes
+        self._numbers = {column.name: number for number, column in enumerate(columns)}
+        self._word_sizes = {  # These are the columns that give up their dictionary.
+            name: 1 + np.fromiter(map(len, store.vocab(name).words), np.int64)
+            for name, column in store.columns.items()
+            if column.type == CODES and name not in new_codes
+        }
+
+    def batches(self) -> Iterator[list[InputBlock]]:
+        return read_batches(self._store, list(self._store.columns))
+
+    def encode(self, old: InputBlock, shard_size: int) -> Iterable[Block]:
+        """The block under the new columns, split if it no longer fits a shard. Unchanged frames are only copied."""
+        new = Block(old.examples, {}, {})
+        for number in self._present_columns(old):
+            column = self._columns[number]
+            name, frame = column.name, old.frames[column.name]
+            if name in self._new_codes or self._store.columns[name].type != column.type:
+                frame = encode_column(self._convert(self._read(old, column), column))
+            new.frames[number] = frame
+        for name, lengths in old.lengths.items():
+            if self._columns[self._numbers[name]].type.is_list:
+                new.lengths[self._numbers[name]] = lengths
+        if is_oversize(new, shard_size):
+            return split_block(new, self.decode(old), self._columns, shard_size)
+        return [new]
+
+    def decode(self, old: InputBlock) -> ExampleTable:
+        """The block's examples under the new columns. Their sizes decide where the blocks of a shuffle end."""
+        count = len(self._columns)
+        sizes = np.full(old.examples, 4.0 + 2 * count)
+        dense, sparse = {}, []
+        for number in self._present_columns(old) if count > MANY_COLUMNS else range(count):
+            column = self._columns[number]
+            chunk = self._read(old, column)
+            sizes += self._shares(old, column.name, chunk)
+            chunk = self._convert(chunk, column)
+            if is_sparse(len(chunk.present_rows()), old.examples, count):
+                sparse.append(Cells.of(number, chunk))
+            else:
+                dense[number] = chunk
+        return ExampleTable.of(sizes.astype(np.int64), dense, sparse)
+
+    def _present_columns(self, old: InputBlock) -> list[int]:
+        return sorted(self._numbers[name] for name in old.frames)
+
+    def _read(self, old: InputBlock, column: Column) -> Chunk:
+        """One column of a block, as the input holds it."""
+        name = column.name
+        if name not in self._store.columns:
+            return Chunk.absent(old.examples, column.type)
+        return self._store.decode_frame(old.number, name, old.frames.get(name, NO_FRAME), old.lengths.get(name))
+
+    def _convert(self, chunk: Chunk, column: Column) -> Chunk:
+        if column.name in self._new_codes:
+            chunk.values = self._new_codes[column.name].take(chunk.values)
+        return chunk if chunk.type == column.type else chunk.cast(column.type, self._store.words(column.name))
+
+    def _shares(self, old: InputBlock, name: str, chunk: Chunk) -> Array | float:
+        """Each example's share of one column's uncompressed bytes."""
+        size = old.frames.get(name, NO_FRAME).raw
+        if name in self._word_sizes:
+            size = self._word_sizes[name].take(chunk.values).sum()
+        if chunk.lengths is None:
+            return size / old.examples
+        shares: Array = chunk.lengths * (size / max(chunk.lengths.sum(), 1))
+        return shares
+
+
+def _lookup(vocab: Vocab) -> Callable[[Sequence[str]], Array]:
+    """`vocab.lookup`, or for a large vocabulary a search among hashes, since a dict takes 70 bytes for each word.
+
+    Hashes suffice if no two are equal, because every word that is in use is in the vocabulary.
+    """
     if len(vocab) < _MANY_WORDS:
         return vocab.lookup
     known = hashes(vocab.words)[vocab.first :]
     ids = known.argsort() + vocab.first
     known.sort()
-
-    def find(words: Sequence[str]) -> Array:
-        wanted = hashes(words)
-        at = known[:-1].searchsorted(wanted)
-        return np.where(known[at] == wanted, ids[at], vocab.unknown)
-
-    return vocab.lookup if has_ties(known) else find
+    return vocab.lookup if has_ties(known) else partial(_search_hashes, known, ids, vocab.unknown)
 
 
-class Recoder:
-    def __init__(self, store: Store, columns: Sequence[Column], codes: Mapping[str, Array]) -> None:
-        self.store, self._columns = store, columns
-        self._codes = {name: array.astype(np.int32) for name, array in codes.items()}  # the new code of each old one
-        self._spelt: dict[str, Array] = {}  # the size of each code's word, where the column gives up its dictionary
-        for name, column in store.columns.items():
-            if column.type == CODES and name not in codes:
-                words = store.vocab(name).words
-                self._spelt[name] = 1 + np.fromiter(map(len, words), np.int64, len(words))
-
-    def batches(self) -> Iterator[Array]:
-        """The blocks, a few at a time. A server is asked for all their columns at once, which lie end to end."""
-        for blocks in self.store.batches_of_blocks():
-            coming = self.store.fetch(blocks, self.store.columns)
-            yield blocks
-            del coming
-
-    def encoded(self, blocks: Array, shard_size: int) -> list[Block]:
-        """The blocks, ready for shards. Frames that need no change are copied without being decoded."""
-        store = self.store
-        pages = store.pages(blocks, store.columns)
-        result = [Block(examples, [], []) for examples in store.table.examples[blocks].tolist()]
-        for column in self._columns:
-            name = column.name
-            if name not in store.columns:
-                found = [frames.NO_FRAME] * len(blocks)
-            elif name not in self._codes and store.columns[name].type == column.type:
-                found = store.copy_frames(blocks, name)
-            else:
-                found = list(map(encode_column, self._chunks(blocks, column, pages)))
-            for block, frame, page in zip(result, found, pages, strict=True):
-                block.frames.append(frame)
-                block.lengths.append(page.get(name) if column.type.is_list else None)
-        return list(self._fitted(blocks, result, shard_size))
-
-    def decoded(self, blocks: Array) -> tuple[list[Chunk], Array]:
-        """The blocks' columns end to end, and about how many bytes each example takes in them."""
-        pages = self.store.pages(blocks, self.store.columns)
-        chunks = [concat(self._chunks(blocks, column, pages)) for column in self._columns]
-        # Even an example that holds nothing has a place in every decoded column.
-        sizes = np.full(self.store.table.examples[blocks].sum(), 4 + 2 * len(self._columns), np.float64)
-        for column in self._columns:
-            if column.name in self.store.columns:
-                sizes += self._sizes(blocks, column, pages)
-        return chunks, sizes.astype(np.int64)
-
-    def _sizes(self, blocks: Array, column: Column, pages: Sequence[Mapping[str, Array]]) -> Array:
-        """Share out each frame's bytes among its examples."""
-        store, name = self.store, column.name
-        examples, raw = store.table.examples[blocks], store.table.raw[blocks, store.frame_number(name)]
-        if name in self._spelt:
-            raw = np.array([self._spelt[name].take(chunk.values).sum() for chunk in store.chunks(blocks, name, pages)])
-        shares = [page.get(name, np.ones(rows)) for page, rows in zip(pages, examples, strict=True)]
-        return np.concatenate([share * (size / max(share.sum(), 1)) for share, size in zip(shares, raw, strict=True)])
-
-    def _fitted(self, numbers: Array, blocks: list[Block], shard_size: int) -> Iterator[Block]:
-        for number, block in zip(numbers, blocks, strict=True):
-            if is_oversize(block, shard_size):
-                yield from split_block(block, self.decoded(np.array([number]))[0], shard_size)
-            else:
-                yield block
-
-    def _chunks(self, blocks: Array, column: Column, pages: Sequence[Mapping[str, Array]]) -> list[Chunk]:
-        store, name = self.store, column.name
-        if name not in store.columns:
-            return [Chunk.absent(rows, column.type) for rows in store.table.examples[blocks].tolist()]
-        chunks = store.chunks(blocks, name, pages)
-        if name in self._codes:
-            return [replace(chunk, values=self._codes[name].take(chunk.values)) for chunk in chunks]
-        return [chunk.cast(column.type, store.words(name)) for chunk in chunks]
+def _search_hashes(known: Array, ids: Array, unknown: int, words: Sequence[str]) -> Array:
+    wanted = hashes(words)
+    positions = known[:-1].searchsorted(wanted)
+    return np.where(known[positions] == wanted, ids[positions], unknown)

@@ -1,198 +1,372 @@
-"""The first phase of a write: one part of the input becomes a small dataset with dictionaries of its own."""
+"""Staging: each part of the input is validated and stored as a small dataset with dictionaries of its own.
+
+A staged part is named by a hash of its input and the options, so a write that is run again can reuse it.
+"""
 
 import hashlib
 import json
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import reduce
-from itertools import chain, repeat
-from operator import itemgetter
+from functools import partial, reduce
+from itertools import chain, islice, repeat
 from types import NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardio import __version__
-from shardio.errors import ShardError
+from shardio.errors import InputError, ShardError
 from shardio.format import manifest
 from shardio.format.chunk import ABSENT, Array, Chunk, concat
 from shardio.format.infer import Coder, infer
-from shardio.format.manifest import Column, ShardFile
+from shardio.format.manifest import Column
 from shardio.format.schema import CODES, JSON, join
 from shardio.format.vocab import Vocab
+from shardio.parallel import map_in_order, process_pool
 from shardio.read.store import Store
 from shardio.read.verify import check_file
 from shardio.sources.parts import Part, Place, Records, subparts
 from shardio.sources.scan import ColumnScanner
-from shardio.storage.local import Folder
-from shardio.write import checks
-from shardio.write.builder import Builder, DataFile, Entries
-from shardio.write.cut import cut_blocks
-from shardio.write.options import WriteOptions
-from shardio.write.survey import disagreement
+from shardio.storage.folder import Folder
+from shardio.write import validate
+from shardio.write.commit import Output
+from shardio.write.executors import RunTasks, task_runner
+from shardio.write.options import Observer, WriteOptions
+from shardio.write.shards import DataFile, DatasetBuilder, IndexEntries
+from shardio.write.table import Cells, ExampleTable, encode_blocks, is_sparse
+from shardio.write.unify import explain_mixed_types
+from shardio.write.validate import BadRecordError, Fault, KnownShape, ShapeClash, Shapes
 
-PART_NAME = re.compile(r"[0-9]{5,}(-[0-9a-f]{32})?")
+_PART_NAME = re.compile(r"[0-9]{5,}(-[0-9a-f]{32})?")
 _REPORT = "report.json"
 _KINDS = {int: "numbers", float: "numbers", bool: "bools", str: "strings", dict: "objects", NoneType: "nulls"}
-_is_list = list.__instancecheck__
+_TYPED_KINDS = {"numbers", "bools", "lists of numbers", "lists of bools", "lists of strings"}
 
 
 @dataclass
-class Report:
-    """What the driver needs to know of a staged part. Its places count from the part's first line."""
+class PartReport:
+    """What a worker tells the driver about one part. Its places count from the part's first line.
+
+    Attributes:
+        name: The part's folder in the staging folder.
+        size: As for `Part`.
+        continues: As for `Part`.
+        lines: How many lines or rows of input the part has.
+        demoted: For each column whose values disagree in type, how they do.
+        resumed: Whether an earlier run had staged the part.
+    """
 
     name: str = ""
     size: int = 0
     continues: bool = False
     examples: int = 0
     lines: int = 0
-    shapes: checks.Shapes = field(default_factory=dict)
-    faults: list[tuple[Place, checks.Fault]] = field(default_factory=list)
-    demoted: dict[str, str] = field(default_factory=dict)  # the columns whose types disagree, and how
+    shapes: Shapes = field(default_factory=dict)
+    faults: list[tuple[Place, Fault]] = field(default_factory=list)
+    demoted: dict[str, str] = field(default_factory=dict)
     resumed: bool = False
 
 
-class Stage:
-    """Collects one part's records as columns."""
-
-    def __init__(self, options: WriteOptions) -> None:
-        self.report = Report()
-        self._options = options
-        self._runs: list[tuple[int, dict[str, Chunk]]] = []
-        self._sizes: list[int] = []
-        self._coders: defaultdict[str, Coder] = defaultdict(Coder)
-
-    def read(self, runs: Iterable[Records]) -> None:
-        """Add runs, up to the first whose fault ends the write."""
-        for batch, chunks in ColumnScanner(self._coders.__getitem__).batches(runs):
-            if chunks is not None and checks.looks_sound(chunks, batch, self.report.shapes):
-                self._keep(chunks, [size for run in batch for size in run.sizes], sum(run.lines for run in batch))
-                continue
-            for run in batch:
-                self.add(run)
-                if self.report.faults and not self._options.skip_bad:
-                    return
-
-    def add(self, run: Records) -> None:
-        """Take the good records of a run, and report the others."""
-        records, sizes = list(run.records), run.sizes
-        chunks = self._columns(records, run) if set(map(type, records)) == {dict} else None
-        if chunks is None or not checks.looks_sound(chunks, [run], self.report.shapes):
-            checks.learn_shapes(run, self.report.shapes)
-            faults = [checks.fault(record, self.report.shapes) for record in records]
-            self.report.faults += [(run.place(index), fault) for index, fault in enumerate(faults) if fault]
-            if chunks is None or any(faults):
-                good = [index for index, fault in enumerate(faults) if not fault]
-                records, sizes = [records[index] for index in good], [sizes[index] for index in good]
-                chunks = self._columns(records, run)
-        self._keep(chunks, sizes, run.lines)
-
-    def write(self, folder: Folder) -> None:
-        columns, chunks, vocabs = [], [], {}
-        for name in dict.fromkeys(chain.from_iterable(run for _, run in self._runs)):
-            chunk = self._whole_column(name)
-            labels = self._options.is_labels(name)
-            columns.append(Column.of(name, chunk.type, labels=labels, optional=chunk.missing is not None))
-            if chunk.type == CODES:
-                vocabs[name], chunk = _by_frequency(chunk, self._coders[name].words(), columns[-1].kind)
-            elif chunk.type == JSON and (kinds := _clashing_kinds(chunk)):
-                self.report.demoted[name] = disagreement(kinds)
-            chunks.append(chunk)
-        folder.make()  # nothing is deleted first: another run of the same task may have ended here just now
-        builder, entries, shard = Builder(folder, columns), Entries.of(columns), DataFile(folder)
-        for block in cut_blocks(chunks, np.array(self._sizes), self._options.shard_size):
-            shard.write(entries.lay(block))
-        builder.extend(entries)
-        shards = [ShardFile(*shard.publish(0, "shard"), len(self._sizes), len(entries.examples))]
-        folder.write(manifest.NAME, builder.finish(shards, vocabs).encode())
-
-    def _keep(self, chunks: dict[str, Chunk], sizes: Sequence[int], lines: int) -> None:
-        self._runs.append((len(sizes), chunks))
-        self._sizes += sizes
-        self.report.examples += len(sizes)
-        self.report.lines += lines
-
-    def _columns(self, records: list[dict[str, Any]], run: Records) -> dict[str, Chunk]:
-        chunks = {}
-        for name in dict.fromkeys(chain.from_iterable(records)):
-            if name not in self._coders:
-                checks.limit_columns(len(self._coders) + 1, name, run.place(0).source)
-            chunks[name] = infer(list(map(dict.get, records, repeat(name), repeat(ABSENT))), self._coders[name])
-        return chunks
-
-    def _whole_column(self, name: str) -> Chunk:
-        chunks = [run[name] if name in run else Chunk.absent(rows) for rows, run in self._runs if rows]
-        type = reduce(join, (chunk.type for chunk in chunks))
-        if type.item == "float" and not all(chunk.fits_float() for chunk in chunks):
-            type = JSON
-        words = self._coders[name].words()
-        return concat([chunk.cast(type, words) for chunk in chunks])
+def stage_parts(
+    parts: Iterable[Part],
+    output: Output,
+    options: WriteOptions,
+    workers: int,
+    executor: Executor | None,
+    observer: Observer,
+) -> list[Folder]:
+    """Stage the parts in parallel, and return the folders of those that hold examples, in order."""
+    staging, parts = output.staging, iter(parts)
+    leftovers: defaultdict[int, set[str]] = defaultdict(set)
+    for name in filter(_PART_NAME.fullmatch, output.earlier_staged_names()):
+        leftovers[int(name.partition("-")[0])].add(name)
+    reviewer = _ReportReviewer(options, observer)
+    staged, resumed = [], []
+    with ExitStack() as stack:
+        run: RunTasks
+        if executor is not None:
+            run = stack.enter_context(task_runner(executor, workers, output.work))
+        else:
+            count, parts = _count_up_to(workers if staging.visible_to_other_processes else 0, parts)
+            run = partial(map_in_order, stack.enter_context(process_pool(count)), ahead=workers + 1)
+        tasks = ((part, number, staging, options) for number, part in enumerate(parts))
+        for number, reports in enumerate(run(_stage_part, tasks)):
+            for report in reports:
+                reviewer.review(report)
+                observer.parsed(report.size, report.examples)
+                if report.examples:
+                    staged.append(staging.scratch(report.name))
+                if report.resumed:
+                    resumed.append(report.examples)
+            # What an earlier run staged from another input is deleted as its replacement arrives.
+            for name in leftovers.pop(number, set()) - {report.name for report in reports}:
+                staging.scratch(name).remove_all()
+    for name in chain.from_iterable(leftovers.values()):
+        staging.scratch(name).remove_all()
+    if resumed:
+        observer.resumed(len(resumed), sum(resumed))
+    if not staged:  # A producer that failed upstream of a pipe must not replace a dataset with nothing.
+        raise InputError("the input holds no examples, so nothing was written")
+    return staged
 
 
-def _by_frequency(chunk: Chunk, words: Array, kind: str) -> tuple[Vocab, Chunk]:
-    """Also drops the words that only skipped records had."""
-    counts = np.bincount(chunk.values, minlength=len(words))
-    used = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
-    if kind == "labels":  # as in a whole dataset, since an order that all parts share is kept
-        used = np.array(sorted(used.tolist(), key=lambda code: (-counts[code], words[code])), np.int64)
-    vocab = Vocab(words[used].tolist(), kind="labels" if kind == "labels" else "words", counts=counts[used])
-    return vocab, replace(chunk, values=vocab.lookup(words).astype(np.int32).take(chunk.values))
+def _count_up_to(limit: int, parts: Iterator[Part]) -> tuple[int, Iterator[Part]]:
+    """Count the first parts, so that a small input starts no needless processes. Also returns all parts again."""
+    first = list(islice(parts, limit))
+    # Each part is dropped from the list when it is taken, since it may hold its data.
+    return len(first), chain((first.pop(0) for _ in range(len(first))), parts)
 
 
-def _clashing_kinds(chunk: Chunk) -> list[str]:
-    """What the rows of a JSON column hold, if that differs and some of them would have made a typed array."""
-    values = (chunk.values if chunk.missing is None else chunk.values[chunk.missing == 0]).tolist()
-    kinds = {_KINDS.get(found, "lists") for found in set(map(type, values))}
-    if "lists" in kinds and (firsts := set(map(type, map(itemgetter(0), filter(None, filter(_is_list, values)))))):
-        kinds = kinds - {"lists"} | {f"lists of {_KINDS.get(first, 'lists')}" for first in firsts}
-    typed = kinds & {"numbers", "bools", "lists of numbers", "lists of bools", "lists of strings"}
-    return sorted(kinds) if typed and len(kinds) > 1 else []
+class _ReportReviewer:
+    """Takes the reports in input order, gives their places true line numbers, and raises or passes on their faults."""
+
+    def __init__(self, options: WriteOptions, observer: Observer) -> None:
+        self._skip_bad = options.skip_bad
+        self._observer = observer
+        self._shapes: Shapes = {}
+        self._lines = 0
+
+    def review(self, report: PartReport) -> None:
+        earlier = self._lines if report.continues else 0
+        self._lines = earlier + report.lines
+        for name, (shape, place) in report.shapes.items():
+            if self._shapes.setdefault(name, KnownShape(shape, place.after(earlier))).shape != shape:
+                raise InputError(f"{place.after(earlier)}: {validate.explain(ShapeClash(name, shape), self._shapes)}")
+        for place, fault in report.faults:
+            reason = validate.explain(fault, self._shapes)
+            if not self._skip_bad:
+                raise BadRecordError(f"{place.after(earlier)}: {reason}")
+            self._observer.skipped(place.after(earlier), reason)
+        for name, why in report.demoted.items():
+            self._observer.demoted(name, why)
 
 
-def stage_part(part: Part, number: int, staging: Folder, options: WriteOptions) -> list[Report]:
-    """Stage each piece of a part, up to the first whose fault ends the write."""
-    reports: list[Report] = []
-    for piece in subparts(part):
-        reports.append(_stage_piece(piece, number, len(reports), staging, options))
-        if reports[-1].faults and not options.skip_bad:
+def _stage_part(part: Part, number: int, staging: Folder, options: WriteOptions) -> list[PartReport]:
+    """The task of one worker: stage each subpart, up to the first with a fault that ends the write."""
+    reports = []
+    for index, subpart in enumerate(subparts(part)):
+        key = hashlib.sha256(ascii((__version__, index, subpart.key(), options)).encode()).hexdigest()
+        name = f"{number:05}-{key[:32]}"
+        report = _load_report(staging.scratch(name)) or _stage(subpart, staging.scratch(name), options)
+        reports.append(replace(report, name=name, size=subpart.size, continues=subpart.continues))
+        if report.faults and not options.skip_bad:
             break
     return reports
 
 
-def _stage_piece(part: Part, number: int, piece: int, staging: Folder, options: WriteOptions) -> Report:
-    """Unless an earlier run left it whole."""
-    key = hashlib.sha256(ascii((__version__, piece, part.key(), options)).encode()).hexdigest()
-    name = f"{number:05}-{key[:32]}"
-    folder = staging.scratch(name)
-    if report := _staged_earlier(folder):
-        return replace(report, size=part.size, continues=part.continues, resumed=True)
-    stage = Stage(options)
-    stage.read(part.read())
-    if stage.report.faults and not options.skip_bad:
-        return replace(stage.report, continues=part.continues)
-    folder.make()
-    if stage.report.examples:
-        stage.write(folder)
-    report = replace(stage.report, name=name, size=part.size, continues=part.continues)
-    data = json.dumps(vars(report)).encode()
+def _stage(part: Part, folder: Folder, options: WriteOptions) -> PartReport:
+    """Write the part's dataset, and then its report, which shows that the part is complete."""
+    builder = PartBuilder(options)
+    builder.add_runs(part.read())
+    report = builder.report
+    if report.faults and not options.skip_bad:
+        return report
+    folder.make()  # Nothing is deleted first, since another run of the same task may have just finished here.
+    if report.examples:
+        builder.write(folder)
+    stored = {
+        "examples": report.examples,
+        "lines": report.lines,
+        "shapes": report.shapes,
+        "faults": report.faults,
+        "demoted": report.demoted,
+    }
+    data = json.dumps(stored).encode()
     folder.write(_REPORT, hashlib.sha256(data).digest() + data)
     return report
 
 
-def _staged_earlier(folder: Folder) -> Report | None:
-    """Staging is never synced, so a power cut may have left anything: every byte is checked."""
+def _load_report(folder: Folder) -> PartReport | None:
+    """The report of a part that an earlier run left whole. Staging is never synced, so every byte is checked."""
     try:
-        data = folder.read(_REPORT)
-        if hashlib.sha256(data[32:]).digest() != data[:32]:
+        content = folder.read(_REPORT)
+        digest, data = content[:32], content[32:]
+        if hashlib.sha256(data).digest() != digest:
             return None
-        report = Report(**json.loads(data[32:]))
         store = Store(folder)
         for file in store.manifest.files():
             check_file(store, file)
-    except (ShardError, TypeError):
+    except ShardError:
         return None
-    report.shapes = {name: (shape, Place(*place)) for name, (shape, place) in report.shapes.items()}
-    report.faults = [(Place(*place), fault) for place, fault in report.faults]
-    return report
+    stored = json.loads(data)
+    return PartReport(
+        examples=stored["examples"],
+        lines=stored["lines"],
+        shapes={name: KnownShape(shape, Place(*place)) for name, (shape, place) in stored["shapes"].items()},
+        faults=[(Place(*place), fault) for place, fault in stored["faults"]],
+        demoted=stored["demoted"],
+        resumed=True,
+    )
+
+
+class _RareValues(NamedTuple):
+    """The values of a field that few records have, still as Python objects, and the rows that have them."""
+
+    rows: list[int]
+    values: list[Any]
+
+
+_Fields = dict[str, Chunk | _RareValues]
+
+
+class PartBuilder:
+    """Validates the records of one part, collects them by column, and writes them as a dataset."""
+
+    def __init__(self, options: WriteOptions) -> None:
+        self.report = PartReport()
+        self._options = options
+        self._sizes: list[int] = []
+        self._coders: defaultdict[str, Coder] = defaultdict(Coder)
+        self._columns: dict[str, _ColumnBuffer] = {}
+
+    def add_runs(self, runs: Iterable[Records]) -> None:
+        """Add runs, up to the first with a fault that ends the write. Uniform JSON lines come ready as columns."""
+        for batch, chunks in ColumnScanner(self._coders.__getitem__).batches(runs):
+            if chunks is not None and validate.columns_are_valid(chunks, {}, batch, self.report.shapes):
+                self._keep(dict(chunks), [size for run in batch for size in run.sizes], sum(run.lines for run in batch))
+                continue
+            for run in batch:
+                self.add_run(run)
+                if self.report.faults and not self._options.skip_bad:
+                    return
+
+    def add_run(self, run: Records) -> None:
+        """Add the good records of a run, and report the others."""
+        records, sizes = list(run.records), run.sizes
+        fields = self._split_fields(records, run) if set(map(type, records)) == {dict} else None
+        if fields is None or not self._are_valid(fields, run):
+            validate.learn_shapes(run, self.report.shapes)
+            faults = [validate.find_fault(record, self.report.shapes) for record in records]
+            self.report.faults += [(run.place(index), fault) for index, fault in enumerate(faults) if fault]
+            if fields is None or any(faults):
+                good = [index for index, fault in enumerate(faults) if not fault]
+                sizes = [sizes[index] for index in good]
+                fields = self._split_fields([records[index] for index in good], run)
+        self._keep(fields, sizes, run.lines)
+
+    def write(self, folder: Folder) -> None:
+        """Write the records as a dataset of one shard, in a folder that exists."""
+        examples = len(self._sizes)
+        columns, vocabs, dense, sparse = [], {}, {}, []
+        for number, (name, buffer) in enumerate(self._columns.items()):
+            rows, chunk = buffer.finish(examples)
+            optional = rows is not None or chunk.missing is not None
+            column = Column.of(name, chunk.type, labels=self._options.is_labels(name), optional=optional)
+            columns.append(column)
+            if chunk.type == CODES:
+                vocabs[name], chunk = _code_by_frequency(chunk, buffer.coder.words(), column.kind == "labels")
+            elif chunk.type == JSON and (kinds := _mixed_kinds(chunk)):
+                self.report.demoted[name] = explain_mixed_types(kinds)
+            if optional and is_sparse(len(chunk.present_rows()), examples, len(self._columns)):
+                sparse.append(Cells.of(number, chunk, rows))
+            else:
+                dense[number] = chunk if rows is None else chunk.spread(rows, examples)
+
+        table = ExampleTable.of(np.array(self._sizes), dense, sparse)
+        entries, shard = IndexEntries(len(columns)), DataFile(folder)
+        shard.write(map(entries.add_block, encode_blocks(table, columns, self._options.shard_size)))
+        dataset = DatasetBuilder(folder, columns)
+        dataset.extend(entries)
+        shards = [shard.publish_shard(0, examples, len(entries.examples))]
+        folder.write(manifest.NAME, dataset.finish(shards, vocabs).encode())
+
+    def _split_fields(self, records: list[dict[str, Any]], run: Records) -> _Fields:
+        """The records by field, in the order of first appearance. Rare values have their rows in the part."""
+        fields: _Fields = {}
+        rare: dict[str, _RareValues] = {}
+        counts = Counter(chain.from_iterable(records))
+        for name, count in counts.items():
+            if name not in self._coders:
+                validate.limit_columns(len(self._coders) + 1, name, run.place(0).source)
+            coder = self._coders[name]
+            if is_sparse(count, len(records), len(counts)):
+                fields[name] = rare[name] = _RareValues([], [])
+            else:
+                fields[name] = infer(list(map(dict.get, records, repeat(name), repeat(ABSENT))), coder)
+        if rare:
+            for row, record in enumerate(records, len(self._sizes)):
+                for name in record.keys() & rare.keys():
+                    rare[name].rows.append(row)
+                    rare[name].values.append(record[name])
+        return fields
+
+    def _are_valid(self, fields: _Fields, run: Records) -> bool:
+        chunks = {name: found for name, found in fields.items() if isinstance(found, Chunk)}
+        rare = {name: found.values for name, found in fields.items() if isinstance(found, _RareValues)}
+        return validate.columns_are_valid(chunks, rare, [run], self.report.shapes)
+
+    def _keep(self, fields: _Fields, sizes: Sequence[int], lines: int) -> None:
+        for name, found in fields.items():
+            if name not in self._columns:
+                self._columns[name] = _ColumnBuffer(self._coders[name])
+            self._columns[name].add(found, len(self._sizes))
+        self._sizes += sizes
+        self.report.examples += len(sizes)
+        self.report.lines += lines
+
+
+class _ColumnBuffer:
+    """One column of a part so far. It holds nothing for the runs that lack the field.
+
+    Rare values are gathered over many runs and converted together, since a conversion has a high fixed cost.
+    """
+
+    def __init__(self, coder: Coder) -> None:
+        self.coder = coder
+        self._rows: list[Sequence[int]] = []
+        self._chunks: list[Chunk] = []
+        self._rare = _RareValues([], [])
+
+    def add(self, found: Chunk | _RareValues, first_row: int) -> None:
+        """Add the field's values in a run that begins at this row."""
+        if isinstance(found, Chunk):
+            self._convert_rare()
+            self._rows.append(range(first_row, first_row + len(found)))
+            self._chunks.append(found)
+        else:
+            self._rare.rows.extend(found.rows)
+            self._rare.values.extend(found.values)
+
+    def finish(self, examples: int) -> tuple[Array | None, Chunk]:
+        """The rows that the column covers, or None if it covers all examples, and their values under one type."""
+        self._convert_rare()
+        chunks, self._chunks = self._chunks, []
+        type = reduce(join, (chunk.type for chunk in chunks))
+        if type.item == "float" and not all(chunk.fits_float() for chunk in chunks):
+            type = JSON
+        words = self.coder.words()
+        joined = concat([chunk.cast(type, words) for chunk in chunks])
+        if len(joined) == examples:
+            return None, joined
+        return np.fromiter(chain.from_iterable(self._rows), np.int64, len(joined)), joined
+
+    def _convert_rare(self) -> None:
+        if self._rare.rows:
+            self._rows.append(self._rare.rows)
+            self._chunks.append(infer(self._rare.values, self.coder))
+            self._rare = _RareValues([], [])
+
+
+def _code_by_frequency(chunk: Chunk, words: Array, are_labels: bool) -> tuple[Vocab, Chunk]:
+    """A column's vocabulary, commonest first, and its codes in that. Words of skipped records alone are dropped."""
+    counts = np.bincount(chunk.values, minlength=len(words))
+    used = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+    if are_labels:  # Ties go by spelling, as in a whole dataset, since an order that all parts share is kept.
+        used = np.array(sorted(used.tolist(), key=lambda code: (-counts[code], words[code])), np.int64)
+    vocab = Vocab(words[used].tolist(), kind="labels" if are_labels else "words", counts=counts[used])
+    return vocab, replace(chunk, values=vocab.lookup(words).astype(np.int32).take(chunk.values))
+
+
+def _mixed_kinds(chunk: Chunk) -> list[str]:
+    """The kinds of value in a JSON column, if there are several and one of them alone would make a typed array."""
+    values = (chunk.values if chunk.missing is None else chunk.values[chunk.missing == 0]).tolist()
+    kinds = {_KINDS.get(found, "lists") for found in set(map(type, values))}
+    if "lists" in kinds:
+        item_types = {type(value[0]) for value in values if isinstance(value, list) and value}
+        if item_types:
+            kinds = (kinds - {"lists"}) | {f"lists of {_KINDS.get(found, 'lists')}" for found in item_types}
+    return sorted(kinds) if len(kinds) > 1 and kinds & _TYPED_KINDS else []

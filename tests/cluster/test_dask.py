@@ -9,7 +9,7 @@ from concurrent.futures import Future
 import pytest
 
 from shardio import ShardError, UsageError, write_shards
-from shardio.write.observer import Observer
+from shardio.write import Observer
 from tests.cluster.conftest import Cluster
 from tests.remote import servers
 from tests.remote.test_writing import stored
@@ -80,7 +80,7 @@ def test_a_client_is_not_an_executor(client, tmp_path):
 
 @pytest.mark.parametrize("address", ["closed", "silent", "nonsense://127.0.0.1:1", ""])
 def test_a_scheduler_that_cannot_be_reached(sources, tmp_path, monkeypatch, address):
-    monkeypatch.setattr("shardio.write.cluster._PATIENCE", 0.5)
+    monkeypatch.setattr("shardio.write.executors._CONNECT_SECONDS", 0.5)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         ports = {"closed": servers.free_ports(1)[0], "silent": silent.getsockname()[1]}
         address = f"tcp://127.0.0.1:{ports[address]}" if address in ports else address
@@ -96,7 +96,7 @@ def test_a_result_that_a_lost_scheduler_never_sends_is_not_waited_for(client, tm
 
 
 def test_a_scheduler_that_dies_ends_the_write(sources, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardio.write.cluster._PATIENCE", 2)
+    monkeypatch.setattr("shardio.write.executors._CONNECT_SECONDS", 2)
     with Cluster(tmp_path) as empty:
         killer = threading.Thread(target=lambda: time.sleep(2) or empty.scheduler.kill())
         killer.start()

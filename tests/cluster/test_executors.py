@@ -12,10 +12,7 @@ import pytest
 
 from shardio import InputError, ShardError, StorageError, write_shards
 from shardio.storage.local import LocalFolder
-from shardio.write import executors, sections, shuffle
-from shardio.write.merge import merge
-from shardio.write.observer import Observer
-from shardio.write.options import WriteOptions
+from shardio.write import Observer, WriteOptions, executors, merge_datasets, recode, shuffle
 from tests.storage.support import in_parts, read, refusal, write_parts
 from tests.support import files, sentences, write, write_jsonl
 
@@ -47,9 +44,9 @@ class Wire(Executor):
 
 @pytest.fixture
 def small_tasks(monkeypatch):
-    monkeypatch.setattr(sections, "SECTION_BYTES", 1)
+    monkeypatch.setattr(recode, "SECTION_BYTES", 1)
     monkeypatch.setattr(shuffle, "SORT_BYTES", 6000)
-    monkeypatch.setattr(shuffle, "MOST_PILES", 3)
+    monkeypatch.setattr(shuffle, "MAX_PILES", 3)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
@@ -69,7 +66,7 @@ def test_tasks_that_run_twice_or_late_change_nothing(tmp_path, small_tasks, seed
 
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_no_record_passes_through_the_driver(tmp_path, monkeypatch, shuffled):
-    """The records are 2 MB that cannot be compressed. Labels and a mix of ints and floats make the survey read too."""
+    """The records are 2 MB that cannot be compressed. Labels and a mix of ints and floats make unifying read too."""
     records = [{"text": secrets.token_hex(10_000), "label": number % 2, "x": number} for number in range(200)]
     sources = [write_jsonl(tmp_path / "a.jsonl", records[:100]), tmp_path / "b.jsonl.gz"]
     second = write_jsonl(tmp_path / "b.jsonl", [*records[100:], {"x": 0.5}])
@@ -84,7 +81,7 @@ def test_no_record_passes_through_the_driver(tmp_path, monkeypatch, shuffled):
     options = {"executor": wire, "shuffle": shuffled, "shard_size": "500KB", "labels": {"label": ["no", "yes"]}}
     write_shards(sources, tmp_path / "a", **options)
     write_shards(sources, tmp_path / "a", append=True, **options)
-    merge([tmp_path / "a"], tmp_path / "b", WriteOptions.of(), executor=wire, observer=Observer())
+    merge_datasets([tmp_path / "a"], tmp_path / "b", WriteOptions.of(), executor=wire, observer=Observer())
     assert sum(map(len, wire.sent + wire.received)) < 150_000  # of the 8 MB that were written
     assert {name.rpartition(".")[2] for name in opened} <= {"index", "dict"}
     assert len(read(tmp_path / "b")) == 402
@@ -94,7 +91,7 @@ def test_no_dictionary_is_sent_with_a_task(tmp_path, small_tasks):
     words = [{"token": [f"{n * 7919 % 20_011:x}"], "text": "x" * 300} for n in range(20_000)]
     inputs, wire = [write(tmp_path / "a", words), write(tmp_path / "b", words[::-3])], Wire()
     for name, executor in (("local", None), ("wire", wire)):
-        merge(inputs, tmp_path / name, WriteOptions.of(), executor=executor, observer=Observer())
+        merge_datasets(inputs, tmp_path / name, WriteOptions.of(), executor=executor, observer=Observer())
     assert len(wire.sent) > 10 and max(map(len, wire.sent)) < 4000
     assert files(tmp_path / "wire") == files(tmp_path / "local") and read(tmp_path / "wire") == words + words[::-3]
 

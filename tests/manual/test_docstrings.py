@@ -12,8 +12,7 @@ import shardio
 from tests.manual.test_pages import INNER, RECEIVED
 from tests.support import sentences, write, write_jsonl
 
-NOT_YET_DOCUMENTED = {"ShardWriter", "write_shards"}
-NAMES = [name for name in shardio.__all__ if name not in NOT_YET_DOCUMENTED]
+NAMES = shardio.__all__
 NEEDS_DOWNLOAD = {"to_words", "tokenize"}
 
 

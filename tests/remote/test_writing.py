@@ -24,7 +24,7 @@ print(sorted(row[:n] for batch in loader for row, n in zip(batch["token_idx"].to
 
 
 def stored(s3, name="data"):
-    """The files of a folder, but for the writers' ledger."""
+    """The files of a folder, but for the commit log."""
     inside = (each.removeprefix(f"{name}/") for each in s3.names() if each.startswith(f"{name}/"))
     return {each: s3.get(f"{name}/{each}") for each in inside if not each.startswith(".shardio-commits/")}
 

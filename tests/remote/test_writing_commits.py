@@ -12,7 +12,7 @@ from shardio import ShardWarning, ShardWriter, StorageError
 from shardio.format.manifest import Manifest
 from shardio.storage.address import Address
 from shardio.storage.folders import open_folder
-from shardio.write.output import BusyError, OccupiedError
+from shardio.write import BusyError, OccupiedError
 from tests.storage.support import Given, in_parts, read, refusal, run, write_parts
 from tests.storage.test_crashes import Interrupting, Listening
 from tests.support import files, write
@@ -94,10 +94,10 @@ def found(out):
 
 
 def stray(out):
-    """What is there beside the dataset and the writers' ledger."""
+    """What is there beside the dataset and the commit log."""
     folder = open_folder(out)
     needed = {file.name for file in Manifest.decode(folder.read("manifest.json"), "").files()}
-    staged = folder.address.child(".shardio-staging").call("list", lambda fs, path: fs.find(path))
+    staged = Address(f"{out}/.shardio-staging", None).call("list", lambda fs, path: fs.find(path))
     staged = [name for name in staged if not name.endswith("staging")]  # SeaweedFS keeps empty folders
     return set(folder.names()) - needed - {"manifest.json", ".shardio-commits", ".shardio-staging"} | set(staged)
 

@@ -7,9 +7,7 @@ from pathlib import Path
 
 from shardio import ShardError, ShardReader
 from shardio.sources.parts import Place, Records
-from shardio.write.convert import convert
-from shardio.write.observer import Observer
-from shardio.write.options import WriteOptions
+from shardio.write import Observer, WriteOptions, claim_output, write_dataset
 from tests.support import cli
 
 FIXTURE = Path(__file__).parent / "format1" / "dataset"
@@ -31,8 +29,11 @@ class Given:
         yield Records(list(self.records), sizes, lambda index: Place("given", index + 1), len(sizes))
 
 
-def write_parts(path, parts, *, shard_size="64MB", labels=(), observer=None, **options):
-    convert(map(Given, parts), path, WriteOptions.of(shard_size, labels), observer=observer or Observer(), **options)
+def write_parts(path, parts, *, shard_size="64MB", labels=(), observer=None, append=False, overwrite=False, **rest):
+    """Write lists of records, each as one part."""
+    options = WriteOptions.of(shard_size, labels)
+    with claim_output(path, None, append=append, overwrite=overwrite) as output:
+        write_dataset(output, options, parts=map(Given, parts), observer=observer or Observer(), **rest)
     return path
 
 

@@ -15,8 +15,7 @@ import pytest
 
 from shardio import ShardReader, ShardWriter, StorageError
 from shardio.storage import local
-from shardio.write import shuffle
-from shardio.write.observer import Observer
+from shardio.write import Observer, shuffle
 from tests.storage.support import Given, in_parts, read, refusal, run, write_parts
 from tests.support import cli, files, sentence, sentences, write, write_jsonl
 

@@ -3,7 +3,9 @@
 import json
 import shutil
 
-from shardio import ShardReader
+from shardio import ShardReader, Vocab
+from shardio.format.manifest import Manifest
+from shardio.write import WriteOptions
 from tests.storage import stock_reader
 from tests.storage.support import FIXTURE, exact, read, run
 from tests.support import write
@@ -31,6 +33,25 @@ def test_stock_libraries_read_the_fixture():
 
 def test_stock_libraries_read_what_is_written_today(shards, records):
     assert list(stock_reader.read(shards)) == records
+
+
+def test_a_manifest_is_encoded_with_the_keys_of_the_fixture():
+    stored = (FIXTURE / "manifest.json").read_bytes()
+    assert Manifest.decode(stored, "the fixture").encode() == stored
+
+
+def test_a_vocabulary_is_saved_as_it_always_was(tmp_path):
+    Vocab(["a"], counts=[3]).save(tmp_path / "vocab.json")
+    assert (tmp_path / "vocab.json").read_text() == (
+        '{"format":"shardio-vocab","version":1,"kind":"words","words":["<pad>","<unk>","a"],"counts":[0,0,3],'
+        '"fold_case":false}\n'
+    )
+
+
+def test_the_options_in_the_recipe_of_an_interrupted_write_keep_their_spelling():
+    assert ascii(WriteOptions.of("1KB", {"tag": ["\xe9"]})) == (
+        "WriteOptions(shard_size=1000, labels={'tag': ('\\xe9',)}, skip_bad=False, pads={}, inherited={})"
+    )
 
 
 def test_the_fixture_can_be_appended_to(tmp_path):

@@ -1,3 +1,5 @@
+"""Merging datasets, and how their columns and dictionaries are unified."""
+
 import json
 
 import pytest

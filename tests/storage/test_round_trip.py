@@ -8,7 +8,7 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from shardio import ShardDataset, ShardReader
-from shardio.write import survey
+from shardio.write import unify
 from tests.storage import stock_reader
 from tests.storage.forge import Forgery
 from tests.storage.support import exact, in_parts, read, refusal, run, trials, write_parts
@@ -103,7 +103,7 @@ def test_unique_strings_keep_a_dictionary_up_to_the_limit(tmp_path):
 
 @pytest.mark.parametrize("limit", ["MAX_WORDS", "MAX_WORD_TEXT"])
 def test_past_the_limit_they_are_plain_strings(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(survey, limit, 1000)
+    monkeypatch.setattr(unify, limit, 1000)
     out = write(tmp_path / "out", UNIQUE[:50])
     assert "urls" in ShardReader(out).vocab
     notice = run("write", write_jsonl(tmp_path / "in.jsonl", UNIQUE[50:]), out, "--append").stderr

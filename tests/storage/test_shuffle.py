@@ -1,3 +1,5 @@
+"""A shuffled write: every order is equally likely, and the seed alone decides it."""
+
 import os
 import tracemalloc
 from collections import Counter
@@ -6,7 +8,7 @@ import numpy as np
 import pytest
 
 from shardio import ShardReader, UsageError
-from shardio.write import shuffle, survey
+from shardio.write import shuffle, unify
 from tests.storage.support import in_parts, read, run, write_parts
 from tests.support import files, sentences, write
 
@@ -21,7 +23,7 @@ def order(path):
 def small_memory(monkeypatch):
     """Piles of piles, even for a small input."""
     monkeypatch.setattr(shuffle, "SORT_BYTES", 4000)
-    monkeypatch.setattr(shuffle, "MOST_PILES", 4)
+    monkeypatch.setattr(shuffle, "MAX_PILES", 4)
 
 
 def test_every_record_comes_once_and_from_anywhere(tmp_path, small_memory):
@@ -49,6 +51,23 @@ def test_the_order_follows_the_seed_alone(tmp_path, request):
     assert order(write_parts(tmp_path / "c", [NUMBERED], shuffle_seed=8)) != at_once
 
 
+def test_a_seed_gives_the_order_that_it_has_always_given(tmp_path):
+    assert order(write_parts(tmp_path / "out", [NUMBERED[:12]], shuffle_seed=7)) == [
+        8,
+        3,
+        11,
+        4,
+        7,
+        5,
+        1,
+        10,
+        6,
+        9,
+        2,
+        0,
+    ]
+
+
 def test_workers_do_not_change_the_bytes(tmp_path, small_memory):
     parts = in_parts(sentences(400), 100)
     one, two = (write_parts(tmp_path / str(n), parts, shuffle_seed=1, workers=n, shard_size="5KB") for n in (1, 2))
@@ -72,8 +91,8 @@ def test_examples_larger_than_the_memory_for_sorting(tmp_path, small_memory):
 def test_memory_does_not_follow_the_input(tmp_path, monkeypatch):
     """Long strings that lose their dictionary are the hard case: staged, each is only a small code."""
     monkeypatch.setattr(shuffle, "SORT_BYTES", 300_000)
-    monkeypatch.setattr(shuffle, "MOST_PILES", 8)
-    monkeypatch.setattr(survey, "MAX_WORD_TEXT", 1000)
+    monkeypatch.setattr(shuffle, "MAX_PILES", 8)
+    monkeypatch.setattr(unify, "MAX_WORD_TEXT", 1000)
     peaks = []
     for count in (10, 60):
         parts = ([{"text": [f"{part} {row} " + "x" * 4000]} for row in range(50)] for part in range(count))

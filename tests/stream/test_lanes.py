@@ -13,7 +13,7 @@ from shardio import ShardDataset, ShardWarning, TokenStream, UsageError, Vocab, 
 from shardio.read import ids
 from shardio.read.fetch import Fetched
 from shardio.read.store import Store
-from shardio.write import survey
+from shardio.write import unify
 from tests.stream.model import TOKENS, expected, plain, saved, write_tokens
 from tests.support import cli, write
 
@@ -81,7 +81,7 @@ def test_int_labels_follow_their_names(tmp_path):
 
 
 def test_strings_without_a_dictionary_need_a_vocabulary(tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "MAX_WORDS", 2)
+    monkeypatch.setattr(unify, "MAX_WORDS", 2)
     path = write(tmp_path / "data", [{"token": list("abcd")}])
     with pytest.raises(UsageError, match="give vocab"):
         TokenStream(path, batch_size=2, bptt=2)

@@ -1,0 +1,274 @@
+"""Unifying: settles the columns and dictionaries of a dataset that joins staged parts or other datasets."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, filterfalse, islice, repeat
+from operator import add
+from typing import NamedTuple
+
+import numpy as np
+
+from shardio.errors import InputError, listing
+from shardio.format.manifest import STAGING, Column
+from shardio.format.schema import CODES, JSON, MAX_EXACT_INT, NULL, STRINGS, ColumnType, is_aligned_name, join
+from shardio.format.vocab import UNKNOWN, Vocab
+from shardio.read.store import Store
+from shardio.write.executors import RunTasks
+from shardio.write.options import LabelOrder, Observer, WriteOptions
+from shardio.write.recode import Section, cut_sections, load_ahead, read_batches
+from shardio.write.validate import limit_columns
+
+# A column with more distinct strings, or more characters in them, gets no dictionary.
+MAX_WORDS = 2_000_000
+MAX_WORD_TEXT = 100_000_000
+
+
+class UnifiedSchema(NamedTuple):
+    """The columns of the new dataset, and by name the vocabularies of those that have one."""
+
+    columns: list[Column]
+    vocabs: dict[str, Vocab]
+
+
+def unify_schemas(
+    inputs: Sequence[Store], base: Store | None, options: WriteOptions, observer: Observer, run: RunTasks
+) -> UnifiedSchema:
+    """Join the inputs' columns and dictionaries. `base`, the dataset that they are appended to, keeps its ids."""
+    stores = [base, *inputs] if base else inputs
+    tallies: dict[str, _ColumnTally] = {}
+    for store in load_ahead(stores, tables=False, dictionaries=True):
+        for name, column in store.columns.items():
+            if name not in tallies:
+                limit_columns(len(tallies) + 1, name, "the input")
+                tallies[name] = _ColumnTally(name, options.is_labels(name))
+            tallies[name].add(store, column)
+    if unknown := [name for name in options.labels if name not in tallies]:
+        fields = listing(tallies, 40)
+        raise InputError(f"there is no field {listing(unknown)} to take as labels; the fields are {fields}")
+    _demote_inexact_floats(stores, tallies, run)
+
+    examples = sum(store.manifest.examples for store in stores)
+    schema = UnifiedSchema([], {})
+    for name, tally in tallies.items():
+        _review_type(tally, observer)
+        column = Column.of(name, tally.type, labels=tally.is_labels, optional=tally.present < examples)
+        if column.kind == "numbers":
+            column = replace(column, pad=_choose_pad(tally, options))
+        if name in options.inherited and name not in options.labels:
+            tally.inherit(*options.inherited[name])
+        kept = base.vocab(name) if base and name in base.columns and base.columns[name].dictionary else None
+        if (vocab := _build_vocab(column, tally, kept, options)) is not None:
+            schema.vocabs[name] = vocab
+            column = replace(column, ordered=bool(tally.set_orders) or options.labels.get(name) is not None)
+        schema.columns.append(column)
+    _require_label_names(stores, schema, run)
+    return schema
+
+
+def explain_mixed_types(kinds: Sequence[str]) -> str:
+    """The notice for a column that holds all these kinds of value."""
+    return f"mixes {' with '.join(dict.fromkeys(kinds))}, so it is stored as other JSON and will not be a tensor"
+
+
+@dataclass
+class _ColumnTally:
+    """What the inputs so far hold in one column. `types`, `pads` and `set_orders` map each to its first input.
+
+    Attributes:
+        present: The number of examples in the inputs where the field is never missing.
+        counts: How often each string occurs.
+        characters: The total length of those strings.
+        set_orders: The orders of labels that users have set.
+        shared_order: The order of labels on which all inputs agree, or None if they do not.
+    """
+
+    name: str
+    is_labels: bool
+    type: ColumnType = NULL
+    types: dict[ColumnType, str] = field(default_factory=dict)
+    pads: dict[int, str] = field(default_factory=dict)
+    present: int = 0
+    counts: dict[str, int] = field(default_factory=dict)
+    characters: int = 0
+    set_orders: dict[LabelOrder, str] = field(default_factory=dict)
+    shared_order: LabelOrder | None = ()
+
+    def add(self, store: Store, column: Column) -> None:
+        self.type = join(self.type, column.type)
+        self.types.setdefault(column.type, _origin(store))
+        self.present += 0 if column.optional else store.manifest.examples
+        self.is_labels |= column.kind == "labels"
+        if column.kind == "numbers" and (column.pad or column.type.item != "none") and not _is_staged(store):
+            self.pads.setdefault(column.pad, _origin(store))
+        if column.ordered:
+            self.set_orders.setdefault(store.vocab(self.name).words, _origin(store))
+        if column.type == CODES and self.type == CODES:
+            self._count(store.vocab(self.name))
+        if self.type != CODES:
+            self.counts.clear()
+
+    def inherit(self, source: Column, order: LabelOrder | None) -> None:
+        """Begin with the labels of another dataset's column, unless ints have replaced strings or the reverse."""
+        if order is not None and self.type.item == source.type.item and not self.type.width:
+            self.shared_order = order
+            self.set_orders = {order: "the source"} if source.ordered else {}
+
+    def _count(self, vocab: Vocab) -> None:
+        """Add one input's counts. This runs over every word of every part, so its loops are left to built-ins."""
+        words, counts = vocab.words[vocab.first :], self.counts
+        known = len(counts)
+        totals = map(add, map(counts.get, words, repeat(0)), vocab.counts[vocab.first :])
+        counts.update(zip(words, totals, strict=True))
+        new_words = islice(reversed(counts), len(counts) - known)
+        self.characters += sum(map(len, new_words))
+        if counts.get(UNKNOWN) == 0:  # Every vocabulary of words lists it, and it must not turn into a label.
+            del counts[UNKNOWN]
+        if len(counts) > MAX_WORDS or self.characters > MAX_WORD_TEXT:
+            self.type = STRINGS
+        if self.shared_order is not None:
+            self.shared_order = _longer_order(self.shared_order, words) if vocab.kind == "labels" else None
+
+
+def _is_staged(store: Store) -> bool:
+    return STAGING in store.folder.path
+
+
+def _origin(store: Store) -> str:
+    """An input's name in messages. To the user, all staged parts are one input."""
+    return "the input" if _is_staged(store) else store.folder.label
+
+
+def _choose_pad(tally: _ColumnTally, options: WriteOptions) -> int:
+    """The padding of a column of numbers. The inputs must agree, which the ids of two tokenizers may not."""
+    pads = {options.pads[tally.name]: "the input", **tally.pads} if tally.name in options.pads else tally.pads
+    if len(pads) > 1:
+        held = ", but ".join(f"{pad} in {origin}" for pad, origin in pads.items())
+        raise InputError(f"field {tally.name!r} is padded with {held}")
+    return next(iter(pads), 0)
+
+
+def _review_type(tally: _ColumnTally, observer: Observer) -> None:
+    """Refuse a change of type that would spoil training, and report one that only costs speed or a vocabulary."""
+    if tally.type == JSON and set(tally.types) - {JSON, NULL}:
+        types = {type: origin for type, origin in tally.types.items() if type.item != "none"}
+        if len(types) < 2:  # Then empty lists are part of the disagreement.
+            types = {type: origin for type, origin in tally.types.items() if type != NULL}
+        # Within one input, validation has already compared the token and tag fields of all records.
+        if tally.set_orders or (is_aligned_name(tally.name) and len(set(types.values())) > 1):
+            held = ", but ".join(f"{type.describe()} in {origin}" for type, origin in types.items())
+            raise InputError(f"field {tally.name!r} holds {held}")
+        observer.demoted(tally.name, explain_mixed_types([type.describe() for type in types]))
+    elif tally.type == STRINGS and CODES in tally.types:
+        limits = f"{MAX_WORDS:,} distinct strings or {MAX_WORD_TEXT:,} characters in them"
+        observer.demoted(tally.name, f"has over {limits}, so it is stored as plain strings and has no vocabulary")
+
+
+def _build_vocab(column: Column, tally: _ColumnTally, kept: Vocab | None, options: WriteOptions) -> Vocab | None:
+    """A column's vocabulary, if it has one. It begins with `kept`, the one of the dataset that is appended to."""
+    name, given = column.name, options.labels.get(column.name)
+    if column.kind != "labels" and (name in options.labels or tally.set_orders):
+        raise InputError(f"field {name!r} holds {column.type.describe()}; labels are ints, or lists of ints or strings")
+    if column.kind == "other":
+        return None
+    order = given
+    if order is None and not (kept is not None and column.type == CODES):  # Appended strings take the existing ids.
+        order = _agreed_order(tally)
+    if kept is not None and (kept.kind != column.kind or (order is not None and order[: len(kept)] != kept.words)):
+        raise InputError(f"these labels would change the ids that {name!r} already has: {listing(kept.words)}")
+    if column.type != CODES:
+        return None if order is None else Vocab(order, kind="labels")
+
+    if order is None:
+        order = (tally.shared_order or ()) if kept is None else kept.words[kept.first :]
+    counts = tally.counts
+    # The new strings follow by falling count. Ties go by spelling, so the order of the rows does not matter.
+    new = sorted(filter(counts.__getitem__, filterfalse(set(order).__contains__, counts)))
+    if given is not None and new:
+        raise InputError(f"field {name!r} has labels that are not in the given order: {listing(new)}")
+    new.sort(key=counts.__getitem__, reverse=True)
+    words = [*order, *new]
+    totals = np.fromiter(map(counts.get, words, repeat(0)), np.int64, len(words))
+    counts.clear()  # The vocabulary is about to take as much memory again.
+    return Vocab(words, kind="labels" if column.kind == "labels" else "words", counts=totals)
+
+
+def _agreed_order(tally: _ColumnTally) -> LabelOrder | None:
+    """The order of labels that the inputs set, if any does. One order may extend another."""
+    if not tally.set_orders:
+        return None
+    order: LabelOrder = ()
+    for other, origin in tally.set_orders.items():
+        longer = _longer_order(order, other)
+        if longer is None:
+            advice = f": choose an order with --labels {tally.name}=A,B,..." if tally.type == CODES else ""
+            raise InputError(
+                f"the labels of {tally.name!r} are {listing(order)} in {tally.set_orders[order]}, "
+                f"but {listing(other)} in {origin}{advice}"
+            )
+        order = longer
+    return order
+
+
+def _longer_order(first: LabelOrder, second: LabelOrder) -> LabelOrder | None:
+    """The order that begins with the other, or None if neither does."""
+    short, long = sorted((first, second), key=len)
+    return long if long[: len(short)] == short else None
+
+
+def _demote_inexact_floats(stores: Sequence[Store], tallies: Mapping[str, _ColumnTally], run: RunTasks) -> None:
+    """Make a column JSON if it mixes floats with ints that a float would round."""
+    wanted = [[name for name in _int_columns(store) if tallies[name].type.item == "float"] for store in stores]
+    for found in _int_ranges(stores, wanted, run):
+        if max(-found.least, found.largest) > MAX_EXACT_INT:
+            tallies[found.name].type = JSON
+
+
+def _require_label_names(stores: Sequence[Store], schema: UnifiedSchema, run: RunTasks) -> None:
+    """If int labels have names, each must have one, except for negative ones, which stand for no label."""
+    vocabs = schema.vocabs
+    wanted = [  # An input whose own names are among these has been checked before.
+        [
+            name
+            for name in _int_columns(store)
+            if name in vocabs and not 0 < store.columns[name].vocab_size <= len(vocabs[name])
+        ]
+        for store in stores
+    ]
+    for name, origin, _, largest in _int_ranges(stores, wanted, run):
+        if largest >= max(len(vocabs[name]), 1):
+            raise InputError(
+                f"field {name!r} holds the label {largest} in {origin}, but has only {len(vocabs[name])} names "
+                f"({listing(vocabs[name].words)}): name them all with --labels {name}=A,B,..."
+            )
+
+
+def _int_columns(store: Store) -> list[str]:
+    return [name for name, column in store.columns.items() if column.type.item == "int"]
+
+
+class _IntRange(NamedTuple):
+    """The least and the largest int of one column in one section, counting 0 among them."""
+
+    name: str
+    origin: str
+    least: int
+    largest: int
+
+
+def _int_ranges(stores: Sequence[Store], wanted: Sequence[list[str]], run: RunTasks) -> Iterator[_IntRange]:
+    """Scan the `wanted` columns of each store, in one pass."""
+    needed = [store for store, names in zip(stores, wanted, strict=True) if names]
+    loaded = zip(load_ahead(needed, tables=True, dictionaries=False), filter(None, wanted), strict=True)
+    for ranges in run(_scan_ints, ((section, names) for store, names in loaded for section in cut_sections(store))):
+        yield from ranges
+
+
+def _scan_ints(section: Section, names: list[str]) -> list[_IntRange]:
+    store = section.open()
+    least, largest = dict.fromkeys(names, 0), dict.fromkeys(names, 0)
+    for block in chain.from_iterable(read_batches(store, names)):
+        for name, frame in block.frames.items():
+            values = store.decode_frame(block.number, name, frame, block.lengths.get(name)).values
+            least[name] = min(least[name], int(values.min(initial=0)))
+            largest[name] = max(largest[name], int(values.max(initial=0)))
+    return [_IntRange(name, _origin(store), least[name], largest[name]) for name in names]
