@@ -4,7 +4,6 @@ import bz2
 import codecs
 import json
 import lzma
-import os
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -19,7 +18,7 @@ from shardio.sources.parts import BadRecord
 from shardio.storage.listing import SourceFile
 
 SAMPLE_BYTES = 64 << 10
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bgz", ".zst", ".zstd", ".bz2", ".xz")
+_COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bgz", ".zst", ".zstd", ".bz2", ".xz")
 _CHUNK_BYTES = 256 << 10
 _MAX_COMPRESSION_LAYERS = 3  # A server may compress a compressed file once more.
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
@@ -107,13 +106,16 @@ def read_chunks(stream: IO[bytes]) -> Iterator[bytes]:
 
 
 def is_named_as_compressed(path: str) -> bool:
-    return path.lower().endswith(COMPRESSED_SUFFIXES)
+    return path.lower().endswith(_COMPRESSED_SUFFIXES)
 
 
 def suffix(path: str) -> str:
     """The suffix in lower case, past that of a compression: ".jsonl" for "a.JSONL.gz"."""
-    stem, last = os.path.splitext(path.lower())
-    return os.path.splitext(stem)[1] if last in COMPRESSED_SUFFIXES else last
+    # This runs several times for each of millions of files, and `os.path.splitext` was a large part of that cost.
+    name = path.rpartition("/")[2].lstrip(".").lower()
+    if name.endswith(_COMPRESSED_SUFFIXES):
+        name = name.rpartition(".")[0]
+    return name[name.rindex(".") :] if "." in name else ""
 
 
 class _Codec(NamedTuple):
@@ -153,7 +155,7 @@ def _decompress(chunks: Iterator[bytes], codec: _Codec, name: str) -> Iterator[b
                     break
                 decompressor = codec.new_decompressor()
             try:
-                yield from _feed(decompressor, data)
+                yield from filter(None, _feed(decompressor, data))
             except (zlib.error, lzma.LZMAError, zstandard.ZstdError, OSError) as error:
                 raise InputError(f"{name}: the {codec.name} data is damaged: {error}") from error
             if not decompressor.eof:

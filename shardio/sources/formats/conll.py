@@ -171,12 +171,15 @@ def _choose_tag_column(columns: list[list[str]], token: int, spans: list[int]) -
     filled = [column for column in range(token + 1, last + 1) if fraction(is_placeholder, columns[column]) < 1]
     if not filled:
         return ColumnRoles(token, last, "the last column holds no tags; --fields token leaves it out")
-    parts_of_speech = [column for column in filled if fraction(is_pos_tag, columns[column]) > 0.3]
-    if last in filled and (not spans or last in parts_of_speech or fraction(is_span_tag, columns[last]) > 0.1):
+
+    def has_pos_tags(column: int) -> bool:
+        return fraction(is_pos_tag, columns[column]) > 0.3
+
+    if last in filled and (not spans or has_pos_tags(last) or fraction(is_span_tag, columns[last]) > 0.1):
         has_rival = len(filled) > 1 and (token > 0 or (spans and last not in spans))
         notice = f"tags are from the last column, {last + 1}; {_HOW_TO_CHOOSE}" if has_rival else ""
         return ColumnRoles(token, last, notice)
-    likely = spans or parts_of_speech
+    likely = spans or list(filter(has_pos_tags, filled))
     if not likely and len(filled) > 1:
         error = f"the last column holds no tags, and several others may: {_HOW_TO_CHOOSE}"
         return ColumnRoles(token, last, error=error)

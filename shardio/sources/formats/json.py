@@ -8,12 +8,11 @@ import string
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from enum import Enum, auto
 from functools import cached_property, partial
 from io import BytesIO
 from itertools import pairwise
 from operator import itemgetter
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import orjson
@@ -224,13 +223,8 @@ class JsonFormat(InputFormat):
         return data_parts(content, _cut_json(content), self.parser(content, context))
 
 
-class _Boundary(Enum):
-    """A character that stands between records, or ends one."""
-
-    ARRAY_START = auto()
-    COMMA = auto()
-    ARRAY_END = auto()
-    VALUE_END = auto()  # The last bracket of a value that is in no array.
+# The characters that stand between records. "value end" is the last bracket of a value that is in no array.
+_Boundary = Literal["array start", "comma", "array end", "value end"]
 
 
 class _BoundaryFinder:
@@ -249,13 +243,13 @@ class _BoundaryFinder:
         for start in range(0, len(chunk), self.SLICE_BYTES):
             for offset, mark, depth in self._outer_marks(chunk[start : start + self.SLICE_BYTES]):
                 if depth == 0 and mark != ord(","):
-                    yield offset, _Boundary.ARRAY_END if self._in_array and mark == ord("]") else _Boundary.VALUE_END
+                    yield offset, "array end" if self._in_array and mark == ord("]") else "value end"
                     self._in_array = False
                 elif mark == ord("["):
                     self._in_array = True
-                    yield offset, _Boundary.ARRAY_START
+                    yield offset, "array start"
                 elif self._in_array:
-                    yield offset, _Boundary.COMMA
+                    yield offset, "comma"
 
     def _outer_marks(self, data: bytes) -> Iterable[tuple[int, int, int]]:
         """The offset, byte and following depth of the outermost brackets, and of the commas right inside them."""
@@ -291,10 +285,10 @@ def _cut_json(content: Content) -> Iterator[bytes]:
         for offset, boundary in finder.find(chunk):
             record_start = offset + 1
             size = offset - held_start
-            if size < PART_BYTES or boundary is _Boundary.ARRAY_START:
+            if size < PART_BYTES or boundary == "array start":
                 continue
             lines += held.count(b"\n", 0, size)
-            if boundary is _Boundary.COMMA:
+            if boundary == "comma":
                 yield bytes(held[:size]) + b"]"
                 held[: size + 1] = b"["
                 held_start += size
@@ -338,13 +332,13 @@ def _record_spans(data: bytes) -> Iterator[tuple[int, int, str | None]]:
     """The start and stop of each record, and what is wrong around it, if anything."""
     start, in_array = 0, False
     for offset, boundary in _BoundaryFinder().find(data):
-        stop = offset + 1 if boundary is _Boundary.VALUE_END else offset
+        stop = offset + 1 if boundary == "value end" else offset
         start = _skip_blank(data, start, stop)
         if start < stop:
-            yield start, stop, "there is text before the array" if boundary is _Boundary.ARRAY_START else None
-        elif boundary is _Boundary.COMMA:
+            yield start, stop, "there is text before the array" if boundary == "array start" else None
+        elif boundary == "comma":
             yield stop, stop, "no record comes before this comma"
-        start, in_array = offset + 1, boundary in (_Boundary.ARRAY_START, _Boundary.COMMA)
+        start, in_array = offset + 1, boundary in ("array start", "comma")
     start = _skip_blank(data, start, len(data))
     if start < len(data) or in_array:
         yield start, len(data), "the array is never closed: the file is cut short" if in_array else None
