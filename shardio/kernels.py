@@ -1,7 +1,7 @@
 """The innermost loops of padding. They take and return plain arrays and numbers, and make no decisions."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ def longest_in_batches(lengths: NDArray[Any], sizes: Sequence[int]) -> list[int]
     """Return the greatest length in each batch, for batches of these sizes that lie end to end."""
     if len(sizes) == 1:  # For one batch, numpy's overhead would be most of the cost.
         return [max(lengths.tolist())]
-    longest: list[int] = np.maximum.reduceat(lengths, np.cumsum(sizes) - sizes).tolist()
+    longest: list[int] = np.maximum.reduceat(lengths, [0, *accumulate(sizes[:-1])]).tolist()
     return longest
 
 
@@ -50,8 +50,9 @@ def copy_rows(
     order = np.argsort(steps, kind="stable")
     source_starts = np.append(source_starts, source_starts[long] + second_halves).take(order)
     target_starts = np.append(target_starts, target_starts[long] + second_halves).take(order)
+    step_bounds = np.bincount(steps).cumsum().tolist()
     for source, target in zip(sources, targets, strict=True):
-        for step, (first, last) in enumerate(pairwise(np.bincount(steps).cumsum().tolist()), 1):
+        for step, (first, last) in enumerate(pairwise(step_bounds), 1):
             if first < last:
                 length = step if step < _LONG_ROW else 1 << (step - _LONG_ROW)
                 rows = _sliding_items(source, length)[source_starts[first:last]]

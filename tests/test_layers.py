@@ -1,6 +1,7 @@
 """Imports point down the layers, and never in a circle. One inside a function counts like any other."""
 
 import ast
+from collections import Counter
 from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
 
@@ -59,6 +60,12 @@ def faults(root):
 
 def test_imports_point_down_and_form_no_cycle():
     assert list(faults(ROOT)) == []
+
+
+def test_no_two_classes_have_the_same_name():
+    trees = (ast.parse(path.read_text()) for path in (ROOT / "shardio").rglob("*.py"))
+    names = Counter(node.name.lstrip("_") for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,8 @@ class BackgroundThreads:
 
     def join(self) -> None:
         """Wait for the threads, including any that they start meanwhile."""
-        while running := [thread for thread in self._threads if thread.is_alive()]:
+        caller = threading.current_thread()
+        while running := [thread for thread in self._threads if thread.is_alive() and thread is not caller]:
             running[0].join()
 
 
@@ -91,13 +92,9 @@ class Prefetcher(Generic[Item]):
 
     It holds about `depth` items ready, and doubles that depth whenever the consumer empties a full buffer. Waking a
     thread costs more than making a cheap item, so those are handed over many at a time.
-
-    Attributes:
-        depth: How many items it holds ready.
-        wait_seconds: How long the consumer has waited for items.
     """
 
-    def __init__(self, items: Iterator[Item], depth: PrefetchDepth, threads: BackgroundThreads) -> None:
+    def __init__(self, depth: PrefetchDepth) -> None:
         self.depth = depth.first
         self.wait_seconds = 0.0
         self._limits = depth
@@ -108,6 +105,8 @@ class Prefetcher(Generic[Item]):
         self._made = self._made_bytes = 0
         self._taken = self._taken_bytes = 0
         self._is_sleeping = self._was_full = self._is_stopped = False
+
+    def start(self, items: Iterator[Item], threads: BackgroundThreads) -> None:
         threads.start("shardio-prefetch", lambda: self._produce(items))
 
     def __iter__(self) -> Iterator[Item]:

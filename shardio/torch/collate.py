@@ -134,7 +134,10 @@ def _read_origins(examples: Sequence[Any]) -> tuple[Sequence[Any], Origins, Exam
             raise UsageError(f"Collate takes examples that are dicts, not {other_types.pop()}{hint}") from None
         return [dict(example) for example in examples], Origins(zeros, zeros, zeros, zeros), _PLAIN_DICTS
     origins = Origins(
-        np.array(ids), np.array(sources) if any(sources) else zeros, zeros, np.array(fillers) if any(fillers) else zeros
+        ids=np.fromiter(ids, np.int64, len(ids)),
+        sources=np.array(sources) if any(sources) else zeros,
+        copies=zeros,
+        is_filler=np.array(fillers) if any(fillers) else zeros,
     )
     return examples, origins, schemas[-1]
 

@@ -12,32 +12,15 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import get_worker_info
 
 from shardio.errors import ShardWarning, whole_number
 from shardio.torch.checkpoint import Position
-from shardio.torch.shared import ChildNumber, SharedValue
+from shardio.torch.shared import SharedValue
 
 _MOST_STARTING_PASSES = 256  # A pass normally leaves the list at once. One whose workers were killed never does.
-
-
-class _WorkerPassKey(NamedTuple):
-    """Is the same in all the workers of one pass of one DataLoader iterator, and in no others.
-
-    A DataLoader starts its workers one after another, so each can work out which child process the first one is.
-    """
-
-    first_worker: ChildNumber
-    pass_number: int
-
-
-class _StartingPass(NamedTuple):
-    """A pass that some of its workers have begun."""
-
-    epoch: int
-    missing_workers: int
 
 
 @dataclass
@@ -50,8 +33,8 @@ class _EpochState:
     latest_epoch: int | None = None
     latest_is_in_workers: bool = False  # Whether that pass runs in DataLoader workers.
     unfinished_readers: int = 0  # How many readers of that pass have not yet delivered their whole share.
-    # The passes that are still waiting for some of their workers to begin.
-    starting: dict[_WorkerPassKey, _StartingPass] = field(default_factory=dict)
+    # For each pass that some of its workers have yet to begin, this has its epoch and how many of them are missing.
+    starting: dict[tuple[int, int], tuple[int, int]] = field(default_factory=dict)
 
     def reset(self, epoch: int, *, is_fixed: bool) -> None:
         self.next_epoch, self.is_fixed = epoch, is_fixed
@@ -80,19 +63,13 @@ class _ResumeState:
 
 
 class Pass:
-    """One iteration over an epoch, or over the rest of one.
-
-    Attributes:
-        position: How far it has got.
-        is_finished: Whether it has delivered its last batch.
-        is_open: Whether its iterator may still be asked for more.
-    """
+    """One iteration over an epoch, or over the rest of one."""
 
     def __init__(self, position: Position, loads: int) -> None:
         self.position = position
-        self.loads = loads
-        self.is_finished = False
-        self.is_open = True
+        self.loads = loads  # This is the count of loads when the pass began.
+        self.is_finished = False  # The pass has delivered its last batch.
+        self.is_open = True  # Its iterator may still be asked for more.
         self._first_step = position.steps
 
     @property
@@ -235,7 +212,7 @@ class Cursor:
         """Return a new pass's epoch, and whether the pass before it was left unfinished."""
         key = self._worker_pass_key()
         with self._epochs.update() as epochs:
-            if key in epochs.starting:
+            if key is not None and key in epochs.starting:
                 epoch, missing = epochs.starting.pop(key)
                 follows_unfinished_pass = False
             else:
@@ -245,18 +222,19 @@ class Cursor:
                 epochs.latest_is_in_workers = key is not None
                 epochs.unfinished_readers = readers if key else 1
             if key and missing > 1:
-                epochs.starting[key] = _StartingPass(epoch, missing - 1)
+                epochs.starting[key] = epoch, missing - 1
                 if len(epochs.starting) > _MOST_STARTING_PASSES:
                     del epochs.starting[next(iter(epochs.starting))]
         return epoch, follows_unfinished_pass
 
-    def _worker_pass_key(self) -> _WorkerPassKey | None:
-        worker, child = get_worker_info(), self._epochs.child_number
-        if worker is None or child is None:
+    def _worker_pass_key(self) -> tuple[int, int] | None:
+        """In a DataLoader worker, return a key that is the same in all the workers of the pass that now begins."""
+        group = self._epochs.worker_group()
+        if group is None:
             return None
         root = self._parent or self
         root._passes_in_worker += 1
-        return _WorkerPassKey(ChildNumber(child.thread, child.number - worker.id), root._passes_in_worker)
+        return group, root._passes_in_worker
 
     def _update_resume(self, loads: int, *, keep: bool) -> None:
         with self._resume.update() as resume:

@@ -109,7 +109,8 @@ class Loader:
                 if group is None:
                     raise UsageError(running.stop_reason)
                 batch = next(group.items)
-                running.count(*next(group.counts))
+                examples, tokens, cells = next(group.counts)
+                running.count(examples, tokens, cells)
                 self._latest = running
                 cursor.advance(current)
                 if position.steps == schedule.steps:  # A caller that trusts len() asks for nothing after this batch.
@@ -203,7 +204,8 @@ class Loader:
         groups = pipeline.batches(schedule, tasks, collate, threads=threads, pool=running.pool, transfer=transfer)
         if threads is None:
             return running.timed(groups)
-        running.prefetcher = Prefetcher(groups, depth, threads)
+        running.prefetcher = Prefetcher(depth)
+        running.prefetcher.start(groups, threads)
         return iter(running.prefetcher)
 
     def _align_framework(self, loaded: Position) -> None:
@@ -222,17 +224,13 @@ class Loader:
 
 
 class _RunningPass:
-    """The workers of one pass of a `Loader`, and its figures.
-
-    Attributes:
-        stop_reason: Why the pass can deliver no more batches, once that is so.
-    """
+    """The workers of one pass of a `Loader`, and its figures."""
 
     def __init__(self) -> None:
         self.threads: BackgroundThreads | None = None
         self.prefetcher: Prefetcher[BatchGroup] | None = None
         self.pool: TransformPool | None = None
-        self.stop_reason: str | None = None
+        self.stop_reason: str | None = None  # This says why the pass can deliver no more, once that is so.
         self._consumer = threading.current_thread()
         self._batches = self._examples = self._tokens = self._cells = 0
         self._began = time.perf_counter()

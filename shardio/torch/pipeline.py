@@ -15,9 +15,9 @@ A `transform`, or a collate function of the user's own, needs examples. The pad 
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, count, pairwise, repeat
+from itertools import accumulate, chain, count, pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,7 +63,8 @@ class RowGroup(NamedTuple):
     batch_bytes: int
 
 
-class BatchGroup(NamedTuple):
+@dataclass(slots=True)
+class BatchGroup:
     """Some batches that are ready to be taken one by one.
 
     The pipeline yields a group once for each of its batches, and the receiver takes the next item each time. So a
@@ -288,11 +289,11 @@ def _decode_ahead(
 def _interleave(windows: Iterator[_DecodedWindow], pad: Callable[[RowGroup], Iterator[Any]]) -> Iterator[BatchGroup]:
     """Let the windows of the lanes take their turns. A window or a group is only prepared when its first turn comes."""
 
-    def one_for_each_batch(groups: deque[RowGroup]) -> Iterator[BatchGroup]:
+    def prepare(groups: deque[RowGroup]) -> Iterator[Iterator[BatchGroup]]:
         while groups:
             counts, batch_bytes = groups[0].counts, groups[0].batch_bytes
             ready = BatchGroup(pad(groups.popleft()), zip(*counts, strict=True), batch_bytes)
-            yield from repeat(ready, len(counts.examples))
+            yield repeat(ready, len(counts.examples))
 
     window_by_turn: dict[int, Iterator[BatchGroup]] = {}
     for turn in count():
@@ -300,7 +301,7 @@ def _interleave(windows: Iterator[_DecodedWindow], pad: Callable[[RowGroup], Ite
             window = next(windows, None)
             if window is None:
                 return
-            window_by_turn.update(dict.fromkeys(window.turns, one_for_each_batch(window.groups)))
+            window_by_turn.update(dict.fromkeys(window.turns, chain.from_iterable(prepare(window.groups))))
         yield next(window_by_turn.pop(turn))
 
 
@@ -316,8 +317,8 @@ def _transform(
             yield next(group.items)
 
     for batch in pool.map(tasks()):
-        _, counts, batch_bytes = in_pool.popleft()
-        yield BatchGroup(transfer.send_batch(batch) if transfer else iter([batch]), counts, batch_bytes)
+        group = in_pool.popleft()
+        yield BatchGroup(transfer.send_batch(batch) if transfer else iter([batch]), group.counts, group.batch_bytes)
 
 
 def _batch_tasks(group: RowGroup, data: Iterable[Any], epoch: int) -> Iterator[BatchTask]:

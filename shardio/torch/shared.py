@@ -15,11 +15,10 @@ import pickle
 import tempfile
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing import context, reduction
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from torch.utils.data import get_worker_info
 
@@ -28,13 +27,6 @@ from shardio.errors import StorageError
 T = TypeVar("T")
 
 _SLOT_BYTES = 1 << 16  # Each value has this much room in the file. Only the part that it uses takes up memory.
-
-
-class ChildNumber(NamedTuple):
-    """Identifies a child process: the thread that started it, and how many children that thread had started before."""
-
-    thread: int
-    number: int
 
 
 class _SharedFile:
@@ -84,9 +76,6 @@ class SharedValue(Generic[T]):
     """A value that the DataLoader workers of this process can read and update too.
 
     Any other child process, such as a rank, gets an independent copy, and so does any other pickle.
-
-    Attributes:
-        child_number: In a DataLoader worker, which child of its parent this process is. Elsewhere it is None.
     """
 
     def __init__(self, value: T) -> None:
@@ -94,21 +83,27 @@ class SharedValue(Generic[T]):
         self._file: _SharedFile | None = None
         self._slot = 0
         self._owner = os.getpid()
-        self._children: Counter[int] = Counter()
-        self._child_number: ChildNumber | None = None
+        self._child_number = 0  # In a child, this says which of its parent's children it is.
         with _lock:
             _values.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if context.get_spawning_popen() is None:
+        spawning = context.get_spawning_popen()
+        if spawning is None:
             return SharedValue, (self.read(),)
         with _lock:
-            self._prepare_child()
+            if spawning not in _spawned:
+                _spawned[spawning] = _next_child_number()
+            self._prepare_child(_spawned[spawning])
             return SharedValue, (self._value,), dict(vars(self))
 
-    @property
-    def child_number(self) -> ChildNumber | None:
-        return self._child_number if self._is_in_worker() else None
+    def worker_group(self) -> int | None:
+        """In a worker, return a number that only the workers of the same DataLoader iterator have too.
+
+        A DataLoader starts its workers one after another, so each can work out which child the first one is.
+        """
+        worker = get_worker_info()
+        return self._child_number - worker.id if worker and self._is_in_worker() else None
 
     def read(self) -> T:
         """Return a copy of the value."""
@@ -147,15 +142,13 @@ class SharedValue(Generic[T]):
             self._file, self._owner = None, os.getpid()
         return self._file
 
-    def _prepare_child(self) -> None:
-        """Move the value to the file, and number the child that is about to start. The caller holds the lock."""
+    def _prepare_child(self, child_number: int) -> None:
+        """Move the value to the file, for a child that is about to start. The caller holds the lock."""
         global _latest_file
         if self._is_in_worker():
             return
         self._value = self.read()
-        thread = threading.get_ident()
-        self._child_number = ChildNumber(thread, self._children[thread])
-        self._children[thread] += 1
+        self._child_number = child_number
         if self._file is None:
             with suppress(OSError):  # The child may not need the value. If it does, it raises an error that says why.
                 file = _latest_file() if _latest_file else None
@@ -170,12 +163,22 @@ class SharedValue(Generic[T]):
 _lock = threading.RLock()
 _values: weakref.WeakSet[SharedValue[Any]] = weakref.WeakSet()
 _latest_file: weakref.ref[_SharedFile] | None = None
+_spawned: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_children_by_thread: dict[int, int] = {}
+
+
+def _next_child_number() -> int:
+    """Number a new child. Each thread has a range of its own, since two may be starting workers at the same time."""
+    thread = threading.get_ident()
+    _children_by_thread[thread] = _children_by_thread.get(thread, thread << 32) + 1
+    return _children_by_thread[thread]
 
 
 def _before_fork() -> None:
     _lock.acquire()
+    child_number = _next_child_number()
     for value in list(_values):
-        value._prepare_child()
+        value._prepare_child(child_number)
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release)
