@@ -92,7 +92,7 @@ class ArrowFormat(_TableFormat):
 # Reading a file a section at a time
 
 
-class _Section(NamedTuple):
+class _RowRange(NamedTuple):
     """Neighbouring row groups of Parquet, or record batches of Arrow, and their size as stored."""
 
     groups: range
@@ -116,14 +116,14 @@ class _Table(ABC):
         self.file, self.name, self.reader, self.schema = file, name, reader, schema
 
     @abstractmethod
-    def sections(self) -> list[_Section]:
+    def sections(self) -> list[_RowRange]:
         """Sections of about PART_BYTES, or of one group that is larger."""
 
     @abstractmethod
     def batches(self, groups: range, fields: Sequence[str] | None) -> Iterator[Any]:
         """The record batches of these groups. They may have more columns than `fields`."""
 
-    def parts(self, section: _Section, fields: Sequence[str] | None) -> Iterator[DataPart]:
+    def parts(self, section: _RowRange, fields: Sequence[str] | None) -> Iterator[DataPart]:
         """Read a section, and pack it into parts."""
 
         def count_earlier_rows() -> int:
@@ -157,7 +157,7 @@ class _TableWithFooter(_Table):
     def groups(self) -> Iterable[_Group]:
         """List the groups. The file's position is at the start of the footer."""
 
-    def sections(self) -> list[_Section]:
+    def sections(self) -> list[_RowRange]:
         footer_end = self.file.seek(-4 - len(self.end_mark), 2)
         footer_start = self.file.seek(footer_end - int.from_bytes(self.file.read(4), "little"))
         groups = list(self.groups())
@@ -169,7 +169,7 @@ class _TableWithFooter(_Table):
             stored_size += group.stored_size
             unpacked_size += group.unpacked_size
             if unpacked_size >= PART_BYTES or stop == len(groups):
-                sections.append(_Section(range(start, stop), stored_size))
+                sections.append(_RowRange(range(start, stop), stored_size))
                 start, stored_size, unpacked_size = stop, 0, 0
         return sections
 
@@ -237,11 +237,11 @@ class _ArrowFile(_TableWithFooter):
 class _ArrowStream(_Table):
     """An Arrow stream. It has no footer, so it is one section of one group."""
 
-    def sections(self) -> list[_Section]:
+    def sections(self) -> list[_RowRange]:
         position = self.file.tell()
         size = self.file.seek(0, 2)
         self.file.seek(position)
-        return [_Section(range(1), size)]
+        return [_RowRange(range(1), size)]
 
     def batches(self, groups: range, fields: Sequence[str] | None) -> Iterator[Any]:
         if not groups:
@@ -286,7 +286,7 @@ def _read_table(pa: Any, file: IO[bytes], name: str) -> _Table:
     return _ArrowStream(file, name, reader, reader.schema)
 
 
-def _split_section(file: SourceFile, section: _Section, fields: Sequence[str] | None) -> Iterator[DataPart]:
+def _split_section(file: SourceFile, section: _RowRange, fields: Sequence[str] | None) -> Iterator[DataPart]:
     with file.open() as stream, _using_pyarrow(file.path) as pa:
         yield from _read_table(pa, stream, file.path).parts(section, fields)
 
