@@ -28,15 +28,11 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # A zero, or a byte that "surrogate
 
 
 class Content:
-    """An open file, decompressed. Formats judge it by its `sample`, and then read it once, through `chunks`.
+    """An open file, decompressed. Formats judge it by its `sample`, and then read it once, through `chunks`."""
 
-    Attributes:
-        named_as: The name of the format that the file's suffix stands for, if any.
-        sample: The first SAMPLE_BYTES.
-        is_plain: Whether the content is the file's own bytes, and a worker can read any range of them.
-    """
-
-    sample: bytes
+    named_as: str | None  # The format that the file's suffix stands for.
+    sample: bytes  # The first SAMPLE_BYTES.
+    is_plain: bool  # Whether the content is the file's own bytes, and a worker can read any range of them.
     _peeked: bytes
     _rest: Iterator[bytes]
 
@@ -69,7 +65,6 @@ class Content:
         return self._peeked[:size]
 
     def chunks(self) -> Iterator[bytes]:
-        """All of the content, a bounded amount at a time."""
         return chain([self._peeked], self._rest)
 
     def close(self) -> None:

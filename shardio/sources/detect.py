@@ -17,10 +17,10 @@ from shardio.sources.formats.base import (
     refusal_of_text,
 )
 from shardio.sources.options import SourceOptions
-from shardio.sources.registry import FORMAT_CLASSES
+from shardio.sources.registry import FORMAT_ENTRIES
 from shardio.storage.listing import SourceFile
 
-FORMATS: dict[str, InputFormat] = {name: pkgutil.resolve_name(path)() for name, path in FORMAT_CLASSES.items()}
+FORMATS: dict[str, InputFormat] = {name: pkgutil.resolve_name(path) for name, path in FORMAT_ENTRIES.items()}
 _BINARY_FORMATS = [entry for entry in FORMATS.values() if entry.is_binary]
 _TEXT_FORMATS = [entry for entry in FORMATS.values() if not entry.is_binary]
 _FORMAT_BY_SUFFIX = {ending: entry for entry in FORMATS.values() for ending in entry.suffixes}
@@ -67,7 +67,9 @@ def open_input(file: SourceFile, options: SourceOptions, checked: bool = True) -
         chosen = _choose_binary_format(content, requested)
         if chosen is None:
             content.decode(options.encoding)
-            chosen = requested.variant(content) if requested else _choose_text_format(content)
+            chosen = requested or _choose_text_format(content)
+            if requested and requested.variant:
+                chosen = requested.variant(content)
         yield chosen, content
 
 
@@ -108,9 +110,9 @@ def _choose_text_format(content: Content) -> InputFormat:
             raise InputError(f"{name} is named as {content.named_as}, but does not begin like it")
         return FORMATS[content.named_as]
     if len(possible) > 1:
-        titles = " or ".join(candidate.title for candidate in possible)
+        names = " or ".join(candidate.name for candidate in possible)
         choices = " or ".join(f"--format {candidate.name}" for candidate in possible)
-        raise AmbiguousFormatError(f"{name} could be {titles}: give {choices}")
+        raise AmbiguousFormatError(f"{name} could be {names}: give {choices}")
     what = _UNSUPPORTED_SUFFIXES.get(suffix(name)) or _sniff_structured_text(content)
     if what:
         raise refusal_of_text(content, f"looks like {what}", f"{EXPORT_ADVICE}, or say what it is with --format")

@@ -21,28 +21,17 @@ _SOURCE_NAME = "the source"  # Stands for a file's name in messages about record
 
 @dataclass(frozen=True)
 class Source:
-    """The input of a write.
+    """The input of a write."""
 
-    Attributes:
-        parts: Its parts, in order. They are found as they are asked for.
-        labels: The names that the input has for its int labels.
-        size: Its size in bytes, if that is known ahead.
-    """
-
-    parts: Iterator[Part]
+    parts: Iterator[Part]  # They are found as they are asked for.
     labels: LabelNames
-    size: int | None = None
+    size: int | None = None  # In bytes, if that is known ahead.
 
     @classmethod
     def of(cls, source: Any, options: SourceOptions, out: str, left_out: Notify, note: Notify) -> "Source":
-        """Open what a user gave to `write_shards`.
+        """Open a path, several paths, a Hugging Face dataset or any iterable of records, for a write to `out`.
 
-        Args:
-            source: A path, several paths, a Hugging Face dataset, or any iterable of records.
-            options: How to read it.
-            out: The folder that is being written, which is never read as input.
-            left_out: Is told why a file is not read.
-            note: Is told of a choice in how a file is read that may surprise the user.
+        `left_out` is told why a file is not read, and `note` of a choice in how one is read that may surprise.
         """
         whole = _open_source(source, options, out, left_out, note)
         kept = [name for name in whole.labels if options.fields is None or name in options.fields]

@@ -4,25 +4,30 @@ A survey of the first files comes before that. It learns what a single file may 
 """
 
 import hashlib
+import re
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardio.errors import InputError
-from shardio.sources.content import Content, is_named_as_compressed, suffix
+from shardio.sources.content import Content, is_named_as_compressed, read_chunks, suffix
 from shardio.sources.detect import format_by_suffix, open_input
-from shardio.sources.formats.base import FileRange, InputFormat, ReadContext, UnsupportedFormatError
+from shardio.sources.formats.base import InputFormat, ReadContext, UnsupportedFormatError, data_parts
 from shardio.sources.formats.json import parse_json
 from shardio.sources.options import SourceOptions
 from shardio.sources.parts import (
     MAX_RECORD_BYTES,
     PART_BYTES,
+    TOO_LARGE,
     BadRecord,
     DataPart,
     LabelNames,
     LazyPart,
+    Parser,
     Part,
     Place,
     Records,
@@ -33,9 +38,10 @@ from shardio.storage.listing import SourceFile, map_files
 SAMPLE_FILES = 100  # What the files of an input have in common is judged by this many.
 _SMALL_FILE_BYTES = 1 << 20
 _MIN_WEIGHT = 2 << 10  # Opening a file takes as long as parsing this many bytes.
+_PROBE_BYTES = 16 << 10
+_OVERLAP = 100  # No match of a `record_end` is longer than this many bytes.
 
 Notify = Callable[[str], None]
-_Member = SourceFile | FileRange | DataPart  # A whole file in a bundle: not yet opened, or already its one part.
 _Announce = Callable[[str, str], None]  # Takes a file's name and its parser's notice.
 
 
@@ -55,7 +61,28 @@ class UnreadableFile:
         return group_into_runs([(BadRecord(self.reason), 0, Place(self.path))])
 
 
+@dataclass(frozen=True)
+class FileRange:
+    """A part that is a range of a plain file, which the worker reads for itself."""
+
+    file: SourceFile
+    start: int
+    size: int
+    parser: Parser
+
+    @property
+    def continues(self) -> bool:
+        return self.start > 0
+
+    def key(self) -> str:
+        return repr((self.file.key(), self.start, self.size, self.parser))
+
+    def read(self) -> Iterator[Records]:
+        return self.parser.read(self.file.read(self.start, self.size), self.file.path)
+
+
 FoundFile = SourceFile | UnreadableFile
+_Member = SourceFile | FileRange | DataPart  # A whole file in a bundle: not yet opened, or already its one part.
 
 
 def split_files(found: Iterator[FoundFile], options: SourceOptions, note: Notify) -> tuple[Iterator[Part], LabelNames]:
@@ -75,26 +102,72 @@ def split_files(found: Iterator[FoundFile], options: SourceOptions, note: Notify
 
 
 def split_file(file: SourceFile, context: ReadContext) -> Iterator[FileRange | DataPart]:
-    """Open one file, and split it into parts."""
     with open_input(file, context.options) as (input_format, content):
-        _check_eos(file, input_format, context.options)
-        yield from input_format.split(content, context)
+        yield from _split_content(input_format, content, context)
 
 
-def _check_eos(file: SourceFile, input_format: InputFormat, options: SourceOptions) -> None:
-    if options.eos is not None and input_format.name != "text":
-        raise InputError(f"{file.path} is read as {input_format.name}, and --eos is only for --format text")
+def _split_content(input_format: InputFormat, content: Content, context: ReadContext) -> Iterator[FileRange | DataPart]:
+    if context.options.eos is not None and input_format.name != "text":
+        raise InputError(f"{content.name} is read as {input_format.name}, and --eos is only for --format text")
+    if input_format.split:
+        return input_format.split(content, context)
+    parser, record_end = input_format.parser(content, context), input_format.record_end
+    if content.is_plain:
+        return (FileRange(content.file, start, size, parser) for start, size in _find_ranges(content, record_end))
+    return data_parts(content, _cut_stream(content.chunks(), record_end, content.name), parser)
+
+
+# Lines are cut at the first end of a record after each multiple of PART_BYTES. So no cut depends on the one before,
+# and a plain file, which is only probed there, gets the same cuts as a stream of it.
+
+
+def _cut_stream(chunks: Iterator[bytes], record_end: re.Pattern[bytes], name: str) -> Iterator[bytes]:
+    held = bytearray()
+    target = PART_BYTES  # The next multiple of PART_BYTES, counted from the start of `held`.
+    lines = 0
+    for chunk in chunks:
+        searched = len(held)
+        held += chunk
+        while match := record_end.search(held, max(target, searched - _OVERLAP)):
+            stop, searched = match.end(), 0
+            lines += held.count(b"\n", 0, stop)
+            yield bytes(held[:stop])
+            del held[:stop]
+            target = (target - stop) % PART_BYTES
+        if len(held) > target + MAX_RECORD_BYTES:
+            start = bytes(held[: target + _OVERLAP])
+            record = record_end.split(start)[-1].lstrip()
+            lines += start.count(b"\n", 0, len(start) - len(record))
+            raise InputError(f"{name}, line {lines + 1}: {TOO_LARGE}")
+    yield bytes(held)
+
+
+def _find_ranges(content: Content, record_end: re.Pattern[bytes]) -> Iterator[tuple[int, int]]:
+    """The start and size of each piece that `_cut_stream` would give."""
+    start, size = 0, content.file.size or 0
+    targets = range(PART_BYTES, size, PART_BYTES)
+    for target, probe in zip(targets, content.file.probe(targets, _PROBE_BYTES), strict=True):
+        if target < start:
+            continue
+        stop, window = target, b""
+        content.stream.seek(target + len(probe))
+        for chunk in chain([probe], read_chunks(content.stream)):
+            stop += len(chunk)
+            window = window[-_OVERLAP:] + chunk
+            if match := record_end.search(window):
+                stop -= len(window) - match.end()
+                break
+            if stop - target > MAX_RECORD_BYTES:  # Only reading from the start can tell the record's line.
+                content.stream.seek(0)
+                deque(_cut_stream(read_chunks(content.stream), record_end, content.name), maxlen=0)
+                raise InputError(f"{content.name}: {TOO_LARGE}")
+        yield start, stop - start
+        start = stop
+    if start < size:
+        yield start, size - start
 
 
 # The survey of the first files
-
-
-class _Surveyed(NamedTuple):
-    """What a survey learnt from one file. The file is closed, so only the sample of its content is left."""
-
-    input_format: InputFormat
-    content: Content
-    labels: LabelNames
 
 
 def _needs_survey(file: SourceFile) -> bool:
@@ -102,19 +175,12 @@ def _needs_survey(file: SourceFile) -> bool:
     return named_as is None or named_as.needs_survey
 
 
-def _may_have_notice(file: SourceFile) -> bool:
-    """Whether a write on one machine would open this file to split it, and might then announce a notice."""
-    return _needs_survey(file) and not _is_small_text(file) and not _is_named_as_binary(file)
-
-
 def _survey(
     files: list[SourceFile], options: SourceOptions, announce: _Announce, known: ReadContext | None = None
 ) -> ReadContext:
     """Learn what these files have in common, unless that is `known`, and announce the notices of their parsers."""
     files = [file for file in files if file.size != 0 and not file.is_pipe]
-    if not files:
-        return known or ReadContext(options)
-    context, notices = options.run(_read_samples, files, options, known)
+    context, notices = options.run(_read_samples, files, options, known) if files else (ReadContext(options), [])
     for name, notice in notices:
         announce(name, notice)
     return replace(context, options=options)  # A worker's copy of the options has no executor.
@@ -123,28 +189,23 @@ def _survey(
 def _read_samples(
     files: list[SourceFile], options: SourceOptions, context: ReadContext | None
 ) -> tuple[ReadContext, list[tuple[str, str]]]:
-    """The part of a survey that reads. Returns the context, and the name and notice of each file."""
-    samples = [sample for sample in map_files(partial(_read_sample, options=options), files) if sample]
+    def read_sample(file: SourceFile) -> tuple[InputFormat, Content, LabelNames] | None:
+        try:
+            with open_input(file, options, checked=False) as (entry, content), closing(content):
+                return (entry, content, entry.label_names(content)) if entry.needs_survey else None
+        except InputError:
+            if not _is_small_text(file):  # The fault of a small text is reported in its turn, and may be skipped then.
+                raise
+        return None
+
+    samples = list(filter(None, map_files(read_sample, files)))
     if context is None:
         contents: dict[InputFormat, list[Content]] = {}
-        for sample in samples:
-            contents.setdefault(sample.input_format, []).append(sample.content)
+        for entry, content, _ in samples:
+            contents.setdefault(entry, []).append(content)
         layouts = {entry.name: entry.common_layout(contents[entry]) for entry in contents}
-        context = ReadContext(options, next((sample.labels for sample in samples if sample.labels), {}), layouts)
+        context = ReadContext(options, next((labels for _, _, labels in samples if labels), {}), layouts)
     return context, [(content.name, entry.parser(content, context).notice) for entry, content, _ in samples]
-
-
-def _read_sample(file: SourceFile, options: SourceOptions) -> _Surveyed | None:
-    try:
-        with open_input(file, options, checked=False) as (input_format, content):
-            if input_format.needs_survey:
-                labels = input_format.label_names(content)
-                content.close()
-                return _Surveyed(input_format, content, labels)
-    except InputError:
-        if not _is_small_text(file):  # The fault of a small text is reported in its turn, and may be skipped then.
-            raise
-    return None
 
 
 # Splitting and bundling
@@ -157,7 +218,8 @@ def _all_parts(found: Iterable[FoundFile], context: ReadContext, announce: _Anno
             yield group
         elif context.options.executor and not group[0].is_pipe:
             # The workers that split these files have no way to announce a notice.
-            _survey([file for file in group if _may_have_notice(file)], context.options, announce, context)
+            unseen = [file for file in group if _needs_survey(file) and not _is_small_text(file)]
+            _survey([file for file in unseen if not _is_named_as_table(file)], context.options, announce, context)
             yield from _split_unread(group, context)
         else:
             yield from _split_group(group, context, announce)
@@ -187,10 +249,11 @@ def _split_unread(group: list[SourceFile], context: ReadContext) -> Iterator[Par
     file = group[0]
     if _weight(file) > PART_BYTES and not is_named_as_compressed(file.path):
         with open_input(file, context.options) as (input_format, content):
-            _check_eos(file, input_format, context.options)
-            parts = input_format.split_unread(content, context) if content.is_plain else None
-            if parts is not None:
-                yield from parts
+            if content.is_plain and input_format.split is None:
+                yield from _split_content(input_format, content, context)
+                return
+            if content.is_plain and input_format.split_unread and context.options.eos is None:
+                yield from input_format.split_unread(content, context)
                 return
     yield LazyPart(sum(map(_weight, group)), partial(_split_group, group, context))
 
@@ -199,7 +262,8 @@ def _split_group(group: list[SourceFile], context: ReadContext, announce: _Annou
     """Split the files of a group. Those whose content is small too, once decompressed, are bundled."""
     members: list[_Member] = []
     weight = 0
-    for file in map_files(_fetch_for_splitting, group):
+    # The small files that are opened here are fetched ahead, so that their requests overlap.
+    for file in map_files(lambda file: file.fetched() if _is_small(file) and not _is_small_text(file) else file, group):
         for member, is_whole_file in _members(file, context):
             if announce and not isinstance(member, SourceFile):
                 announce(file.path, member.parser.notice)
@@ -237,11 +301,6 @@ def _bundle(members: list[_Member], context: ReadContext) -> Part:
     return FileBundle(members, context)
 
 
-def _fetch_for_splitting(file: SourceFile) -> SourceFile:
-    """Fetch a small file that is about to be opened here, so that the requests for many of them overlap."""
-    return file.fetched() if _is_small(file) and not _is_small_text(file) else file
-
-
 def _is_small(file: SourceFile) -> bool:
     return file.size is not None and file.size < _SMALL_FILE_BYTES
 
@@ -252,7 +311,7 @@ def _is_small_text(file: SourceFile) -> bool:
     return _is_small(file) and bool(named_as and not named_as.is_binary) and not is_named_as_compressed(file.path)
 
 
-def _is_named_as_binary(file: SourceFile) -> bool:
+def _is_named_as_table(file: SourceFile) -> bool:
     named_as = format_by_suffix(file.path)
     return named_as is not None and named_as.is_binary
 

@@ -36,23 +36,14 @@ _FOLDER = FileInfo(None, is_folder=True)
 
 @dataclasses.dataclass(frozen=True)
 class SourceFile:
-    """One version of a file that records are read from. It can be sent to a worker on another machine.
+    """One version of a file that records are read from. It can be sent to a worker on another machine."""
 
-    Attributes:
-        path: Its path or URL as the user would write it, without credentials.
-        folder: Where `name` starts. The files of one tree share it, so that it is pickled once.
-        name: The file's path from there, or "" if the folder's own path is the file.
-        info: What the folder told of it.
-        salt: What goes into its key besides the path and the version.
-        data: Its bytes, after `fetched`.
-    """
-
-    path: str
-    folder: Folder = dataclasses.field(repr=False)
-    name: str = dataclasses.field(repr=False)
+    path: str  # As the user would write it, without credentials.
+    folder: Folder = dataclasses.field(repr=False)  # The files of one tree share it, so that it is pickled once.
+    name: str = dataclasses.field(repr=False)  # The path from there, or "" if the folder's own path is the file.
     info: FileInfo
-    salt: str = ""
-    data: bytes | None = dataclasses.field(default=None, repr=False)
+    salt: str = ""  # It goes into the key.
+    data: bytes | None = dataclasses.field(default=None, repr=False)  # Set by `fetched`.
 
     @property
     def size(self) -> int | None:

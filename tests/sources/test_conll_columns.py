@@ -112,8 +112,8 @@ def test_an_indent_is_not_a_token(indent):
 
 
 def test_an_endless_sentence_is_reported_at_its_start(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardio.sources.formats.base.PART_BYTES", 1000)
-    monkeypatch.setattr("shardio.sources.formats.base.MAX_RECORD_BYTES", 1000)
+    monkeypatch.setattr("shardio.sources.split.PART_BYTES", 1000)
+    monkeypatch.setattr("shardio.sources.split.MAX_RECORD_BYTES", 1000)
     content = "a\tO\n\n\n" + "b\tO\n" * 1000
     assert "line 4: the record is larger" in refusal(save(tmp_path / "a.conll", content), "--workers", 1)
     assert "line 4: the record is larger" in refusal("-", "--workers", 1, input=content)

@@ -12,9 +12,9 @@ WRITE_WITH_A_NEW_FORMAT = """
 import sys
 from dataclasses import dataclass
 
-from shardio.sources.formats.base import Fit, LineFormat
+from shardio.sources.formats.base import Fit, InputFormat
 from shardio.sources.parts import Parser, Place, group_into_runs
-from shardio.sources.registry import FORMAT_CLASSES
+from shardio.sources.registry import FORMAT_ENTRIES
 
 
 @dataclass(frozen=True)
@@ -25,18 +25,12 @@ class PairParser(Parser):
         return group_into_runs(((record, 1, Place(source, n)) for n, record in enumerate(records, 1)), len(lines))
 
 
-class PairFormat(LineFormat):
-    name = title = family = "pairs"
-    suffixes = (".pairs",)
-
-    def fits(self, content):
-        return Fit.of(all(" => " in line for line in content.sample_lines))
-
-    def parser(self, content, context):
-        return PairParser()
+def fits(content):
+    return Fit.of(all(" => " in line for line in content.sample_lines))
 
 
-FORMAT_CLASSES["pairs"] = "__main__:PairFormat"
+PAIRS = InputFormat("pairs", "pairs", (".pairs",), fits, lambda content, context: PairParser())
+FORMAT_ENTRIES["pairs"] = "__main__:PAIRS"
 
 from shardio import write_shards
 

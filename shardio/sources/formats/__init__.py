@@ -1,1 +1,1 @@
-"""The input formats. Each is a subclass of `base.InputFormat`, and is listed in `shardio.sources.registry`."""
+"""The input formats. Each is a `base.InputFormat`, and is listed in `shardio.sources.registry`."""

@@ -18,12 +18,12 @@ from shardio.sources.formats.base import (
     UnsupportedFormatError,
     refusal_of_text,
 )
-from shardio.sources.formats.conllu import ConlluFormat
+from shardio.sources.formats.conllu import CONLLU
 from shardio.sources.formats.sentences import (
     BLANK,
     COMMENT,
     METADATA,
-    SentenceFormat,
+    SENTENCE_END,
     find_columns,
     find_sentences,
     fraction,
@@ -36,6 +36,7 @@ from shardio.sources.formats.sentences import (
     parse_sentences,
     sample_sentences,
     split_cells,
+    wanted_fields,
 )
 from shardio.sources.parts import BadRecord, Parser, Records
 
@@ -85,45 +86,40 @@ class ConllDialect:
         return cls(tabs, width, _guess_roles([rows for rows in regular if rows], width), None, indented)
 
 
-class ConllFormat(SentenceFormat):
-    """One token to a line, with its tags in further columns."""
+def _fits(content: Content) -> Fit:
+    _refuse_tagged_sentences(content)
+    if content.stripped_sample.startswith(b"#begin document"):
+        raise UnsupportedFormatError(
+            f"{content.name} is CoNLL-2012, whose columns vary, and shardio does not read it: {EXPORT_ADVICE}"
+        )
+    dialect = ConllDialect.learn(content.sample_lines)
+    if content.named_as == CONLLU.name and dialect.width > 5:
+        return Fit.NO  # It is damaged CoNLL-U, whose last column holds no tags.
+    if any(line.startswith("-DOCSTART-") for line in content.sample_lines):
+        return Fit.YES
+    return _judge_rows(content, dialect) if dialect.width > 1 else Fit.NO
 
-    name = "conll"
-    title = "CoNLL"
-    suffixes = (".conll", ".conll03", ".conll2003", ".iob", ".iob2", ".bio", ".bioes", ".bmes")
-    reads_any_text = True
 
-    def fits(self, content: Content) -> Fit:
-        _refuse_tagged_sentences(content)
-        if content.stripped_sample.startswith(b"#begin document"):
-            raise UnsupportedFormatError(
-                f"{content.name} is CoNLL-2012, whose columns vary, and shardio does not read it: {EXPORT_ADVICE}"
-            )
-        dialect = ConllDialect.learn(content.sample_lines)
-        if content.named_as == ConlluFormat.name and dialect.width > 5:
-            return Fit.NO  # It is damaged CoNLL-U, whose last column holds no tags.
-        if any(line.startswith("-DOCSTART-") for line in content.sample_lines):
-            return Fit.YES
-        return _judge_rows(content, dialect) if dialect.width > 1 else Fit.NO
+def _variant(content: Content) -> InputFormat:
+    if CONLLU.fits(content) is Fit.YES:
+        return CONLLU
+    _refuse_tagged_sentences(content)
+    return CONLL
 
-    def variant(self, content: Content) -> InputFormat:
-        if ConlluFormat().fits(content) is Fit.YES:
-            return ConlluFormat()
-        _refuse_tagged_sentences(content)
-        return self
 
-    def common_layout(self, contents: Sequence[Content]) -> ConllDialect | None:
-        """The dialect of the first lines of all files that have no header, taken as one file."""
-        starts = [content.sample_lines[:_FEW_LINES] for content in contents]
-        starts = [lines for lines in starts if not ConllDialect.learn(lines).header]
-        return ConllDialect.learn([line for lines in starts for line in (*lines, "")]) if len(starts) > 1 else None
+def _common_dialect(contents: Sequence[Content]) -> ConllDialect | None:
+    """The dialect of the first lines of all files that have no header, taken as one file."""
+    starts = [content.sample_lines[:_FEW_LINES] for content in contents]
+    starts = [lines for lines in starts if not ConllDialect.learn(lines).header]
+    return ConllDialect.learn([line for lines in starts for line in (*lines, "")]) if len(starts) > 1 else None
 
-    def parser(self, content: Content, context: ReadContext) -> Parser:
-        lines = content.sample_lines
-        dialect, common = ConllDialect.learn(lines), context.common_layouts.get(self.name)
-        if common and content.is_short and len(lines) < _FEW_LINES and _can_adopt(common, dialect, lines):
-            dialect = common
-        return ConllParser(dialect, self.wanted_fields(context))
+
+def _parser(content: Content, context: ReadContext) -> Parser:
+    lines = content.sample_lines
+    dialect, common = ConllDialect.learn(lines), context.common_layouts.get("conll")
+    if common and content.is_short and len(lines) < _FEW_LINES and _can_adopt(common, dialect, lines):
+        dialect = common
+    return ConllParser(dialect, wanted_fields(context.options))
 
 
 # Finding the columns of the tokens and the tags
@@ -438,3 +434,17 @@ class _SentenceReader:
         if "\t" in line or any(is_span_tag(word) or is_pos_tag(word) for word in words[token + 1 : stop]):
             return []
         return [*words[:token], " ".join(words[token:stop]), *words[stop:]]
+
+
+CONLL: InputFormat = InputFormat(
+    name="conll",
+    family="conll",
+    suffixes=(".conll", ".conll03", ".conll2003", ".iob", ".iob2", ".bio", ".bioes", ".bmes"),
+    fits=_fits,
+    parser=_parser,
+    record_end=SENTENCE_END,
+    reads_any_text=True,
+    variant=_variant,
+    needs_survey=True,
+    common_layout=_common_dialect,
+)

@@ -7,16 +7,17 @@ from functools import partial
 from typing import Any
 
 from shardio.sources.content import Content, decode_lines
-from shardio.sources.formats.base import Fit, ReadContext
+from shardio.sources.formats.base import Fit, InputFormat, ReadContext
 from shardio.sources.formats.sentences import (
     BLANK,
     METADATA,
-    SentenceFormat,
+    SENTENCE_END,
     find_columns,
     fraction,
     parse_sentences,
     sample_sentences,
     split_cells,
+    wanted_fields,
 )
 from shardio.sources.parts import BadRecord, Parser, Records
 
@@ -31,33 +32,27 @@ _ANY_ID = re.compile(r"\d+(?:[-.]\d+)?")
 _RANGE_OR_EMPTY_NODE = re.compile(r"[0-9]+[-.][0-9]+")
 
 
-class ConlluFormat(SentenceFormat):
-    """Treebanks, with numbered words and columns of known meaning."""
+def _fits(content: Content) -> Fit:
+    if content.sample_lines[0].startswith(_COLUMNS_COMMENT):
+        return Fit.YES
+    lines = _sample_rows(content)
+    if not lines or not re.match(r"\s*1[-\s]|0\.", lines[0]):  # The first word is number 1, or an empty node.
+        return Fit.NO
+    rows = [split_cells(line, "\t" in line) for line in lines]
+    return Fit.of(fraction(lambda row: _is_conllu_row(row) or _is_2009_row(row), rows) >= 0.5)
 
-    name = "conllu"
-    title = "CoNLL-U"
-    suffixes = (".conllu", ".conllup", ".conllx", ".cupt")
 
-    def fits(self, content: Content) -> Fit:
-        if content.sample_lines[0].startswith(_COLUMNS_COMMENT):
-            return Fit.YES
-        lines = _sample_rows(content)
-        if not lines or not re.match(r"\s*1[-\s]|0\.", lines[0]):  # The first word is number 1, or an empty node.
-            return Fit.NO
-        rows = [split_cells(line, "\t" in line) for line in lines]
-        return Fit.of(fraction(lambda row: _is_conllu_row(row) or _is_2009_row(row), rows) >= 0.5)
-
-    def parser(self, content: Content, context: ReadContext) -> Parser:
-        fields = self.wanted_fields(context)
-        declared = content.sample_lines[0].partition(_COLUMNS_COMMENT)[2].lower().split()
-        if declared:
-            return ConlluParser(tuple(declared), "upos", fields)
-        rows = [split_cells(line, "\t" in line) for line in _sample_rows(content)]
-        if fraction(_is_2009_row, rows) > 0.5:
-            return ConlluParser(_COLUMNS_2009, "pos", fields)
-        has_upos = any(row[3] != "_" for row in rows if len(row) == len(_COLUMNS))
-        has_xpos = any(row[4] != "_" for row in rows if len(row) == len(_COLUMNS))
-        return ConlluParser(_COLUMNS, "xpos" if has_xpos and not has_upos else "upos", fields)
+def _parser(content: Content, context: ReadContext) -> Parser:
+    fields = wanted_fields(context.options)
+    declared = content.sample_lines[0].partition(_COLUMNS_COMMENT)[2].lower().split()
+    if declared:
+        return ConlluParser(tuple(declared), "upos", fields)
+    rows = [split_cells(line, "\t" in line) for line in _sample_rows(content)]
+    if fraction(_is_2009_row, rows) > 0.5:
+        return ConlluParser(_COLUMNS_2009, "pos", fields)
+    has_upos = any(row[3] != "_" for row in rows if len(row) == len(_COLUMNS))
+    has_xpos = any(row[4] != "_" for row in rows if len(row) == len(_COLUMNS))
+    return ConlluParser(_COLUMNS, "xpos" if has_xpos and not has_upos else "upos", fields)
 
 
 def _sample_rows(content: Content) -> list[str]:
@@ -126,3 +121,14 @@ class ConlluParser(Parser):
             are_ints = all(cell.isdecimal() and len(cell) < 19 for cell in record[name])
             record[name] = list(map(int, record[name])) if are_ints else None
         return record if rows else None
+
+
+CONLLU = InputFormat(
+    name="conllu",
+    family="conll",
+    suffixes=(".conllu", ".conllup", ".conllx", ".cupt"),
+    fits=_fits,
+    parser=_parser,
+    record_end=SENTENCE_END,
+    needs_survey=True,
+)

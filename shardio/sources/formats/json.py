@@ -19,7 +19,7 @@ import orjson
 
 from shardio.errors import InputError
 from shardio.sources.content import SAMPLE_BYTES, Content, explain_bad_byte, is_mostly_utf8, suffix
-from shardio.sources.formats.base import Fit, InputFormat, LineFormat, ReadContext, data_parts
+from shardio.sources.formats.base import Fit, InputFormat, ReadContext, data_parts
 from shardio.sources.parts import (
     MAX_RECORD_BYTES,
     PART_BYTES,
@@ -27,7 +27,6 @@ from shardio.sources.parts import (
     RUN_RECORDS,
     TOO_LARGE,
     BadRecord,
-    DataPart,
     Parser,
     Place,
     Records,
@@ -114,27 +113,16 @@ def _starts_like_json(content: Content) -> bool:
 # JSON Lines
 
 
-class JsonLinesFormat(LineFormat):
-    """One object to a line."""
-
-    name = "jsonl"
-    title = "JSON Lines"
-    suffixes = (".jsonl", ".ndjson", ".jsonlines")
-    family = "json"
-
-    def fits(self, content: Content) -> Fit:
-        """It fits if the first line is an object, or at least half of the lines are."""
-        start = content.stripped_sample
-        lines = [line for line in start.split(b"\n", 200)[:200] if line.strip()]
-        is_named_so = content.named_as == self.name
-        if not lines or (start.startswith(b"[") and (len(lines) == 1 or not is_named_so)):
-            return Fit.NO
-        if len(lines) == 1 and len(start) > SAMPLE_BYTES // 2:
-            return Fit.of(is_named_so or (start.startswith(b"{") and _long_first_line_is_a_record(content)))
-        return Fit.of(_is_object(lines[0]) or 2 * sum(map(_is_object, lines)) >= len(lines))
-
-    def parser(self, content: Content, context: ReadContext) -> Parser:
-        return JsonLinesParser()
+def _fits_json_lines(content: Content) -> Fit:
+    """It fits if the first line is an object, or at least half of the lines are."""
+    start = content.stripped_sample
+    lines = [line for line in start.split(b"\n", 200)[:200] if line.strip()]
+    is_named_so = content.named_as == "jsonl"
+    if not lines or (start.startswith(b"[") and (len(lines) == 1 or not is_named_so)):
+        return Fit.NO
+    if len(lines) == 1 and len(start) > SAMPLE_BYTES // 2:
+        return Fit.of(is_named_so or (start.startswith(b"{") and _long_first_line_is_a_record(content)))
+    return Fit.of(_is_object(lines[0]) or 2 * sum(map(_is_object, lines)) >= len(lines))
 
 
 def _long_first_line_is_a_record(content: Content) -> bool:
@@ -199,28 +187,12 @@ class UnparsedLines(Sequence[Any]):
         return list(map(parse_json, self.texts))
 
 
-# JSON in any other layout
+# JSON in any other layout. A file of any size is split without being parsed whole.
 
 
-class JsonFormat(InputFormat):
-    """Objects in any layout, and arrays of them. A file of any size is split without being parsed whole."""
-
-    name = family = "json"
-    title = "JSON"
-    suffixes = (".json",)
-
-    def fits(self, content: Content) -> Fit:
-        return Fit.of(_starts_like_json(content))
-
-    def variant(self, content: Content) -> InputFormat:
-        return JsonLinesFormat() if JsonLinesFormat().fits(content) is Fit.YES else self
-
-    def parser(self, content: Content, context: ReadContext) -> Parser:
-        sample = content.sample.strip()
-        return JsonParser(is_one_line=b"[" in sample[:4] and b"\n" not in sample)
-
-    def split(self, content: Content, context: ReadContext) -> Iterator[DataPart]:
-        return data_parts(content, _cut_json(content), self.parser(content, context))
+def _json_parser(content: Content, context: ReadContext) -> Parser:
+    sample = content.sample.strip()
+    return JsonParser(is_one_line=b"[" in sample[:4] and b"\n" not in sample)
 
 
 # The characters that stand between records. "value end" is the last bracket of a value that is in no array.
@@ -356,3 +328,21 @@ def _parse_record(text: bytes, fault: str | None) -> Any:
 def _skip_blank(data: bytes | bytearray, start: int, stop: int) -> int:
     """The offset of the first visible character in this range, or else `stop`."""
     return stop - len(data[start:stop].lstrip(_BLANK).removeprefix(codecs.BOM_UTF8).lstrip(_BLANK))
+
+
+JSON_LINES = InputFormat(
+    name="jsonl",
+    family="json",
+    suffixes=(".jsonl", ".ndjson", ".jsonlines"),
+    fits=_fits_json_lines,
+    parser=lambda content, context: JsonLinesParser(),
+)
+JSON: InputFormat = InputFormat(
+    name="json",
+    family="json",
+    suffixes=(".json",),
+    fits=lambda content: Fit.of(_starts_like_json(content)),
+    parser=_json_parser,
+    split=lambda content, context: data_parts(content, _cut_json(content), _json_parser(content, context)),
+    variant=lambda content: JSON_LINES if _fits_json_lines(content) is Fit.YES else JSON,
+)

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from shardio.errors import InputError, listing
-from shardio.sources.formats.base import LineFormat, ReadContext
+from shardio.sources.options import SourceOptions
 from shardio.sources.parts import BadRecord, Place, Records, group_into_runs
 
 T = TypeVar("T")
 
 BLANK = " \t\r\f\v"  # Other whitespace, such as a no-break space, can be a token.
+SENTENCE_END = re.compile(rb"\n[ \t\r]{0,64}\n")
 COMMENT = re.compile(r"#(?:[ \t]|begin |end |[\w.]+ = |#+ |#*$)")  # It does not match a hashtag.
 METADATA = re.compile(r"# ?([\w.:-]+(?: \w+)?) =(?: (.*)|$)")  # As in "# sent_id = 7".
 _DOCUMENT_START = re.compile(r"-DOCSTART-(?:[ \t]|$)|###(?:[A-Z]+:)?[0-9]+\s*$")
@@ -37,19 +38,10 @@ def fraction(test: Callable[[T], object], items: Sequence[T]) -> float:
     return sum(map(bool, map(test, items))) / max(len(items), 1)
 
 
-class SentenceFormat(LineFormat):
-    """A format in which a blank line ends each record."""
-
-    family = "conll"
-    needs_survey = True
-    record_end = re.compile(rb"\n[ \t\r]{0,64}\n")
-
-    @staticmethod
-    def wanted_fields(context: ReadContext) -> tuple[str, ...]:
-        """The fields to parse: those of --fields, or else `token`, `tag` and whatever --rename names."""
-        options = context.options
-        defaults = [name for name in ("token", "tag") if name not in options.rename.values()]
-        return options.fields or tuple(dict.fromkeys([*defaults, *options.rename]))
+def wanted_fields(options: SourceOptions) -> tuple[str, ...]:
+    """The fields to parse: those of --fields, or else `token`, `tag` and whatever --rename names."""
+    defaults = [name for name in ("token", "tag") if name not in options.rename.values()]
+    return options.fields or tuple(dict.fromkeys([*defaults, *options.rename]))
 
 
 def find_columns(fields: Sequence[str], known: dict[str, T], source: str) -> dict[str, T]:

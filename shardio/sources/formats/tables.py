@@ -5,14 +5,14 @@ Arrow streams, so that the slow step of making Python values is left to the work
 """
 
 import json
+import re
 import struct
 import tempfile
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import IO, Any, ClassVar, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from shardio.errors import InputError, ShardError, listing
 from shardio.sources.content import Content, read_chunks
@@ -38,60 +38,6 @@ _MIN_FOOTER_BYTES = 24
 _JOINED = "holds more after the end of a table, as when files are joined with cat: give each table as its own file"
 
 
-class _TableFormat(InputFormat):
-    """What Parquet and Arrow have in common."""
-
-    family = "parquet"
-    is_binary = True
-    needs_survey = True
-    signatures: ClassVar[tuple[bytes, ...]]
-
-    def fits(self, content: Content) -> Fit:
-        return Fit.of(content.sample.startswith(self.signatures))
-
-    def parser(self, content: Content, context: ReadContext) -> Parser:
-        return ArrowParser()
-
-    def label_names(self, content: Content) -> LabelNames:
-        with _open_table(content) as table:
-            return table.label_names()
-
-    def split(self, content: Content, context: ReadContext) -> Iterator[DataPart]:
-        with _open_table(content) as table:
-            _check_label_names(table, context)
-            for section in table.sections():
-                yield from table.parts(section, context.options.fields)
-
-    def split_unread(self, content: Content, context: ReadContext) -> Iterator[LazyPart]:
-        with _open_table(content) as table:
-            _check_label_names(table, context)
-            sections = table.sections()
-        for section in sections:
-            split = partial(_split_section, content.file, section, context.options.fields)
-            yield LazyPart(section.size, split, continues=section.groups.start > 0)
-
-
-class ParquetFormat(_TableFormat):
-    """Parquet files."""
-
-    name = "parquet"
-    title = "Parquet"
-    suffixes = (".parquet", ".pq")
-    signatures = (b"PAR1\x15", b"PAR1\x00")
-
-
-class ArrowFormat(_TableFormat):
-    """Arrow files and Arrow streams."""
-
-    name = "arrow"
-    title = "Arrow"
-    suffixes = (".arrow", ".arrows", ".feather")
-    signatures = (b"ARROW1\0", b"\xff\xff\xff\xff")
-
-
-# Reading a file a section at a time
-
-
 class _RowRange(NamedTuple):
     """Neighbouring row groups of Parquet, or record batches of Arrow, and their size as stored."""
 
@@ -99,207 +45,198 @@ class _RowRange(NamedTuple):
     size: int
 
 
-class _Group(NamedTuple):
-    """What a footer tells of one row group or record batch."""
+class _Table:
+    """An open Parquet file, Arrow file or Arrow stream. It uses no threads, because this process forks workers."""
 
-    end: int  # About where it ends in the file, and never past that.
-    stored_size: int
-    unpacked_size: int
-
-
-class _Table(ABC):
-    """An open table. It uses no threads, because workers are forked from this process."""
-
-    compression_ratio = 1  # A guess, for the progress bar.
-
-    def __init__(self, file: IO[bytes], name: str, reader: Any, schema: Any) -> None:
-        self.file, self.name, self.reader, self.schema = file, name, reader, schema
-
-    @abstractmethod
-    def sections(self) -> list[_RowRange]:
-        """Sections of about PART_BYTES, or of one group that is larger."""
-
-    @abstractmethod
-    def batches(self, groups: range, fields: Sequence[str] | None) -> Iterator[Any]:
-        """The record batches of these groups. They may have more columns than `fields`."""
-
-    def parts(self, section: _RowRange, fields: Sequence[str] | None) -> Iterator[DataPart]:
-        """Read a section, and pack it into parts."""
-
-        def count_earlier_rows() -> int:
-            return sum(map(len, self.batches(range(section.groups.start), fields)))
-
-        remaining = section.size
-        pieces = _pack_batches(self.batches(section.groups, fields), self.name, fields, count_earlier_rows)
-        for number, data in enumerate(pieces):
-            size = min(len(data) // self.compression_ratio, remaining)
-            remaining -= size
-            yield DataPart(self.name, data, size, number > 0 or section.groups.start > 0, ArrowParser())
+    def __init__(self, pa: Any, file: IO[bytes], name: str) -> None:
+        self._file, self._name = file, name
+        file.seek(0)
+        start = file.read(6)
+        file.seek(0)
+        self._kind = "parquet" if start.startswith(b"PAR1") else "arrow" if start == b"ARROW1" else "stream"
+        if self._kind == "parquet":
+            self._reader = pa.parquet.ParquetFile(
+                file, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
+            )
+        else:
+            open_reader = pa.ipc.open_file if self._kind == "arrow" else pa.ipc.open_stream
+            self._reader = open_reader(file, options=pa.ipc.IpcReadOptions(use_threads=False))
 
     def label_names(self) -> LabelNames:
         """The names that Hugging Face stored for the table's int labels."""
+        schema = self._reader.schema_arrow if self._kind == "parquet" else self._reader.schema
         try:
-            found = class_label_names(json.loads(self.schema.metadata[b"huggingface"])["info"]["features"])
+            found = class_label_names(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
         except (TypeError, LookupError, ValueError, AttributeError):  # Another tool wrote the table.
             return {}
         # Other tools carry the metadata along when they drop a column or turn its ids into strings.
-        item_types = {field.name: str(getattr(field.type, "value_type", field.type)) for field in self.schema}
+        item_types = {field.name: str(getattr(field.type, "value_type", field.type)) for field in schema}
         return {name: found[name] for name in found if item_types.get(name, "").startswith(("int", "uint"))}
 
-
-class _TableWithFooter(_Table):
-    """A table that ends in a footer, the footer's size in 4 bytes, and `end_mark`."""
-
-    start_mark: bytes
-    end_mark: bytes
-
-    @abstractmethod
-    def groups(self) -> Iterable[_Group]:
-        """List the groups. The file's position is at the start of the footer."""
+    def check_labels(self, context: ReadContext) -> None:
+        """The dataset will name its int labels as the first table does, so this one must not name them otherwise."""
+        fields = context.options.fields
+        for column, names in self.label_names().items():
+            if context.labels and (fields is None or column in fields) and context.labels.get(column) != names:
+                raise InputError(
+                    f"{self._name} names the labels of {column!r} {listing(names)}, "
+                    f"but the first table has {listing(context.labels.get(column, ()))}"
+                )
 
     def sections(self) -> list[_RowRange]:
-        footer_end = self.file.seek(-4 - len(self.end_mark), 2)
-        footer_start = self.file.seek(footer_end - int.from_bytes(self.file.read(4), "little"))
-        groups = list(self.groups())
+        """Sections of about PART_BYTES, or of one larger group. A stream has no footer, so it is one section."""
+        if self._kind == "stream":
+            position = self._file.tell()
+            size = self._file.seek(0, 2)
+            self._file.seek(position)
+            return [_RowRange(range(1), size)]
+        start_mark, end_mark = (b"PAR1\x15", b"PAR1") if self._kind == "parquet" else (b"ARROW1\0\0", b"ARROW1")
+        footer_end = self._file.seek(-4 - len(end_mark), 2)
+        footer_start = self._file.seek(footer_end - int.from_bytes(self._file.read(4), "little"))
+        groups = list(_row_groups(self._reader) if self._kind == "parquet" else _record_batches(self._file.read()))
         # Of joined files, pyarrow sees only the last footer. That leaves as many bytes unexplained as came before.
-        self._refuse_joined_files(within=footer_start - max((group.end for group in groups), default=0))
+        self._refuse_joined(end_mark + start_mark, footer_start - max((end for end, _, _ in groups), default=0))
         sections = []
         start = stored_size = unpacked_size = 0
-        for stop, group in enumerate(groups, 1):
-            stored_size += group.stored_size
-            unpacked_size += group.unpacked_size
+        for stop, (_, stored, unpacked) in enumerate(groups, 1):
+            stored_size += stored
+            unpacked_size += unpacked
             if unpacked_size >= PART_BYTES or stop == len(groups):
                 sections.append(_RowRange(range(start, stop), stored_size))
                 start, stored_size, unpacked_size = stop, 0, 0
         return sections
 
-    def _refuse_joined_files(self, within: int) -> None:
-        """Search the first bytes for the size of a footer, an end mark and a start mark, in a row."""
-        marks = self.end_mark + self.start_mark
-        self.file.seek(0)
+    def parts(self, section: _RowRange, fields: Sequence[str] | None) -> Iterator[DataPart]:
+        def count_earlier_rows() -> int:
+            return sum(map(len, self._batches(range(section.groups.start), fields)))
+
+        remaining = section.size
+        pieces = _pack_batches(self._batches(section.groups, fields), self._name, fields, count_earlier_rows)
+        for number, data in enumerate(pieces):
+            size = min(len(data) // (8 if self._kind == "parquet" else 1), remaining)  # A guess, for the progress bar.
+            remaining -= size
+            yield DataPart(self._name, data, size, number > 0 or section.groups.start > 0, ArrowParser())
+
+    def _batches(self, groups: range, fields: Sequence[str] | None) -> Iterator[Any]:
+        for number in groups:
+            if self._kind == "parquet":
+                yield from _parquet_batches(self._reader, number, fields)
+            elif self._kind == "arrow":
+                yield self._reader.get_batch(number)
+            else:
+                yield from _stream_batches(self._reader, self._file, self._name)
+
+    def _refuse_joined(self, marks: bytes, within: int) -> None:
+        """Search the first bytes for a footer's size, followed by the marks of one file's end and another's start."""
+        self._file.seek(0)
         window, done = b"", 0
-        for chunk in read_chunks(self.file):
+        for chunk in read_chunks(self._file):
             window = window[-len(marks) - 4 :] + chunk
             done += len(chunk)
-            at = window.find(marks, 4)
-            while at > 0:
-                if _MIN_FOOTER_BYTES <= int.from_bytes(window[at - 4 : at], "little") < done:
-                    raise InputError(f"{self.name} {_JOINED}")
-                at = window.find(marks, at + 1)
+            for match in re.compile(marks).finditer(window, 4):
+                if _MIN_FOOTER_BYTES <= int.from_bytes(window[match.start() - 4 : match.start()], "little") < done:
+                    raise InputError(f"{self._name} {_JOINED}")
             if done > within + len(marks):
                 break
 
 
-class _ParquetFile(_TableWithFooter):
-    """A Parquet file, read in batches of about _BATCH_BYTES."""
-
-    start_mark, end_mark = b"PAR1\x15", b"PAR1"
-    compression_ratio = 8
-
-    def groups(self) -> Iterator[_Group]:
-        end = 0
-        for group in map(self.reader.metadata.row_group, range(self.reader.num_row_groups)):
-            size = sum(group.column(column).total_compressed_size for column in range(group.num_columns))
-            end += size
-            yield _Group(end, size, group.total_byte_size)
-
-    def batches(self, groups: range, fields: Sequence[str] | None) -> Iterator[Any]:
-        columns = [name for name in fields or () if name in self.schema.names] or None
-        for number in groups:
-            group = self.reader.metadata.row_group(number)
-            values = sum(group.column(column).num_values for column in range(group.num_columns))
-            rows = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 8 * values, 1)
-            yield from self.reader.iter_batches(min(max(rows, 1), _BATCH_ROWS), [number], columns, use_threads=False)
+def _row_groups(reader: Any) -> Iterator[tuple[int, int, int]]:
+    """For each row group: about where it ends, and never past that; its size as stored; and its size unpacked."""
+    end = 0
+    for group in map(reader.metadata.row_group, range(reader.num_row_groups)):
+        size = sum(group.column(column).total_compressed_size for column in range(group.num_columns))
+        end += size
+        yield end, size, group.total_byte_size
 
 
-class _ArrowFile(_TableWithFooter):
-    """An Arrow file, also known as Feather."""
-
-    start_mark, end_mark = b"ARROW1\0\0", b"ARROW1"
-
-    def groups(self) -> Iterator[_Group]:
-        """Read the list of batches from the footer's flatbuffer, which pyarrow has checked but does not show."""
-        footer = self.file.read()
-        (root,) = struct.unpack_from("<I", footer)
-        vtable = root - struct.unpack_from("<i", footer, root)[0]
-        vtable_size, batches_field = struct.unpack_from("<H8xH", footer, vtable)
-        if vtable_size <= 10 or not batches_field:
-            return
+def _record_batches(footer: bytes) -> Iterator[tuple[int, int, int]]:
+    """The same for an Arrow file, from its footer. pyarrow has checked that flatbuffer, but does not show this list."""
+    (root,) = struct.unpack_from("<I", footer)
+    vtable = root - struct.unpack_from("<i", footer, root)[0]
+    vtable_size, batches_field = struct.unpack_from("<H8xH", footer, vtable)
+    if vtable_size > 10 and batches_field:
         vector = root + batches_field + struct.unpack_from("<I", footer, root + batches_field)[0]
         (count,) = struct.unpack_from("<I", footer, vector)
         for offset, header, body in struct.iter_unpack("<qi4xq", footer[vector + 4 : vector + 4 + 24 * count]):
-            yield _Group(offset + header + body, header + body, header + body)
-
-    def batches(self, groups: range, fields: Sequence[str] | None) -> Iterator[Any]:
-        return map(self.reader.get_batch, groups)
+            yield offset + header + body, header + body, header + body
 
 
-class _ArrowStream(_Table):
-    """An Arrow stream. It has no footer, so it is one section of one group."""
+def _parquet_batches(reader: Any, number: int, fields: Sequence[str] | None) -> Iterator[Any]:
+    """One row group, in batches of about _BATCH_BYTES."""
+    columns = [name for name in fields or () if name in reader.schema_arrow.names] or None
+    group = reader.metadata.row_group(number)
+    values = sum(group.column(column).num_values for column in range(group.num_columns))
+    rows = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 8 * values, 1)
+    yield from reader.iter_batches(min(max(rows, 1), _BATCH_ROWS), [number], columns, use_threads=False)
 
-    def sections(self) -> list[_RowRange]:
-        position = self.file.tell()
-        size = self.file.seek(0, 2)
-        self.file.seek(position)
-        return [_RowRange(range(1), size)]
 
-    def batches(self, groups: range, fields: Sequence[str] | None) -> Iterator[Any]:
-        if not groups:
-            return
-        batch_end = self.file.tell()
-        for batch in self.reader:
-            batch_end = self.file.tell()
-            yield batch
-        # pyarrow ends quietly at a cut between two batches, and at the first end marker.
-        self.file.seek(max(batch_end, self.file.tell() - len(_STREAM_END)))
-        if self.file.read(len(_STREAM_END)) != _STREAM_END:
-            raise InputError(f"{self.name}: the table is damaged or cut short: the Arrow stream has no end marker")
-        if any(chunk.strip(b"\0") for chunk in read_chunks(self.file)):
-            raise InputError(f"{self.name} {_JOINED}")
+def _stream_batches(reader: Any, file: IO[bytes], name: str) -> Iterator[Any]:
+    batch_end = file.tell()
+    for batch in reader:
+        batch_end = file.tell()
+        yield batch
+    # pyarrow ends quietly at a cut between two batches, and at the first end marker.
+    file.seek(max(batch_end, file.tell() - len(_STREAM_END)))
+    if file.read(len(_STREAM_END)) != _STREAM_END:
+        raise InputError(f"{name}: the table is damaged or cut short: the Arrow stream has no end marker")
+    if any(chunk.strip(b"\0") for chunk in read_chunks(file)):
+        raise InputError(f"{name} {_JOINED}")
 
 
 @contextmanager
 def _open_table(content: Content) -> Iterator[_Table]:
     with _using_pyarrow(content.name) as pa, ExitStack() as stack:
-        file: IO[bytes] = content.stream
+        file = content.stream
         if not content.is_plain:  # The footer is at the end, so a stream goes to disk first.
             file = stack.enter_context(tempfile.TemporaryFile())
             file.writelines(content.chunks())
-        yield _read_table(pa, file, content.name)
+        yield _Table(pa, file, content.name)
 
 
-def _read_table(pa: Any, file: IO[bytes], name: str) -> _Table:
-    """Open a seekable file as the kind of table that its first bytes show."""
-    file.seek(0)
-    start = file.read(6)
-    file.seek(0)
-    if start.startswith(b"PAR1"):
-        reader = pa.parquet.ParquetFile(
-            file, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
-        )
-        return _ParquetFile(file, name, reader, reader.schema_arrow)
-    options = pa.ipc.IpcReadOptions(use_threads=False)
-    if start == b"ARROW1":
-        reader = pa.ipc.open_file(file, options=options)
-        return _ArrowFile(file, name, reader, reader.schema)
-    reader = pa.ipc.open_stream(file, options=options)
-    return _ArrowStream(file, name, reader, reader.schema)
+def _label_names(content: Content) -> LabelNames:
+    with _open_table(content) as table:
+        return table.label_names()
+
+
+def _split(content: Content, context: ReadContext) -> Iterator[DataPart]:
+    with _open_table(content) as table:
+        table.check_labels(context)
+        for section in table.sections():
+            yield from table.parts(section, context.options.fields)
+
+
+def _split_unread(content: Content, context: ReadContext) -> Iterator[LazyPart]:
+    with _open_table(content) as table:
+        table.check_labels(context)
+        sections = table.sections()
+    for section in sections:
+        split = partial(_split_section, content.file, section, context.options.fields)
+        yield LazyPart(section.size, split, continues=section.groups.start > 0)
 
 
 def _split_section(file: SourceFile, section: _RowRange, fields: Sequence[str] | None) -> Iterator[DataPart]:
     with file.open() as stream, _using_pyarrow(file.path) as pa:
-        yield from _read_table(pa, stream, file.path).parts(section, fields)
+        yield from _Table(pa, stream, file.path).parts(section, fields)
 
 
-def _check_label_names(table: _Table, context: ReadContext) -> None:
-    """The dataset will name its int labels as the first table does, so this one must not name them otherwise."""
-    fields = context.options.fields
-    for column, names in table.label_names().items():
-        if context.labels and (fields is None or column in fields) and context.labels.get(column) != names:
-            raise InputError(
-                f"{table.name} names the labels of {column!r} {listing(names)}, "
-                f"but the first table has {listing(context.labels.get(column, ()))}"
-            )
+PARQUET = InputFormat(
+    name="parquet",
+    family="parquet",
+    suffixes=(".parquet", ".pq"),
+    fits=lambda content: Fit.of(content.sample.startswith((b"PAR1\x15", b"PAR1\x00"))),
+    parser=lambda content, context: ArrowParser(),
+    split=_split,
+    split_unread=_split_unread,
+    is_binary=True,
+    needs_survey=True,
+    label_names=_label_names,
+)
+ARROW = replace(
+    PARQUET,
+    name="arrow",
+    suffixes=(".arrow", ".arrows", ".feather"),
+    fits=lambda content: Fit.of(content.sample.startswith((b"ARROW1\0", b"\xff\xff\xff\xff"))),
+)
 
 
 # Packing record batches into parts, and parsing those

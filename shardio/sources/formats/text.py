@@ -3,24 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from shardio.sources.content import Content, decode_lines
-from shardio.sources.formats.base import Fit, LineFormat, ReadContext
+from shardio.sources.content import decode_lines
+from shardio.sources.formats.base import Fit, InputFormat
 from shardio.sources.parts import Parser, Place, Records, group_into_runs
-
-
-class TextFormat(LineFormat):
-    """The format of whatever fits no other."""
-
-    name = family = "text"
-    title = "plain text"
-    suffixes = ()  # Files of every format are saved as .txt.
-    reads_any_text = True
-
-    def fits(self, content: Content) -> Fit:
-        return Fit.MAYBE
-
-    def parser(self, content: Content, context: ReadContext) -> Parser:
-        return TextParser(context.options.eos)
 
 
 @dataclass(frozen=True)
@@ -38,3 +23,13 @@ class TextParser(Parser):
             if (words := line.split())
         )
         return group_into_runs(entries, len(lines))
+
+
+TEXT = InputFormat(
+    name="text",
+    family="text",
+    suffixes=(),  # Files of every format are saved as .txt.
+    fits=lambda content: Fit.MAYBE,
+    parser=lambda content, context: TextParser(context.options.eos),
+    reads_any_text=True,
+)
