@@ -92,6 +92,7 @@ def reindex_section(section: Section, columns: int) -> IndexEntries:
             present = np.flatnonzero(stored[:, 0])
             present_frames = dict(zip(present.tolist(), stored[present].tolist(), strict=True))
             entries.add(int(table.examples[block]), present_frames, {numbers[name]: page[name] for name in page})
+    entries.count_lengths()
     return entries
 
 

@@ -8,7 +8,7 @@ import hashlib
 import secrets
 import zlib
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -22,16 +22,18 @@ from shardio.errors import CorruptError
 from shardio.format.blocks import Block, encode_page
 from shardio.format.chunk import Array
 from shardio.format.frames import Frame
-from shardio.format.index import PAGE, BlockTable, LengthHistogram
+from shardio.format.index import BlockTable, LengthHistogram
 from shardio.format.manifest import Column, FrameFile, Manifest, ShardFile, file_name
 from shardio.format.vocab import Vocab, encode_dictionary
 from shardio.parallel import map_on_threads
 from shardio.storage.folder import Folder
 from shardio.write.executors import RunTasks
+from shardio.write.table import MANY_COLUMNS
 
 T = TypeVar("T")
 U = TypeVar("U")
 _IO_BYTES = 1 << 20  # Files are read and written this much at a time, since each call opens the file.
+_BLOCKS_PER_COUNT = 64  # Lengths are counted for this many blocks at once, which is much faster than for each.
 
 
 def group_up_to(limit: int, items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
@@ -109,7 +111,7 @@ class IndexEntries:
         pages: The blocks' pages, end to end.
         examples: The number of examples in each block.
         rows: For each block, the size, raw size, CRC and list items of its page and of every column.
-        length_counts: How often each length but 0 occurs in each column, by `column << 32 | length`.
+        length_counts: For each list column, how often each length occurs. The count for 0 may be too low.
     """
 
     def __init__(self, columns: int) -> None:
@@ -117,7 +119,8 @@ class IndexEntries:
         self.pages = bytearray()
         self.examples = array("q")
         self.rows = array("I")
-        self.length_counts: Counter[int] = Counter()
+        self.length_counts: defaultdict[int, Counter[int]] = defaultdict(Counter)
+        self._uncounted: defaultdict[int, list[Array]] = defaultdict(list)
 
     def add_block(self, block: Block) -> bytes:
         """Enter a new block, and return its bytes for the shard."""
@@ -128,18 +131,28 @@ class IndexEntries:
     def add(self, examples: int, frames: Mapping[int, Sequence[int]], lengths: Mapping[int, Array]) -> None:
         """Enter a block, given by column number the size, raw size and CRC of its frames, and its lists' lengths."""
         page = encode_page(lengths, self.columns)
-        row = np.zeros((1 + self.columns, 4), np.uint32)
-        row[PAGE, :3] = len(page.data), page.raw, page.crc
-        if frames:
-            row[1 + np.array(list(frames)), :3] = list(frames.values())
-        if lists := [number for number in frames if number in lengths]:  # A column without a frame has no items.
-            numbers, stacked = np.array(lists), np.array([lengths[number] for number in lists])
-            row[1 + numbers, 3] = stacked.sum(axis=1)
-            keys, counts = np.unique((numbers[:, None] << 32 | stacked)[stacked > 0], return_counts=True)
-            self.length_counts.update(dict(zip(keys.tolist(), counts.tolist(), strict=True)))
+        row = array("I", [0]) * (4 * (1 + self.columns))
+        row[:3] = array("I", (len(page.data), page.raw, page.crc))
+        for number, (size, raw, crc) in frames.items():  # A column without a frame has no items either.
+            items = 0
+            if number in lengths:
+                # Most rows of a sparse column are empty, and are not worth keeping.
+                kept = lengths[number] if len(frames) <= MANY_COLUMNS else lengths[number][lengths[number] > 0]
+                self._uncounted[number].append(kept)
+                items = int(kept.sum())
+            row[4 * (1 + number) : 4 * (2 + number)] = array("I", (size, raw, crc, items))
         self.pages += page.data
         self.examples.append(examples)
-        self.rows.frombytes(row.tobytes())
+        self.rows += row
+        if len(self.examples) % _BLOCKS_PER_COUNT == 0:
+            self.count_lengths()
+
+    def count_lengths(self) -> None:
+        """Bring `length_counts` up to date, which also makes the entries small enough to send to the driver."""
+        while self._uncounted:
+            number, arrays = self._uncounted.popitem()
+            lengths, counts = np.unique(np.concatenate(arrays), return_counts=True)
+            self.length_counts[number].update(dict(zip(lengths.tolist(), counts.tolist(), strict=True)))
 
 
 class DatasetBuilder:
@@ -157,7 +170,9 @@ class DatasetBuilder:
         self._index.write([bytes(entries.pages)])
         self._entries.examples += entries.examples
         self._entries.rows += entries.rows
-        self._entries.length_counts.update(entries.length_counts)
+        entries.count_lengths()
+        for number, counts in entries.length_counts.items():
+            self._entries.length_counts[number].update(counts)
 
     def finish(self, shards: Sequence[ShardFile], vocabs: Mapping[str, Vocab]) -> Manifest:
         """Write the dictionaries and the block table, and return the manifest, which is not yet published."""
@@ -178,16 +193,13 @@ class DatasetBuilder:
         return BlockTable(examples, shard_numbers, size, raw, crc, items[:, 1:], self._histograms(int(examples.sum())))
 
     def _histograms(self, examples: int) -> dict[str, LengthHistogram]:
-        found: list[dict[int, int]] = [{} for _ in self._columns]
-        for key, count in sorted(self._entries.length_counts.items()):
-            number, length = divmod(key, 1 << 32)
-            found[number][length] = count
         histograms = {}
-        for column, counts in zip(self._columns, found, strict=True):
+        for number, column in enumerate(self._columns):
             if column.type.is_list:
-                if empty := examples - sum(counts.values()):
-                    counts = {0: empty, **counts}
-                histograms[column.name] = LengthHistogram(np.array(list(counts)), np.array(list(counts.values())))
+                counts = self._entries.length_counts[number]
+                counts += Counter({0: examples - counts.total()})  # All lists that were not counted are empty.
+                lengths = sorted(counts)
+                histograms[column.name] = LengthHistogram(np.array(lengths), np.array([counts[n] for n in lengths]))
         return histograms
 
 
@@ -222,6 +234,7 @@ def write_segment(blocks: Iterable[Block], columns: int, work: Folder) -> Segmen
             yield data
 
     file = write_scratch(work, contents())
+    entries.count_lengths()
     return Segment([block._replace(file=file) for block in written], entries)
 
 
