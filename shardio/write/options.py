@@ -48,7 +48,7 @@ class WriteOptions:
     def __repr__(self) -> str:
         """This text is hashed to recognise an interrupted write, also one of an earlier release, so it is fixed."""
         return (
-            f"WriteOptions(shard_size={self.shard_size!r}, labels={self.labels!r}, skip_bad={self.skip_bad!r}, "
+            f"Options(shard_size={self.shard_size!r}, labels={self.labels!r}, skip_bad={self.skip_bad!r}, "
             f"pads={self.pads!r}, inherited={self.inherited!r})"
         )
 

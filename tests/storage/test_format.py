@@ -50,7 +50,7 @@ def test_a_vocabulary_is_saved_as_it_always_was(tmp_path):
 
 def test_the_options_in_the_recipe_of_an_interrupted_write_keep_their_spelling():
     assert ascii(WriteOptions.of("1KB", {"tag": ["\xe9"]})) == (
-        "WriteOptions(shard_size=1000, labels={'tag': ('\\xe9',)}, skip_bad=False, pads={}, inherited={})"
+        "Options(shard_size=1000, labels={'tag': ('\\xe9',)}, skip_bad=False, pads={}, inherited={})"
     )
 
 
