@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -31,13 +31,10 @@ class ReplacedError(StorageError):
 
 def read_manifest(folder: Folder) -> Manifest:
     """Read a folder's current manifest, or explain why it has none."""
-    try:
-        try:
+    with suppress(MissingError):
+        with suppress(CorruptError, InputError):  # It may have been damaged on its way.
             return _read_manifest_once(folder)
-        except (CorruptError, InputError):  # It may have been damaged on its way.
-            return _read_manifest_once(folder)
-    except MissingError:
-        pass
+        return _read_manifest_once(folder)
     raise _missing_manifest_error(folder)
 
 
@@ -69,15 +66,6 @@ def _missing_manifest_error(folder: Folder) -> ShardError:
     )
 
 
-def batches_of_blocks(table: BlockTable, start: int = 0, stop: int | None = None) -> Iterator[Array]:
-    """Yield a range of blocks in order, as many at a time as are worth one call and are small when decoded."""
-    share_of_batch = np.maximum(table.raw[start:stop].sum(axis=1) / _BATCH_BYTES, 1 / _BATCH_BLOCKS)
-    batch_of_block = (share_of_batch.cumsum() - share_of_batch).astype(np.int64)
-    _, firsts = np.unique(batch_of_block, return_index=True)
-    for first, end in pairwise([*firsts.tolist(), len(batch_of_block)]):
-        yield np.arange(start + first, start + end)
-
-
 class DatasetFiles:
     """Reads the files that a folder's manifest named when this was opened. A copy holds none of their bytes.
 
@@ -89,17 +77,21 @@ class DatasetFiles:
         self.cache = cache
         self.manifest = read_manifest(folder)
         self._reader = folder.range_reader(max(file.bytes for file in self.manifest.files()), cache)
+        self.loaded_table: BlockTable | None = None
         self._expected_pages = 0
-        if self.manifest.index.bytes <= SMALL_INDEX:
-            self._reader.expect_many_reads(self.manifest.index)
+        index = self.manifest.index
+        if index.bytes <= SMALL_INDEX:
+            self._reader.expect_many_reads(index.name, index.bytes)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_reader": copy.copy(self._reader)}
+        return {**vars(self), "_reader": copy.copy(self._reader), "loaded_table": None}
 
-    def read_table(self) -> BlockTable:
-        index = self.manifest.index
-        with decoding(self.folder.place(index.name)):
-            return BlockTable.decode(self._read_last_frame(index), self.manifest)
+    @property
+    def table(self) -> BlockTable:
+        if self.loaded_table is None:
+            with decoding(self.folder.place(self.manifest.index.name)):
+                self.loaded_table = BlockTable.decode(self._read_last_frame(self.manifest.index), self.manifest)
+        return self.loaded_table
 
     def read_vocab(self, column: Column) -> Vocab:
         assert column.dictionary is not None
@@ -109,41 +101,50 @@ class DatasetFiles:
                 raise ValueError("the dictionary and the manifest disagree")
             return vocab
 
-    def by_file(self, table: BlockTable, blocks: Array, number: int) -> Iterator[tuple[File, Array]]:
+    def batches_of_blocks(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
+        share_of_batch = np.maximum(self.table.raw[start:stop].sum(axis=1) / _BATCH_BYTES, 1 / _BATCH_BLOCKS)
+        batch_of_block = (share_of_batch.cumsum() - share_of_batch).astype(np.int64)
+        _, firsts = np.unique(batch_of_block, return_index=True)
+        for first, end in pairwise([*firsts.tolist(), len(batch_of_block)]):
+            yield np.arange(start + first, start + end)
+
+    def by_file(self, blocks: Array, number: int) -> Iterator[tuple[File, Array]]:
         """Split blocks into runs whose frames of this number are in one file."""
         if number == PAGE:
             yield self.manifest.index, blocks
             return
         start = 0
-        for shard, run in groupby(table.shard[blocks].tolist()):
+        for shard, run in groupby(self.table.shard[blocks].tolist()):
             stop = start + len(list(run))
             yield self.manifest.shards[shard], blocks[start:stop]
             start = stop
 
-    def read_frames(self, file: File, table: BlockTable, blocks: Array, number: int) -> list[Frame]:
+    def read_frames(self, file: File, blocks: Array, number: int) -> list[Frame]:
         """Read the frame of this number from each block of a run that `by_file` gave."""
-        return self._read(file, _ranges(table, blocks, number), table.raw[blocks, number], table.crc[blocks, number])
+        return self._read(file, self._ranges(blocks, number), self.table.raw[blocks, number].tolist())
 
-    def read_selected_frames(self, shard: File, table: BlockTable, blocks: Array, selected: Array) -> list[Frame]:
+    def read_selected_frames(self, shard: File, blocks: Array, selected: Array) -> list[Frame]:
         """Read, in their stored order, the frames that a [blocks, columns] mask selects from a run in one shard."""
+        table = self.table
         sizes, raws, crcs = table.size[blocks, 1:].astype(np.int64), table.raw[blocks, 1:], table.crc[blocks, 1:]
         offsets = table.offsets(blocks, 1)[:, None] + sizes.cumsum(axis=1) - sizes
         ranges = map(CheckedRange, offsets[selected].tolist(), sizes[selected].tolist(), crcs[selected].tolist())
-        return self._read(shard, list(ranges), raws[selected], crcs[selected])
+        return self._read(shard, list(ranges), raws[selected].tolist())
 
-    def prefetch(self, table: BlockTable, blocks_by_frame: Mapping[int, Array]) -> set[Prefetch]:
-        """Begin to fetch each frame number from its blocks. Hold the result until they have been read."""
-        ranges_by_file: dict[File, list[CheckedRange]] = {}
+    def prefetch(self, blocks_by_frame: Mapping[int, Array]) -> set[Prefetch]:
+        by_file: dict[File, list[CheckedRange]] = {}
         for number, blocks in blocks_by_frame.items():
-            for file, run in self.by_file(table, blocks, number):
-                ranges_by_file.setdefault(file, []).extend(_ranges(table, run, number))
-        return {each for file, ranges in ranges_by_file.items() for each in self._reader.prefetch(file, ranges)}
+            for file, run in self.by_file(blocks, number):
+                by_file.setdefault(file, []).extend(self._ranges(run, number))
+        started = [self._reader.prefetch(file.name, file.sha256, ranges) for file, ranges in by_file.items()]
+        return set().union(*started)
 
     def expect_pages(self, count: int) -> None:
         """Note that a planner is about to read pages. One that asks for many will ask for all."""
         self._expected_pages += count
-        if self._expected_pages > _MANY_PAGES and self.manifest.index.bytes <= _LARGE_INDEX:
-            self._reader.expect_many_reads(self.manifest.index)
+        index = self.manifest.index
+        if self._expected_pages > _MANY_PAGES and index.bytes <= _LARGE_INDEX:
+            self._reader.expect_many_reads(index.name, index.bytes)
 
     @contextmanager
     def expecting(self, name: str) -> Iterator[None]:
@@ -154,8 +155,9 @@ class DatasetFiles:
             # A network file system may report a file that was deleted elsewhere with some other error.
             if not isinstance(error, MissingError) and (self.folder.high_latency or self.folder.exists(name)):
                 raise
-            if self._is_current():
-                raise CorruptError(f"{self.folder.place(name)} is missing") from error
+            with suppress(StorageError):
+                if read_manifest(self.folder) == self.manifest:
+                    raise CorruptError(f"{self.folder.place(name)} is missing") from error
             raise self.replaced_error(name) from error
 
     def replaced_error(self, name: str) -> ReplacedError:
@@ -163,25 +165,18 @@ class DatasetFiles:
             f"{self.folder.label} was replaced or deleted while it was being read ({name} is gone): open it again"
         )
 
-    def _is_current(self) -> bool:
-        try:
-            return read_manifest(self.folder) == self.manifest
-        except StorageError:
-            return False
+    def _ranges(self, blocks: Array, number: int) -> list[CheckedRange]:
+        table = self.table
+        offsets, sizes, crcs = table.offsets(blocks, number), table.size[blocks, number], table.crc[blocks, number]
+        return list(map(CheckedRange, offsets.tolist(), sizes.tolist(), crcs.tolist()))
 
-    def _read(self, file: File, ranges: list[CheckedRange], raws: Array, crcs: Array) -> list[Frame]:
+    def _read(self, file: File, ranges: list[CheckedRange], raw_sizes: list[int]) -> list[Frame]:
         with self.expecting(file.name):
-            return list(map(Frame, self._reader.read(file, ranges), raws.tolist(), crcs.tolist()))
+            found = self._reader.read(file.name, file.sha256, ranges)
+        return list(map(Frame, found, raw_sizes, [int(wanted.checksum) for wanted in ranges]))
 
     def _read_last_frame(self, file: FrameFile) -> Frame:
         size = file.bytes - file.offset
         if not 0 < size <= 2 * MAX_FRAME or file.raw > MAX_FRAME:
             raise ValueError(f"{manifest.NAME} declares a frame that is empty or over {MAX_FRAME:,} bytes")
-        with self.expecting(file.name):
-            (data,) = self._reader.read(file, [CheckedRange(file.offset, size, file.crc)])
-        return Frame(data, file.raw, file.crc)
-
-
-def _ranges(table: BlockTable, blocks: Array, number: int) -> list[CheckedRange]:
-    offsets, sizes, crcs = table.offsets(blocks, number), table.size[blocks, number], table.crc[blocks, number]
-    return list(map(CheckedRange, offsets.tolist(), sizes.tolist(), crcs.tolist()))
+        return self._read(file, [CheckedRange(file.offset, size, file.crc)], [file.raw])[0]

@@ -8,7 +8,7 @@ must match the checksums of the reader's own version, or else the dataset counts
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,20 +20,9 @@ from shardio.format.frames import Frame, decoding
 from shardio.format.index import PAGE, BlockTable, LengthHistogram
 from shardio.format.manifest import Column, Manifest
 from shardio.format.vocab import Vocab, encode_dictionary
-from shardio.read.files import DatasetFiles, ReplacedError, batches_of_blocks
-from shardio.storage.ranges import Prefetch
+from shardio.read.files import DatasetFiles, ReplacedError
 
 T = TypeVar("T")
-
-
-class _Successor(NamedTuple):
-    """A later version of the dataset, whose first blocks are the reader's."""
-
-    files: DatasetFiles
-    table: BlockTable
-
-    def read_pages(self, blocks: Array) -> list[Frame]:
-        return self.files.read_frames(self.files.manifest.index, self.table, blocks, PAGE)
 
 
 class AppendRecovery:
@@ -46,7 +35,7 @@ class AppendRecovery:
         self._list_columns = {
             column.name: number for number, column in enumerate(own.manifest.columns) if column.type.is_list
         }
-        self._successor: _Successor | None = None
+        self._successor: DatasetFiles | None = None
 
     def table(self) -> BlockTable:
         table = self._with_successor(self._index.name, self._rebuild_table)
@@ -56,7 +45,8 @@ class AppendRecovery:
                 raise self._own.replaced_error(self._index.name)
         return table
 
-    def pages(self, table: BlockTable, blocks: Array) -> list[Frame]:
+    def pages(self, blocks: Array) -> list[Frame]:
+        table = self._own.table
         if len(table.examples) != self._block_count:  # A section of the table numbers its blocks differently.
             raise self._own.replaced_error(self._index.name)
         pages = self._with_successor(self._index.name, lambda successor: self._rebuild_pages(successor, blocks))
@@ -64,10 +54,6 @@ class AppendRecovery:
         if not (matches | self._may_have_new_page(table, blocks)).all():
             raise self._own.replaced_error(self._index.name)
         return pages
-
-    def prefetch_pages(self, blocks: Array) -> set[Prefetch]:
-        successor = self._successor
-        return successor.files.prefetch(successor.table, {PAGE: blocks}) if successor else set()
 
     def vocab(self, column: Column) -> Vocab:
         stored = column.dictionary
@@ -78,16 +64,14 @@ class AppendRecovery:
             raise self._own.replaced_error(stored.name)
         return vocab
 
-    def _with_successor(self, missing_file: str, rebuild: Callable[[_Successor], T]) -> T:
+    def _with_successor(self, missing_file: str, rebuild: Callable[[DatasetFiles], T]) -> T:
         """Call `rebuild` with the successor, and with the next one if a further append deletes that one's files."""
-        successor = self._successor
+        successor = self._successor or self._open_successor(missing_file)
         while True:
-            files = successor.files if successor else self._open_successor(missing_file)
             try:
-                self._successor = successor = successor or _Successor(files, files.read_table())
                 return rebuild(successor)
             except ReplacedError:
-                successor = None
+                successor = self._open_successor(missing_file)
 
     def _open_successor(self, missing_file: str) -> DatasetFiles:
         try:
@@ -96,6 +80,7 @@ class AppendRecovery:
             raise self._own.replaced_error(missing_file) from error
         if not _extends(files.manifest, self._own.manifest):
             raise self._own.replaced_error(missing_file)
+        self._successor = files
         return files
 
     def _may_have_new_page(self, table: BlockTable, blocks: Array | slice = slice(None)) -> Array:
@@ -107,22 +92,22 @@ class AppendRecovery:
         is_empty: Array = table.items[blocks][:, list(self._list_columns.values())] == 0
         return np.asarray(is_empty.any(axis=1))
 
-    def _rebuild_pages(self, successor: _Successor, blocks: Array) -> list[Frame]:
+    def _rebuild_pages(self, successor: DatasetFiles, blocks: Array) -> list[Frame]:
         """The successor's pages, without the entries of columns that were added."""
-        pages = successor.read_pages(blocks)
+        pages = successor.read_frames(successor.manifest.index, blocks, PAGE)
         columns = len(self._own.manifest.columns)
-        if len(successor.files.manifest.columns) == columns:
+        if len(successor.manifest.columns) == columns:
             return pages
-        with decoding(self._own.folder.place(successor.files.manifest.index.name)):
+        with decoding(successor.folder.place(successor.manifest.index.name)):
             return [frames.pack(page[:columns]) for page in frames.unpack(pages)]
 
-    def _rebuild_table(self, successor: _Successor) -> BlockTable:
+    def _rebuild_table(self, successor: DatasetFiles) -> BlockTable:
         """The first rows and columns of the successor's table."""
         new, count, columns = successor.table, self._block_count, len(self._own.manifest.columns)
         size, raw, crc = (array[:count, : 1 + columns].astype(np.uint32) for array in (new.size, new.raw, new.crc))
-        if len(successor.files.manifest.columns) > columns:
-            successor.files.expect_pages(count)
-            for blocks in batches_of_blocks(new, 0, count):
+        if len(successor.manifest.columns) > columns:
+            successor.expect_pages(count)
+            for blocks in successor.batches_of_blocks(0, count):
                 for block, page in zip(blocks, self._rebuild_pages(successor, blocks), strict=True):
                     size[block, PAGE], raw[block, PAGE], crc[block, PAGE] = len(page.data), page.raw, page.crc
         histograms = self._rebuild_histograms(successor)
@@ -130,13 +115,14 @@ class AppendRecovery:
             new.examples[:count], new.shard[:count], size, raw, crc, new.items[:count, :columns], histograms
         )
 
-    def _rebuild_histograms(self, successor: _Successor) -> dict[str, LengthHistogram]:
+    def _rebuild_histograms(self, successor: DatasetFiles) -> dict[str, LengthHistogram]:
         """The successor's histograms, less the lengths in the appended blocks."""
         new = successor.table
         counts = {name: new.histograms[name].counts.copy() for name in self._list_columns}
-        with decoding(self._own.folder.place(successor.files.manifest.index.name)):
-            for blocks in batches_of_blocks(new, self._block_count):
-                for block, page in zip(blocks, frames.unpack(successor.read_pages(blocks)), strict=True):
+        with decoding(successor.folder.place(successor.manifest.index.name)):
+            for blocks in successor.batches_of_blocks(self._block_count):
+                pages = frames.unpack(successor.read_frames(successor.manifest.index, blocks, PAGE))
+                for block, page in zip(blocks, pages, strict=True):
                     lengths = decode_page(page, int(new.examples[block]), list(self._list_columns.values()))
                     for name, appended in zip(self._list_columns, lengths, strict=True):
                         np.subtract.at(counts[name], new.histograms[name].lengths.searchsorted(appended), 1)
@@ -145,17 +131,16 @@ class AppendRecovery:
             for name, left in counts.items()
         }
 
-    def _rebuild_vocab(self, successor: _Successor, column: Column) -> Vocab:
+    def _rebuild_vocab(self, successor: DatasetFiles, column: Column) -> Vocab:
         """The first words of the successor's dictionary, with their counts less those in the appended blocks."""
-        files, table = successor
         number = self._own.manifest.columns.index(column)
-        new = files.read_vocab(files.manifest.columns[number])
+        new = successor.read_vocab(successor.manifest.columns[number])
         counts = np.array(new.counts, np.int64)
         if column.type.item == "code":  # The names of int labels have no counts.
-            for blocks in batches_of_blocks(table, self._block_count):
-                for shard, run in files.by_file(table, blocks, 1 + number):
-                    with decoding(files.folder.place(shard.name)):
-                        for value in frames.unpack(files.read_frames(shard, table, run, 1 + number)):
+            for blocks in successor.batches_of_blocks(self._block_count):
+                for shard, run in successor.by_file(blocks, 1 + number):
+                    with decoding(successor.folder.place(shard.name)):
+                        for value in frames.unpack(successor.read_frames(shard, run, 1 + number)):
                             if value is not None:
                                 np.subtract.at(counts, frames.unpack_array(value["values"]), 1)
         own = slice(new.first, column.vocab_size)

@@ -16,7 +16,7 @@ from shardio.format.index import PAGE, BlockTable, LengthHistogram
 from shardio.format.manifest import Column, File
 from shardio.format.schema import pick_length_column
 from shardio.format.vocab import Vocab
-from shardio.read.files import DatasetFiles, ReplacedError, batches_of_blocks
+from shardio.read.files import DatasetFiles, ReplacedError
 from shardio.read.files import read_manifest as read_manifest
 from shardio.read.recovery import AppendRecovery
 from shardio.storage.folder import Folder
@@ -55,11 +55,7 @@ class Store:
 
     Opening reads only the manifest. The block table and the vocabularies are loaded when they are first needed, and
     a pickle leaves them out. Where a method takes `blocks`, that is an array of block numbers.
-
-    Args:
-        folder: Where the dataset is.
-        frame_cache: Keeps decompressed frames for later epochs.
-        cache: Whether downloads go through the disk cache.
+    With `cache`, downloads go through the disk cache.
     """
 
     def __init__(self, folder: Folder, frame_cache: FrameCache | None = None, *, cache: bool = True) -> None:
@@ -69,12 +65,11 @@ class Store:
         self.manifest = self._files.manifest
         self.columns = {column.name: column for column in self.manifest.columns}
         self._column_numbers = {name: number for number, name in enumerate(self.columns)}
-        self._table: BlockTable | None = None
         self._vocabs: dict[str, Vocab] = {}
         self._index_recovery: AppendRecovery | None = None  # Set once an append has deleted the index.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_files": copy.copy(self._files), "_table": None, "_vocabs": {}, "_index_recovery": None}
+        return {**vars(self), "_files": copy.copy(self._files), "_vocabs": {}, "_index_recovery": None}
 
     def unloaded(self) -> "Store":
         """A copy whose block table and vocabularies are loaded separately, and so are freed with it."""
@@ -83,7 +78,7 @@ class Store:
     def for_section(self, table: BlockTable) -> "Store":
         """An unloaded copy that has only the blocks of this section of the block table."""
         store = self.unloaded()
-        store._table = table
+        store._files.loaded_table = table
         return store
 
     def expecting(self, name: str) -> AbstractContextManager[None]:
@@ -139,13 +134,12 @@ class Store:
 
     @property
     def table(self) -> BlockTable:
-        if self._table is None:
-            try:
-                self._table = self._files.read_table()
-            except ReplacedError:
-                self._index_recovery = AppendRecovery(self._files)
-                self._table = self._index_recovery.table()
-        return self._table
+        try:
+            return self._files.table
+        except ReplacedError:
+            self._index_recovery = AppendRecovery(self._files)
+            self._files.loaded_table = self._index_recovery.table()
+            return self._files.table
 
     def histogram(self, name: str | None) -> LengthHistogram:
         """How many examples have each length in a column."""
@@ -161,7 +155,7 @@ class Store:
 
     def batches_of_blocks(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
         """A range of blocks in order, as many at a time as are worth one call and are small when decoded."""
-        return batches_of_blocks(self.table, start, stop)
+        return self._files.batches_of_blocks(start, len(self.table.examples) if stop is None else stop)
 
     def lengths(self, blocks: Array, name: str | None) -> Array:
         """One column's lengths in these blocks, end to end, for planning. This reads only the index."""
@@ -189,10 +183,9 @@ class Store:
         """Begin to fetch these blocks' pages and columns, where that pays. Hold the result until they are read."""
         if not self.folder.high_latency:
             return set()
-        table = self.table
-        wanted = {number: self._uncached(blocks, number) for number in [PAGE, *map(self.frame_number, names)]}
-        pages = self._index_recovery.prefetch_pages(wanted.pop(PAGE)) if self._index_recovery else set()
-        return pages | self._files.prefetch(table, wanted)
+        _ = self.table  # Loading it shows whether an append has deleted the index.
+        numbers = [self.frame_number(name) for name in names] + ([] if self._index_recovery else [PAGE])
+        return self._files.prefetch({number: self._uncached(blocks, number) for number in numbers})
 
     def read(self, blocks: Array, names: Sequence[str]) -> dict[str, Chunk]:
         """Decode these columns of these blocks, end to end."""
@@ -208,7 +201,7 @@ class Store:
         column, number = self.columns[name], self.frame_number(name)
         sizes = self.table.examples[blocks].tolist()
         chunks: list[Chunk] = []
-        for shard, run in self._files.by_file(self.table, blocks, number):
+        for shard, run in self._files.by_file(blocks, number):
             with self._decoding_column(shard, name):
                 for index, value in enumerate(self._read_values(shard, run, number), start=len(chunks)):
                     chunks.append(_decode(value, column, sizes[index], pages[index].get(name)))
@@ -216,16 +209,18 @@ class Store:
 
     def block_frames(self, blocks: Array, names: Iterable[str] | None = None) -> list[dict[str, Frame]]:
         """For each block, the checked but still compressed frames that it has in these columns, or in all."""
-        all_names = list(self.columns)
+        table, all_names = self.table, list(self.columns)
         is_wanted = np.zeros(len(all_names), bool)
         is_wanted[[self._column_numbers[name] for name in (all_names if names is None else names)]] = True
         result = []
-        for shard, run in self._files.by_file(self.table, blocks, 1):
-            selected = (self.table.size[run, 1:] > 0) & is_wanted
-            stored = iter(self._files.read_selected_frames(shard, self.table, run, selected))
+        for shard, run in self._files.by_file(blocks, 1):
+            selected = (table.size[run, 1:] > 0) & is_wanted
+            stored = iter(self._files.read_selected_frames(shard, run, selected))
             for row in selected:
                 found = {all_names[number]: next(stored) for number in np.flatnonzero(row).tolist()}
-                self._check_frames(shard, found)
+                with decoding(self.folder.place(shard.name)):
+                    for frame in found.values():
+                        frames.check(frame)
                 result.append(found)
         return result
 
@@ -239,14 +234,6 @@ class Store:
         return [found.get(name, frames.NO_FRAME) for found in self.block_frames(blocks, [name])]
 
     fetch = prefetch  # SHIM
-
-    def _check_frames(self, shard: File, by_column: Mapping[str, Frame]) -> None:
-        for name, frame in by_column.items():
-            try:
-                frames.check(frame)
-            except ValueError:  # Entering the context for every frame would cost more than the check.
-                with self._decoding_column(shard, name):
-                    raise
 
     def _decoding_column(self, shard: File, name: str) -> AbstractContextManager[None]:
         return decoding(f"{self.folder.place(shard.name)} (column {name!r})")
@@ -266,15 +253,14 @@ class Store:
         return [frames.parse(raw) for raw in found]
 
     def _read_frames(self, file: File, blocks: Array, number: int) -> list[Frame]:
-        table = self.table
         if number != PAGE:
-            return self._files.read_frames(file, table, blocks, number)
+            return self._files.read_frames(file, blocks, number)
         if self._index_recovery is None:
             try:
-                return self._files.read_frames(file, table, blocks, PAGE)
+                return self._files.read_frames(file, blocks, PAGE)
             except ReplacedError:
                 self._index_recovery = AppendRecovery(self._files)
-        return self._index_recovery.pages(table, blocks)
+        return self._index_recovery.pages(blocks)
 
     def _cache_keys(self, blocks: Array, number: int) -> list[tuple[str, int, int]]:
         return [(self.manifest.digest, block, number) for block in blocks.tolist()]

@@ -7,17 +7,16 @@ import random
 import re
 import secrets
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn, TypeVar
 from urllib.parse import quote
 
-from tenacity import AsyncRetrying, RetryCallState, Retrying
+from tenacity import AsyncRetrying, RetryCallState, Retrying, retry_if_exception
 
 from shardio.errors import ShardError, StorageError, UsageError
 from shardio.parallel import sleep_unless_cancelled
-from shardio.storage.clients import Client, connect
-from shardio.storage.interface import ExistsError, MissingError, StorageOptions, UnsupportedError
+from shardio.storage.clients import Client, causes, connect, http_status
+from shardio.storage.interface import MissingError, StorageOptions, UnsupportedError
 from shardio.storage.settings import Settings
 from shardio.storage.urls import HTTP_SCHEMES, add_suffix, redact, secrets_of
 
@@ -31,20 +30,18 @@ _clients: dict[tuple[int, str], Client] = {}
 _connection_locks: dict[int, threading.Lock] = {}
 
 
-class Address:
-    """The URL of a file or a folder. It holds no client, so it survives forks and pickles.
+class ExistsError(StorageError):
+    """A server refused a conditional write, because the file exists or has changed."""
 
-    Attributes:
-        label: The URL without credentials.
-        settings: The environment's settings, as they were when the URL was opened.
-        is_http: Whether the server is a plain web server.
-    """
+
+class Address:
+    """The URL of a file or a folder. It holds no client, so it survives forks and pickles."""
 
     def __init__(self, url: str, options: StorageOptions = None) -> None:
         if not isinstance(options, Mapping | None):
             raise UsageError(f"storage_options must be a dict, not a {type(options).__name__}")
         scheme, _, after_scheme = url.partition("://")
-        self.label = redact(url)
+        self.label = redact(url)  # It holds no credentials.
         self.settings = Settings.read()
         self.is_http = scheme in HTTP_SCHEMES
         self._url = url
@@ -60,9 +57,6 @@ class Address:
         identity = repr((server, self._options, self.settings, aws_variables))
         self._client_key = hashlib.sha256(identity.encode()).hexdigest()
         self.client()  # A wrong option is reported at once.
-
-    def __repr__(self) -> str:
-        return f"<Address {self.label!r}>"
 
     def child(self, name: str) -> "Address":
         """The address of a file or folder below this one, or this one if `name` is empty."""
@@ -102,23 +96,14 @@ class Address:
 
     def read(self, start: int = 0, size: int | None = None) -> bytes:
         """Read a range, or the rest of the file, in one request. A range past the end comes back short."""
-
-        def attempt(fs: Any, path: str) -> bytes:
-            with _ignoring_range_past_end():
-                return self.client().read(path, start, size, self._owner)
+        if size == 0:
             return b""
-
-        return b"" if size == 0 else self.call("read", attempt)
+        return self.call("read", lambda fs, path: self.client().read(path, start, size, self._owner))
 
     async def read_async(self, start: int, size: int) -> bytes:
         """Like `read`, on the client's event loop."""
-
-        async def attempt() -> bytes:
-            with _ignoring_range_past_end():
-                return await self.client().read_async(self._path(), start, size, self._owner)
-            return b""
-
-        return await AsyncRetrying(**self._retry_policy("read"))(attempt)
+        retrying = AsyncRetrying(**self._retry_policy("read"))
+        return await retrying(self.client().read_async, self._path(), start, size, self._owner)
 
     def forget(self) -> None:
         """Make the next read go to the server, even if that one sends only whole files."""
@@ -135,16 +120,21 @@ class Address:
     def _retry_policy(self, action: str) -> dict[str, Any]:
         """The arguments for tenacity."""
 
-        def should_stop(state: RetryCallState) -> bool:
-            return state.attempt_number > self.settings.retries or not _diagnose(_error_of(state)).is_transient
+        def diagnose(state: Any) -> _Diagnosis:
+            return _diagnose(state.outcome.exception())
 
         def give_up(state: RetryCallState) -> NoReturn:
             # This runs outside any except block, so the library's error, which may quote credentials, is not chained.
-            diagnosis = _diagnose(_error_of(state))
+            error_type, reason, _ = diagnose(state)
             tries = f" (tried {state.attempt_number} times)" if state.attempt_number > 1 else ""
-            raise diagnosis.error_type(f"{self.label}: cannot {action}: {self._redact(diagnosis.reason)}{tries}")
+            raise error_type(f"{self.label}: cannot {action}: {self._redact(reason)}{tries}")
 
-        return {"retry": _library_failed, "stop": should_stop, "wait": _backoff, "retry_error_callback": give_up}
+        return {
+            "retry": retry_if_exception(_is_from_library),
+            "stop": lambda state: state.attempt_number > self.settings.retries or not diagnose(state).is_transient,
+            "wait": _backoff,
+            "retry_error_callback": give_up,
+        }
 
     def _redact(self, text: str) -> str:
         return redact(text, secrets_of(self._url, self._options))
@@ -167,7 +157,7 @@ class _Diagnosis(NamedTuple):
 
 def _diagnose(error: BaseException) -> _Diagnosis:
     """Interpret an error of fsspec, aiohttp or botocore."""
-    status = _http_status(error)
+    status = http_status(error)
     reason = str(getattr(error, "message", None) or error) or type(error).__name__
     if status == 404 or isinstance(error, FileNotFoundError):
         return _Diagnosis(MissingError, reason if status and "bucket" in reason.lower() else "no such file")
@@ -177,50 +167,14 @@ def _diagnose(error: BaseException) -> _Diagnosis:
         return _Diagnosis(UnsupportedError, f"HTTP {status}, {reason}")
     if status:
         return _Diagnosis(StorageError, f"HTTP {status}, {reason}", status in (408, 409, 429) or status >= 500)
-    if any("Timeout" in type(cause).__name__ for cause in _causes(error)):
+    if any("Timeout" in type(cause).__name__ for cause in causes(error)):
         return _Diagnosis(StorageError, "timed out (see SHARDIO_TIMEOUT)", is_transient=True)
     is_permanent = isinstance(error, _PERMANENT_ERRORS) or type(error).__name__ in _PERMANENT_BOTO_ERRORS
     return _Diagnosis(StorageError, reason, not is_permanent)
 
 
-def _http_status(error: BaseException) -> int | None:
-    """The HTTP status of an error, wherever aiohttp, botocore or gcsfs keep it."""
-    for cause in _causes(error):
-        response = getattr(cause, "response", None)
-        if isinstance(response, dict):
-            if response.get("Error", {}).get("Code") == "RequestTimeout":  # S3 sends this one as a 400.
-                return 408
-            status: int | None = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-            return status
-    status = getattr(error, "status", None) or getattr(error, "code", None)
-    return status if isinstance(status, int) else None
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
-        yield error
-        error = error.__cause__
-
-
-@contextmanager
-def _ignoring_range_past_end() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if _http_status(error) != 416:
-            raise
-
-
-def _library_failed(state: RetryCallState) -> bool:
-    """Whether the last attempt raised an error that is not already one of ours, and is not an interrupt."""
-    error = _error_of(state)
+def _is_from_library(error: BaseException) -> bool:
     return isinstance(error, Exception) and not isinstance(error, ShardError)
-
-
-def _error_of(state: RetryCallState) -> Any:
-    """The error of the last attempt, or None if it succeeded."""
-    assert state.outcome is not None
-    return state.outcome.exception()
 
 
 def _backoff(state: RetryCallState) -> float:

@@ -7,10 +7,8 @@ import os
 import re
 import tempfile
 import threading
-import urllib.parse
 import urllib.request
-from collections import OrderedDict
-from collections.abc import Coroutine, Mapping
+from collections.abc import Coroutine, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
@@ -93,19 +91,30 @@ def file_info(details: Mapping[str, Any]) -> FileInfo:
     return FileInfo(int(details["size"]), (version,) if version else ())
 
 
-class Client:
-    """Any file system with blocking methods, in one process.
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
 
-    Attributes:
-        fs: The fsspec file system.
-        root: The path in it of the URL that it was made for.
-        lock: Held during each use of `fs`, since most blocking file systems serve one thread at a time.
-        download_slots: Limits the downloads on the event loop.
-    """
+
+def http_status(error: BaseException) -> int | None:
+    """The HTTP status of an error, wherever aiohttp, botocore or gcsfs keep it."""
+    for cause in causes(error):
+        response = getattr(cause, "response", None)
+        if isinstance(response, dict):
+            is_timeout = response.get("Error", {}).get("Code") == "RequestTimeout"  # S3 sends this one as a 400.
+            return 408 if is_timeout else response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    status = getattr(error, "status", None) or getattr(error, "code", None)
+    return status if isinstance(status, int) else None
+
+
+class Client:
+    """A file system with blocking methods. `root` is the path in it of the URL that it was made for."""
 
     def __init__(self, fs: Any, root: str, settings: Settings) -> None:
         self.fs = fs
         self.root = root
+        # Most blocking file systems serve one thread at a time.
         self.lock: AbstractContextManager[Any] = nullcontext() if fs.async_impl else threading.RLock()
         self.download_slots = asyncio.Semaphore(MAX_DOWNLOADS if fs.async_impl else 1)
         self._settings = settings
@@ -129,14 +138,16 @@ class Client:
             future.cancel()
 
     def info(self, path: str) -> FileInfo:
-        """Look up a file or a folder."""
         return file_info(self.fs.info(path))
 
     def read(self, path: str, start: int, size: int | None, owner: str) -> bytes:
         """Read a range, or the rest of the file if `size` is None. `AsyncClient` explains `owner`."""
         options = {} if self.fs.async_impl else {"cache_type": "none"}  # The default reads megabytes ahead.
-        with self.lock:
-            data = bytes(self.fs.cat_file(path, start=start, end=None if size is None else start + size, **options))
+        try:
+            with self.lock:
+                data = bytes(self.fs.cat_file(path, start=start, end=None if size is None else start + size, **options))
+        except Exception as error:
+            return _empty_if_past_end(error)
         ignored_range = size is not None and len(data) > size
         return data[start:][:size] if ignored_range else data
 
@@ -146,6 +157,12 @@ class Client:
 
     def forget(self, path: str, owner: str) -> None:
         """Make the next read of this file go to the server."""
+
+
+def _empty_if_past_end(error: Exception) -> bytes:
+    if http_status(error) != 416:
+        raise error
+    return b""
 
 
 class _RangeIgnoredError(Exception):
@@ -162,7 +179,7 @@ class AsyncClient(Client):
     def __init__(self, fs: Any, root: str, settings: Settings) -> None:
         super().__init__(fs, root, settings)
         self._loop = fs.loop
-        self._whole_files: OrderedDict[tuple[str, str], IO[bytes]] = OrderedDict()  # The last one used is last.
+        self._whole_files: dict[tuple[str, str], IO[bytes]] = {}  # The last one used is last.
         self._downloading_whole = asyncio.Lock()
         self._has_warned = False
 
@@ -171,25 +188,22 @@ class AsyncClient(Client):
 
     async def read_async(self, path: str, start: int, size: int | None, owner: str) -> bytes:
         key = path, owner
-        if key not in self._whole_files:
+        file = self._whole_files.get(key)
+        if file is None:
             try:
                 return await self._read_range(path, start, size)
             except _RangeIgnoredError:
-                pass
-            async with self._downloading_whole:
-                if key not in self._whole_files:
-                    self._whole_files[key] = await self._download_whole(path)
-        self._whole_files.move_to_end(key)
-        file = self._whole_files[key]
+                async with self._downloading_whole:
+                    file = self._whole_files.get(key) or await self._download_whole(path)
+            except Exception as error:
+                return _empty_if_past_end(error)
+        self._whole_files.pop(key, None)
+        self._whole_files[key] = file
         rest = max(file.tell() - start, 0)
         return os.pread(file.fileno(), rest if size is None else min(size, rest), start)
 
     def forget(self, path: str, owner: str) -> None:
-        def drop() -> None:
-            if file := self._whole_files.pop((path, owner), None):
-                file.close()
-
-        self._loop.call_soon_threadsafe(drop)
+        self._whole_files.pop((path, owner), None)
 
     async def _read_range(self, path: str, start: int, size: int | None) -> bytes:
         if size is None:
@@ -207,22 +221,18 @@ class AsyncClient(Client):
                 file.write(data)
 
     async def _download_whole(self, path: str) -> IO[bytes]:
-        """Download into a temporary file, and close the least recently used ones to make room for it."""
-        file = tempfile.TemporaryFile()  # noqa: SIM115
-        try:
-            await self._copy_to(path, file)
-            file.flush()
-        except BaseException:
-            file.close()
-            raise
-        kept = self._whole_files
+        """Download into a temporary file, and drop the least recently used ones to make room for it."""
+        file = tempfile.TemporaryFile()  # noqa: SIM115 - It is closed when it is dropped.
+        await self._copy_to(path, file)
+        file.flush()
         room = self._settings.cache_size - file.tell()
-        while kept and (len(kept) >= _MAX_WHOLE_FILES or sum(other.tell() for other in kept.values()) > room):
-            _, oldest = kept.popitem(last=False)
-            oldest.close()
+        for count, (key, other) in enumerate(reversed(list(self._whole_files.items())), start=1):
+            room -= other.tell()
+            if room < 0 or count >= _MAX_WHOLE_FILES:
+                self._whole_files.pop(key, None)
         if not self._has_warned:
             self._has_warned = True
-            logging.getLogger("shardio").warning("%s ignores Range, so whole files are fetched", _host(path))
+            logging.getLogger("shardio").warning("%s: the server ignores Range, so files come whole", redact(path))
         return file
 
 
@@ -297,8 +307,3 @@ async def _check_range(start: int, end: int | None, response: Any) -> None:
 
 def _content_encoding(response: Any) -> str:
     return str(response.headers.get("Content-Encoding", "identity")).lower()
-
-
-def _host(path: str) -> str:
-    """The host of a web address, or the bucket of a path in an object store."""
-    return urllib.parse.urlsplit(redact(path)).hostname or path.partition("/")[0]

@@ -5,124 +5,87 @@ import os
 import traceback
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import Future
 from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any
 
-from shardio.errors import UsageError
-from shardio.parallel import wait_for_io
 from shardio.storage.address import Address
 from shardio.storage.cache import DiskCache, open_cache
-from shardio.storage.ranges import CheckedRange, Prefetch, RangeReader, StoredFile
+from shardio.storage.interface import RangeReader
+from shardio.storage.ranges import CheckedRange, Prefetch
 
 _MAX_REQUEST_BYTES = 1 << 20
 _MAX_WASTE = 1 / 3  # The unwanted bytes between joined ranges, for each wanted byte.
 
 
-class _Download(Prefetch):
-    """One request for neighbouring ranges. It holds their bytes, and is cancelled when nobody holds it."""
-
-    def __init__(self, future: Future[dict[CheckedRange, bytes]], ranges: Sequence[CheckedRange]) -> None:
-        self._future = future
-        self._pid = os.getpid()
-        self.size = sum(wanted.size for wanted in ranges)
-        self.unread = set(ranges)
-
-    def __del__(self) -> None:
-        if self._pid == os.getpid():
-            self._future.cancel()
-
-    def read(self, wanted: CheckedRange) -> bytes:
-        self.unread.discard(wanted)
-        return wait_for_io(self._future)[wanted]
-
-
-_Downloads = weakref.WeakValueDictionary[tuple[str, CheckedRange], _Download]
+_Downloads = weakref.WeakValueDictionary[tuple[str, CheckedRange], Prefetch]
 
 
 class Downloader(RangeReader):
     """Downloads the ranges of the files in one remote folder, on the event loop of its client."""
 
-    def __init__(self, folder: Address, largest_file: int, cache: bool) -> None:
-        self._folder = folder
-        self._cache_folder = folder.settings.cache_folder if cache else None
-        self._whole_files: dict[str, bytes | None] = {}  # By name. None until the file is first read.
-        self._downloads_by_process: dict[int, _Downloads] = {}
-        limit = folder.settings.cache_size
-        if self._cache_folder and largest_file > limit:
-            raise UsageError(
-                f"a cache of {limit:,} bytes is too small for {folder.label}, whose largest file has {largest_file:,}: "
-                "raise SHARDIO_CACHE_SIZE, or set SHARDIO_CACHE=off"
-            )
+    def __init__(self, address: Address, cache: bool) -> None:
+        self._address = address
+        self._cache_folder = address.settings.cache_folder if cache else None
+        self._sizes_to_fetch_whole: dict[str, int] = {}
+        self._whole_files: dict[str, bytes] = {}
+        self._under_way_by_process: dict[int, _Downloads] = {}  # One from before a fork would never end in the child.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_whole_files": dict.fromkeys(self._whole_files), "_downloads_by_process": {}}
+        return {**vars(self), "_whole_files": {}, "_under_way_by_process": {}}
 
-    def expect_many_reads(self, file: StoredFile) -> None:
-        self._whole_files.setdefault(file.name, None)
+    def expect_many_reads(self, name: str, size: int) -> None:
+        self._sizes_to_fetch_whole[name] = size
 
-    def prefetch(self, file: StoredFile, ranges: Sequence[CheckedRange]) -> set[Prefetch]:
-        if file.name in self._whole_files:
+    def prefetch(self, name: str, sha256: str, ranges: Sequence[CheckedRange]) -> set[Prefetch]:
+        if name in self._sizes_to_fetch_whole:
             return set()
         cache = self._cache()
-        missing = [wanted for wanted in ranges if wanted.size and not (cache and cache.has(file, wanted))]
-        return set(self._start(file, missing).values())
+        missing = [wanted for wanted in ranges if wanted.size and not (cache and cache.has(sha256, wanted))]
+        return set(self._start(name, sha256, missing).values())
 
-    def read(self, file: StoredFile, ranges: Sequence[CheckedRange]) -> list[bytes]:
-        if file.name not in self._whole_files:
-            return self._read(file, ranges)
-        whole = self._whole_files[file.name]
-        if whole is None:
-            (whole,) = self._read(file, [CheckedRange(0, file.bytes, file.sha256)])
-            self._whole_files[file.name] = whole
-        return [whole[offset : offset + size] for offset, size, _ in ranges]
+    def read(self, name: str, sha256: str, ranges: Sequence[CheckedRange]) -> list[bytes]:
+        if name not in self._sizes_to_fetch_whole:
+            return self._read(name, sha256, ranges)
+        if name not in self._whole_files:
+            everything = CheckedRange(0, self._sizes_to_fetch_whole[name], sha256)
+            (self._whole_files[name],) = self._read(name, sha256, [everything])
+        return [self._whole_files[name][offset : offset + size] for offset, size, _ in ranges]
 
-    def _read(self, file: StoredFile, ranges: Sequence[CheckedRange]) -> list[bytes]:
-        downloads = self._under_way(file, ranges)
-        others = [wanted for wanted in ranges if wanted.size and wanted not in downloads]
-        cache = self._cache()
-        found = cache.get(file, others) if cache else {}
-        downloads |= self._start(file, [wanted for wanted in others if wanted not in found])
+    def _read(self, name: str, sha256: str, ranges: Sequence[CheckedRange]) -> list[bytes]:
+        under_way, cache = self._under_way(), self._cache()
+        not_empty = [wanted for wanted in ranges if wanted.size]
+        found = cache.get(sha256, [each for each in not_empty if (name, each) not in under_way]) if cache else {}
+        downloads = self._start(name, sha256, [wanted for wanted in not_empty if wanted not in found])
         try:
             for wanted in downloads:
                 found[wanted] = downloads[wanted].read(wanted)
         except BaseException as error:
-            self._downloads().clear()  # A later read must try again.
+            under_way.clear()  # A later read must try again.
             # A caller that keeps the error must not keep the other downloads running through its traceback.
             downloads.clear()
             traceback.clear_frames(error.__traceback__)
             raise
         return [found.get(wanted, b"") for wanted in ranges]
 
-    def _start(self, file: StoredFile, ranges: Sequence[CheckedRange]) -> dict[CheckedRange, _Download]:
+    def _start(self, name: str, sha256: str, ranges: Sequence[CheckedRange]) -> dict[CheckedRange, Prefetch]:
         """Return the download of each range, and start those that are not under way."""
-        downloads = self._under_way(file, ranges)
-        known = self._downloads()
+        under_way = self._under_way()
+        downloads = {wanted: download for wanted in ranges if (download := under_way.get((name, wanted)))}
         for run in _plan_requests(sorted(set(ranges) - set(downloads))):
-            work = _download(self._folder.child(file.name), file, run, self._cache())
-            download = _Download(self._folder.client().start(work), run)
+            work = _download(self._address.child(name), sha256, run, self._cache())
+            download = Prefetch(self._address.client().start(work), run)
             for wanted in run:
-                downloads[wanted] = known[file.name, wanted] = download
+                downloads[wanted] = under_way[name, wanted] = download
         return downloads
 
-    def _under_way(self, file: StoredFile, ranges: Sequence[CheckedRange]) -> dict[CheckedRange, _Download]:
-        known = self._downloads()
-        if not known:
-            return {}
-        return {wanted: download for wanted in ranges if (download := known.get((file.name, wanted)))}
-
-    def _downloads(self) -> _Downloads:
-        """The downloads that someone still holds. Those from before a fork would never end in the child."""
-        pid = os.getpid()
-        if pid not in self._downloads_by_process:
-            self._downloads_by_process[pid] = weakref.WeakValueDictionary()
-        return self._downloads_by_process[pid]
+    def _under_way(self) -> _Downloads:
+        """This process's downloads that someone still holds, by file name and range."""
+        return self._under_way_by_process.setdefault(os.getpid(), weakref.WeakValueDictionary())
 
     def _cache(self) -> DiskCache | None:
-        if self._cache_folder is None:
-            return None
-        return open_cache(self._cache_folder, self._folder.settings.cache_size, os.getpid())
+        folder = self._cache_folder
+        return open_cache(folder, self._address.settings.cache_size, os.getpid()) if folder else None
 
 
 def _plan_requests(ranges: Sequence[CheckedRange]) -> list[list[CheckedRange]]:
@@ -145,25 +108,24 @@ def _plan_requests(ranges: Sequence[CheckedRange]) -> list[list[CheckedRange]]:
 
 
 async def _download(
-    address: Address, file: StoredFile, ranges: Sequence[CheckedRange], cache: DiskCache | None
+    address: Address, sha256: str, ranges: Sequence[CheckedRange], cache: DiskCache | None
 ) -> dict[CheckedRange, bytes]:
     """Download neighbouring ranges in one request, and once more if a checksum fails. Only good bytes are cached."""
-    claim = cache.claim(file, ranges[0].offset, ranges[-1].stop, address.settings.timeout) if cache else nullcontext()
+    claim = cache.claim(sha256, ranges[0].offset, ranges[-1].stop, address.settings.timeout) if cache else nullcontext()
     async with address.client().download_slots, claim:
         # Another process may have downloaded them meanwhile.
-        found = await asyncio.to_thread(cache.get, file, ranges) if cache else {}
+        found = await asyncio.to_thread(cache.get, sha256, ranges) if cache else {}
         missing = [wanted for wanted in ranges if wanted not in found]
         for is_second_try in (False, True):
             if not missing:
                 break
             if is_second_try:
                 address.forget()
-                await asyncio.sleep(0)  # That takes effect in the loop's next turn.
             start = missing[0].offset
             data = await address.read_async(start, missing[-1].stop - start)
             found |= {wanted: data[wanted.offset - start : wanted.stop - start] for wanted in missing}
             good = {wanted: found[wanted] for wanted in missing if wanted.matches(found[wanted])}
             missing = [wanted for wanted in missing if wanted not in good]
             if cache:
-                await asyncio.shield(cache.put(file, good))  # Cancelling must not leave the cache's total wrong.
+                await asyncio.shield(asyncio.to_thread(cache.put, sha256, good))
     return found

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from shardio.errors import StorageError
 from shardio.storage.interface import (
-    ExistsError,
     FileInfo,
     Folder,
     MissingError,
@@ -20,7 +19,6 @@ from shardio.storage.urls import HTTP_SCHEMES, S3_SCHEMES, is_url, path_text, re
 
 __all__ = [
     "TEMPORARY",
-    "ExistsError",
     "FileInfo",
     "Folder",
     "MissingError",

@@ -1,31 +1,29 @@
 """The `Folder` interface, through which the rest of shardio reaches every file, on a disk or on a server."""
 
+import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple, Protocol, TypeVar
 
 from shardio.errors import StorageError
 from shardio.parallel import map_on_threads
-from shardio.storage.ranges import RangeReader
+from shardio.storage.ranges import CheckedRange, Prefetch, Range
 
 T = TypeVar("T")
 U = TypeVar("U")
 PathLike = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
+READ_STEP = 4 << 20  # For reading a large file from start to end.
 
 
 class MissingError(StorageError):
     """There is no such file."""
 
 
-class ExistsError(StorageError):
-    """A server refused a conditional write, because the file exists or has changed."""
-
-
 class UnsupportedError(StorageError):
-    """A server does not implement what was asked of it, such as a conditional write."""
+    """A folder does not implement what was asked of it, such as a conditional write."""
 
 
 @contextmanager
@@ -39,56 +37,35 @@ def reporting(action: str, place: str) -> Iterator[None]:
 
 
 class FileInfo(NamedTuple):
-    """What is known of a file without reading it.
+    """What is known of a file without reading it."""
 
-    Attributes:
-        size: None if the file can only be read from its start, like a pipe or a download without ranges.
-        version: Values that change when the file does. Empty if there are none.
-        is_folder: Whether it is a folder, which has neither a size nor a version.
-    """
-
-    size: int | None
-    version: tuple[int | str, ...] = ()
+    size: int | None  # None if it can only be read from its start, like a pipe or a download without ranges.
+    version: tuple[int | str, ...] = ()  # Values that change when the file does, if there are any.
     is_folder: bool = False
 
 
-class NewFile(ABC):
-    """A file that is being written. It gets its name only when it is whole."""
+class NewFile(Protocol):
+    """A file that is being written. It gets its name, in place of any other file's, only when it is whole."""
 
-    @abstractmethod
-    def write(self, data: bytes) -> None:
-        """Append these bytes."""
-
-    @abstractmethod
-    def publish(self, name: str) -> None:
-        """Put the file into its folder, in place of any other of that name."""
+    def write(self, data: bytes) -> None: ...
+    def publish(self, name: str) -> None: ...
 
 
 class Folder(ABC):
     """A folder of files that appear whole or not at all.
 
     It holds no descriptor and no connection, so it survives forks and pickles. Every failure is a StorageError, and
-    no message holds credentials. Where a method's `name` is optional, leaving it out means the folder's own path.
-
-    Attributes:
-        label: The path or URL as the user gave it, without credentials.
-        path: The absolute path, or the URL without credentials, for comparing folders.
-        durable: False for scratch files, which are neither synced nor cached.
-        supports_locking: Whether `lock` surely excludes others. If not, writers rely on `write_new` and `replace`.
-        supports_listing: Whether `names` and `entries` work.
-        visible_to_other_processes: False for a file system in this process's memory.
-        high_latency: Whether each call costs a round trip, so that it pays to make few, and to make them early.
-        concurrency: How many calls are worth making at once.
+    no message holds credentials. An empty `name` stands for the folder's own path.
     """
 
-    label: str
-    path: str
-    durable: bool
-    supports_locking: bool
-    supports_listing: bool
-    visible_to_other_processes: bool
-    high_latency: bool
-    concurrency: int
+    label: str  # The path or URL as the user gave it, without credentials.
+    path: str  # The absolute path, or the URL without credentials, for comparing folders.
+    durable = True  # False for scratch files, which are neither synced nor cached.
+    supports_locking = True  # Whether `lock` surely excludes others. If not, writers rely on conditional writes.
+    supports_listing = True
+    visible_to_other_processes = True
+    high_latency = False  # Whether each call is a round trip, so that it pays to make few, and to make them early.
+    concurrency = 1  # How many calls are worth making at once.
 
     @property
     def remote(self) -> bool:  # SHIM
@@ -102,23 +79,19 @@ class Folder(ABC):
         """Like the built-in `map`, for a function that uses this folder. The calls overlap where that pays."""
         return map_on_threads(function, items, self.concurrency)
 
-    # Paths
-
     def place(self, name: str = "") -> str:
         """A file's path as the user would write it, for messages."""
         return os.path.join(self.label, name) if name else self.label
 
     def locate(self, name: str = "") -> str:
-        """A file's path below `path`."""
         return os.path.join(self.path, name) if name else self.path
 
-    @abstractmethod
     def full_path(self, name: str = "") -> str:
         """A path that `open_folder` accepts in any working directory. It may hold credentials, so never show it."""
+        return self.locate(name)
 
     @abstractmethod
-    def child(self, name: str) -> "Folder":
-        """A subfolder, which need not exist."""
+    def child(self, name: str) -> "Folder": ...
 
     def scratch(self, name: str) -> "Folder":
         """A subfolder for files that can be made again."""
@@ -126,58 +99,55 @@ class Folder(ABC):
         child.durable = False
         return child
 
-    # Looking files up
+    # Reading
 
     @abstractmethod
-    def exists(self, name: str = "") -> bool:
-        """Whether there is a file or a folder of this name."""
+    def exists(self, name: str = "") -> bool: ...
 
     @abstractmethod
-    def is_folder(self) -> bool:
-        """Whether the folder exists, and is not a file."""
+    def is_folder(self) -> bool: ...
 
     @abstractmethod
     def names(self) -> list[str]:
         """The sorted names of the files and folders in this one."""
 
-    @abstractmethod
     def entries(self, name: str = "", deep: bool = False) -> list[tuple[str, FileInfo]]:
-        """What a subfolder holds, in any order. If `deep`, all files below it, by their paths from it."""
+        """A server's listing of a subfolder, which spares a request for each file. If `deep`, of all files below."""
+        raise UnsupportedError(f"{self.label} has no detailed listing")
 
     @abstractmethod
-    def info(self, name: str = "") -> FileInfo:
-        """Look up a file or a folder."""
+    def info(self, name: str = "") -> FileInfo: ...
 
     @abstractmethod
-    def size(self, name: str) -> int:
-        """A file's size in bytes."""
-
-    # Reading
-
-    @abstractmethod
-    def sha256(self, name: str, size: int) -> str:
-        """The digest in hex of a file, as `size` has just measured it, in bounded memory."""
+    def size(self, name: str) -> int: ...
 
     @abstractmethod
     def read(self, name: str, most: int = -1) -> bytes:
         """A file as it is now, or its first `most` bytes."""
 
     @abstractmethod
-    def read_ranges(self, name: str, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
-        """Read (offset, size) pairs of a file that never changes. A range past the end comes back short."""
-
-    @abstractmethod
-    def range_reader(self, largest_file: int, cache: bool) -> RangeReader:
-        """A reader for the dataset in this folder. With `cache`, downloads are kept, so the largest file must fit."""
+    def read_ranges(self, name: str, ranges: Iterable[Range]) -> list[bytes]:
+        """Read ranges of a file that does not change. One that goes past the end comes back short."""
 
     @abstractmethod
     def open(self, name: str, info: FileInfo, checked: bool = True) -> AbstractContextManager[BinaryIO]:
         """Open an input file. If `checked`, leaving raises an InputError unless the file still matches `info`."""
 
+    def sha256(self, name: str, size: int) -> str:
+        """Hash a file whose `size` was just asked for, in bounded memory."""
+        digest = hashlib.sha256()
+        steps = ([(offset, READ_STEP)] for offset in range(0, size, READ_STEP))
+        for (data,) in map_on_threads(lambda step: self.read_ranges(name, step), steps, min(self.concurrency, 4)):
+            digest.update(data)
+        return digest.hexdigest()
+
+    def range_reader(self, largest_file: int, cache: bool) -> "RangeReader":
+        """A reader for the dataset in this folder. With `cache`, downloads are kept, so the largest file must fit."""
+        return RangeReader(self)
+
     # Writing
 
-    @abstractmethod
-    def require_writable(self) -> None:
+    def require_writable(self) -> None:  # noqa: B027
         """Raise if folders of this kind can never be written to."""
 
     @abstractmethod
@@ -185,16 +155,13 @@ class Folder(ABC):
         """Create the folder and its parents, if they are missing."""
 
     @abstractmethod
-    def create(self) -> NewFile:
-        """Begin a file that is written in pieces."""
+    def create(self) -> NewFile: ...
 
     @abstractmethod
-    def write(self, name: str, data: bytes) -> None:
-        """Write a whole file, in place of any other of that name."""
+    def write(self, name: str, data: bytes) -> None: ...
 
-    @abstractmethod
-    def sync(self) -> None:
-        """Make the files that were published so far survive a power cut."""
+    def sync(self) -> None:  # noqa: B027
+        """Make the files that were published so far survive a power cut, if they would not already."""
 
     @abstractmethod
     def remove(self, name: str) -> None:
@@ -204,18 +171,14 @@ class Folder(ABC):
     def remove_all(self) -> None:
         """Delete the folder and all that it holds, if it exists."""
 
-    @abstractmethod
-    def remove_if_empty(self) -> None:
-        """Delete the folder, if it holds nothing."""
-
-    # Keeping writers apart. Only a folder without `supports_locking` has the conditional writes.
+    def remove_if_empty(self) -> None:  # noqa: B027
+        """Delete the folder if it is empty. In an object store it disappears with its last file."""
 
     @abstractmethod
     def lock(self, name: str) -> AbstractContextManager[bool]:
-        """Try for a while to take a lock that ends with its process, and yield whether that succeeded.
+        """Try for a while to take a lock that ends with its process, and yield whether that succeeded."""
 
-        Without `supports_locking`, two processes may rarely hold it at once, so it serves only to save work.
-        """
+    # Conditional writes, for folders without `supports_locking`
 
     def write_new(self, name: str, data: bytes) -> bool:
         """Write a file only if there is none of that name, and return whether it was written."""
@@ -226,8 +189,26 @@ class Folder(ABC):
         raise UnsupportedError(f"{self.label} has no conditional writes")
 
     def replace(self, name: str, data: bytes, version: str) -> bool:
-        """Write a file only if it still has this version, and return whether it was written.
-
-        A store that cannot check the version writes the file in any case.
-        """
+        """Write a file unless the store can tell that it no longer has this version. Returns whether it was written."""
         raise UnsupportedError(f"{self.label} has no conditional writes")
+
+
+class RangeReader:
+    """Reads ranges of a dataset's files when they are needed. A subclass downloads them early, and caches them.
+
+    A file is given by its name and its SHA-256. A copy or a pickle of a reader holds none of the files' bytes.
+    """
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+
+    def read(self, name: str, sha256: str, ranges: Sequence[CheckedRange]) -> list[bytes]:
+        """The checksums only decide what is cached or fetched again. The caller must still check the bytes."""
+        return self._folder.read_ranges(name, [(offset, size) for offset, size, _ in ranges])
+
+    def prefetch(self, name: str, sha256: str, ranges: Sequence[CheckedRange]) -> set[Prefetch]:
+        """Begin to fetch those of the ranges that are not at hand. Hold the result until they have been read."""
+        return set()
+
+    def expect_many_reads(self, name: str, size: int) -> None:
+        """Announce so many small reads of this file that it is better fetched whole, if it has to be fetched."""

@@ -3,25 +3,21 @@
 import copy
 import errno
 import fcntl
-import hashlib
 import os
 import secrets
 import shutil
 import stat
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import starmap
 from typing import BinaryIO
 
 from shardio.errors import InputError
-from shardio.storage.interface import (
-    FileInfo,
-    NewFile,
-)
+from shardio.storage.interface import FileInfo, NewFile, reporting
 from shardio.storage.interface import Folder as Folder
 from shardio.storage.interface import PathLike as PathLike
-from shardio.storage.interface import reporting as reporting
-from shardio.storage.ranges import CheckedRange, RangeReader, StoredFile, join_ranges
+from shardio.storage.ranges import Range, read_joined
 from shardio.storage.urls import path_text
 
 TEMPORARY = r"\.shardio-[0-9a-f]{16}\.tmp"  # The name of a file that is still being written.
@@ -31,19 +27,9 @@ _LOCK_TIMEOUT = 1.0  # Seconds. The workers of a killed writer hold its lock for
 class LocalFolder(Folder):
     """A folder on a disk. A file appears whole because it is written under a temporary name and then renamed."""
 
-    supports_locking = True
-    supports_listing = True
-    visible_to_other_processes = True
-    high_latency = False
-    concurrency = 1
-
     def __init__(self, path: PathLike) -> None:
         self.label = path_text(path)
         self.path = os.path.realpath(os.path.expanduser(self.label))  # A later chdir must not move the dataset.
-        self.durable = True
-
-    def full_path(self, name: str = "") -> str:
-        return self.locate(name)
 
     def child(self, name: str) -> "LocalFolder":
         child = copy.copy(self)  # A link is not resolved: deleting scratch files must never reach outside.
@@ -60,17 +46,6 @@ class LocalFolder(Folder):
         with reporting("list the folder", self.label):
             return sorted(os.listdir(self.path))
 
-    def entries(self, name: str = "", deep: bool = False) -> list[tuple[str, FileInfo]]:
-        subfolder = self.child(name)
-        found = []
-        for inner in subfolder.names():
-            info = subfolder.info(inner)
-            if deep and info.is_folder:
-                found += [(f"{inner}/{below}", info) for below, info in subfolder.entries(inner, deep)]
-            else:
-                found.append((inner, info))
-        return found
-
     def info(self, name: str = "") -> FileInfo:
         with reporting("read", self.place(name)):
             return _file_info(os.stat(self.locate(name)))
@@ -79,26 +54,19 @@ class LocalFolder(Folder):
         with reporting("read", self.place(name)):
             return os.stat(self.locate(name)).st_size
 
-    def sha256(self, name: str, size: int) -> str:
-        with reporting("read", self.place(name)), open(self.locate(name), "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
     def read(self, name: str, most: int = -1) -> bytes:
         with reporting("read", self.place(name)), open(self.locate(name), "rb") as file:
             # Reading allocates all that is asked for, so a generous limit is cut down to the file's size.
             return file.read(min(most, os.fstat(file.fileno()).st_size))
 
-    def read_ranges(self, name: str, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
+    def read_ranges(self, name: str, ranges: Iterable[Range]) -> list[bytes]:
         with reporting("read", self.place(name)), open(self.locate(name), "rb", buffering=0) as file:
-            file_size = os.fstat(file.fileno()).st_size
-            found = []
-            for run in join_ranges(ranges):
-                size = min(run.stop, file_size) - run.start
-                found += run.split(os.pread(file.fileno(), size, run.start) if size > 0 else b"")
-            return found
+            end = os.fstat(file.fileno()).st_size
 
-    def range_reader(self, largest_file: int, cache: bool) -> RangeReader:
-        return _DiskReader(self)
+            def read(offset: int, size: int) -> bytes:
+                return os.pread(file.fileno(), min(size, end - offset), offset) if offset < end else b""
+
+            return read_joined(ranges, lambda joined: starmap(read, joined))
 
     @contextmanager
     def open(self, name: str, info: FileInfo, checked: bool = True) -> Iterator[BinaryIO]:
@@ -107,9 +75,6 @@ class LocalFolder(Folder):
             # Machines that share a folder may number its files differently, so the inode is not compared.
             if checked and info.version and _file_info(os.fstat(stream.fileno())).version[1:] != info.version[1:]:
                 raise InputError(f"{self.place(name)} changed while it was being read")
-
-    def require_writable(self) -> None:
-        """Only an attempt tells whether a disk can be written to."""
 
     def make(self) -> None:
         with reporting("create the folder", self.label):
@@ -160,17 +125,7 @@ class LocalFolder(Folder):
                 os.close(descriptor)
 
 
-class _DiskReader(RangeReader):
-    """Reads ranges when they are needed. The operating system does the caching."""
-
-    def __init__(self, folder: LocalFolder) -> None:
-        self._folder = folder
-
-    def read(self, file: StoredFile, ranges: Sequence[CheckedRange]) -> list[bytes]:
-        return self._folder.read_ranges(file.name, [(offset, size) for offset, size, _ in ranges])
-
-
-class _TemporaryFile(NewFile):
+class _TemporaryFile:
     """A file that grows under a temporary name in its folder."""
 
     def __init__(self, folder: LocalFolder) -> None:

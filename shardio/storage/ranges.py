@@ -1,24 +1,33 @@
-"""Byte ranges of a dataset's files, and the interface through which they are read and fetched ahead."""
+"""Byte ranges of a dataset's files: joining them, checking them, and holding those that are being downloaded."""
 
 import hashlib
+import os
 import zlib
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from shardio.parallel import wait_for_io
 
 _MAX_GAP, _MAX_JOINED = 16 << 10, 4 << 20
+Range = tuple[int, int]  # An offset and a size.
 
 
-class StoredFile(Protocol):
-    """A file that never changes, as a manifest lists it."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def bytes(self) -> int: ...
-    @property
-    def sha256(self) -> str: ...
+def read_joined(ranges: Iterable[Range], read_all: Callable[[list[Range]], Iterable[bytes]]) -> list[bytes]:
+    """Read ranges through `read_all`, after joining those that lie so close together that one read is cheaper."""
+    runs: list[list[Range]] = []
+    start = stop = 0
+    for offset, size in ranges:
+        if not (runs and 0 <= offset - stop <= _MAX_GAP and offset + size - start <= _MAX_JOINED):
+            start = offset
+            runs.append([])
+        runs[-1].append((offset, size))
+        stop = offset + size
+    joined = [(run[0][0], sum(run[-1]) - run[0][0]) for run in runs]
+    found = []
+    for run, (start, _), data in zip(runs, joined, read_all(joined), strict=True):
+        found += [data[offset - start : offset - start + size] for offset, size in run]
+    return found
 
 
 class CheckedRange(NamedTuple):
@@ -33,61 +42,23 @@ class CheckedRange(NamedTuple):
         return self.offset + self.size
 
     def matches(self, data: bytes) -> bool:
-        if len(data) != self.size:
-            return False
         found = zlib.crc32(data) if isinstance(self.checksum, int) else hashlib.sha256(data).hexdigest()
-        return found == self.checksum
+        return len(data) == self.size and found == self.checksum
 
 
 class Prefetch:
-    """Ranges that are being fetched. Holding this keeps their bytes in memory, and dropping it cancels the fetch.
+    """One request for neighbouring ranges. It holds their bytes, and is cancelled when nobody holds it."""
 
-    Attributes:
-        size: The bytes of all its ranges.
-        unread: The ranges that nobody has read yet.
-    """
+    def __init__(self, future: Future[dict[CheckedRange, bytes]], ranges: Sequence[CheckedRange]) -> None:
+        self._future = future
+        self._pid = os.getpid()
+        self.size = sum(wanted.size for wanted in ranges)
+        self.unread = set(ranges)
 
-    size: int
-    unread: set[CheckedRange]
+    def __del__(self) -> None:
+        if self._pid == os.getpid():
+            self._future.cancel()
 
-
-class RangeReader(ABC):
-    """Reads ranges of the files of one dataset. A copy or a pickle of it holds none of their bytes."""
-
-    @abstractmethod
-    def read(self, file: StoredFile, ranges: Sequence[CheckedRange]) -> list[bytes]:
-        """Read the ranges. Their checksums decide what is cached or fetched again; the caller must still check them."""
-
-    def prefetch(self, file: StoredFile, ranges: Sequence[CheckedRange]) -> set[Prefetch]:
-        """Begin to fetch those of the ranges that are not at hand. Hold the result until they have been read."""
-        return set()
-
-    def expect_many_reads(self, file: StoredFile) -> None:  # noqa: B027
-        """Announce so many small reads of this file that it is better fetched whole, if it has to be fetched."""
-
-
-@dataclass(slots=True)
-class JoinedRanges:
-    """(offset, size) pairs that are read together, as the bytes from `start` to `stop`."""
-
-    start: int
-    stop: int
-    ranges: list[tuple[int, int]]
-
-    def split(self, data: bytes) -> list[bytes]:
-        """Cut the bytes that were read into those of each range."""
-        start = self.start
-        return [data[offset - start : offset - start + size] for offset, size in self.ranges]
-
-
-def join_ranges(ranges: Iterable[tuple[int, int]]) -> list[JoinedRanges]:
-    """Join consecutive (offset, size) pairs that lie so close together that one read of them all is cheaper."""
-    runs: list[JoinedRanges] = []
-    for offset, size in ranges:
-        stop = offset + size
-        if runs and 0 <= offset - runs[-1].stop <= _MAX_GAP and stop - runs[-1].start <= _MAX_JOINED:
-            runs[-1].stop = stop
-            runs[-1].ranges.append((offset, size))
-        else:
-            runs.append(JoinedRanges(offset, stop, [(offset, size)]))
-    return runs
+    def read(self, wanted: CheckedRange) -> bytes:
+        self.unread.discard(wanted)
+        return wait_for_io(self._future)[wanted]

@@ -1,31 +1,29 @@
 """A folder in an object store, on a web server, or in any other fsspec file system."""
 
-import hashlib
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, BinaryIO, cast
 
-from shardio.errors import InputError, StorageError
+from shardio.errors import InputError, StorageError, UsageError
 from shardio.parallel import map_on_threads
-from shardio.storage.address import Address
+from shardio.storage.address import Address, ExistsError
 from shardio.storage.clients import MAX_DOWNLOADS, file_info, version_of
 from shardio.storage.downloads import Downloader
 from shardio.storage.interface import (
-    ExistsError,
+    READ_STEP,
     FileInfo,
     Folder,
     MissingError,
     NewFile,
+    RangeReader,
     UnsupportedError,
     reporting,
 )
 from shardio.storage.lease import lease
-from shardio.storage.ranges import RangeReader, join_ranges
+from shardio.storage.ranges import Range, read_joined
 from shardio.storage.streams import DownloadStream, RangeStream, changed_error
-
-_READ_STEP, _READS_AT_ONCE = 4 << 20, 4  # For reading a large file from start to end.
 
 
 class RemoteFolder(Folder):
@@ -50,25 +48,21 @@ class RemoteFolder(Folder):
         return RemoteFolder(self._address.child(name), self.durable)
 
     def exists(self, name: str = "") -> bool:
-        try:
+        with suppress(MissingError):
             self.info(name)
-        except MissingError:
-            return False
-        return True
+            return True
+        return False
 
     def is_folder(self) -> bool:
-        try:
+        with suppress(MissingError):
             return self.supports_listing and self.info().is_folder
-        except MissingError:
-            return False
+        return False
 
     def names(self) -> list[str]:
         """A missing folder counts as empty: in an object store, a folder is only the start of its files' names."""
-        try:
-            entries = self.entries()
-        except MissingError:
-            return []
-        return sorted({name.strip("/") for name, _ in entries} - {""})
+        with suppress(MissingError):
+            return sorted({name.strip("/") for name, _ in self.entries()} - {""})
+        return []
 
     def entries(self, name: str = "", deep: bool = False) -> list[tuple[str, FileInfo]]:
         """Some tools mark a folder with an empty file, which is listed with a name that is empty or ends in a slash."""
@@ -95,30 +89,32 @@ class RemoteFolder(Folder):
         # The server ignores ranges, so the client downloads the file once and serves these reads from its copy.
         file.forget()
         size = 0
-        while data := file.read(size, _READ_STEP):
+        while data := file.read(size, READ_STEP):
             size += len(data)
         return size
-
-    def sha256(self, name: str, size: int) -> str:
-        file, digest = self._address.child(name), hashlib.sha256()
-        offsets = range(0, size, _READ_STEP)
-        for data in map_on_threads(lambda offset: file.read(offset, _READ_STEP), offsets, _READS_AT_ONCE):
-            digest.update(data)
-        return digest.hexdigest()
 
     def read(self, name: str, most: int = -1) -> bytes:
         file = self._address.child(name)
         file.forget()
         return file.read(0, None if most < 0 else most)
 
-    def read_ranges(self, name: str, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
-        file, runs = self._address.child(name), join_ranges(ranges)
-        threads = min(len(runs), MAX_DOWNLOADS)
-        results = map_on_threads(lambda run: run.split(file.read(run.start, run.stop - run.start)), runs, threads)
-        return [data for result in results for data in result]
+    def read_ranges(self, name: str, ranges: Iterable[Range]) -> list[bytes]:
+        file = self._address.child(name)
+
+        def read_all(joined: list[Range]) -> Iterator[bytes]:
+            return map_on_threads(lambda wanted: file.read(*wanted), joined, min(len(joined), MAX_DOWNLOADS))
+
+        return read_joined(ranges, read_all)
 
     def range_reader(self, largest_file: int, cache: bool) -> RangeReader:
-        return Downloader(self._address, largest_file, cache and self.durable)
+        settings = self._address.settings
+        cache = cache and self.durable and settings.cache_folder is not None
+        if cache and largest_file > settings.cache_size:
+            raise UsageError(
+                f"a cache of {settings.cache_size:,} bytes is too small for {self.label}, whose largest file has "
+                f"{largest_file:,}: raise SHARDIO_CACHE_SIZE, or set SHARDIO_CACHE=off"
+            )
+        return Downloader(self._address, cache)
 
     @contextmanager
     def open(self, name: str, info: FileInfo, checked: bool = True) -> Iterator[BinaryIO]:
@@ -135,7 +131,7 @@ class RemoteFolder(Folder):
                 self._require_unchanged(name, info)  # Ranges from two versions would look like bad input.
                 raise
             # Most ETags of S3 are the file's MD5, which spares a small file the second request.
-            if checked and (stream.md5(),) != info.version:
+            if checked and (stream.md5,) != info.version:
                 self._require_unchanged(name, info)
 
     def require_writable(self) -> None:
@@ -156,9 +152,6 @@ class RemoteFolder(Folder):
     def write(self, name: str, data: bytes) -> None:
         self._target(name).call("write", lambda fs, path: fs.pipe_file(path, data))
 
-    def sync(self) -> None:
-        """What a server has accepted is already safe."""
-
     def remove(self, name: str) -> None:
         with suppress(MissingError):
             self._target(name).call("delete", lambda fs, path: fs.rm_file(path))
@@ -170,9 +163,6 @@ class RemoteFolder(Folder):
             names = [name for name, _ in self.entries(deep=True)]
             list(map_on_threads(self.remove, names, min(len(names), MAX_DOWNLOADS)))
             folder.call("delete", _remove_empty_folders)
-
-    def remove_if_empty(self) -> None:
-        """In an object store, a folder disappears with its last file."""
 
     def lock(self, name: str) -> AbstractContextManager[bool]:
         return lease(self, name)
@@ -223,7 +213,7 @@ class RemoteFolder(Folder):
             raise changed_error(self._address.child(name))
 
 
-class _Upload(NewFile):
+class _Upload:
     """A file that grows in the system's temporary folder, and is sent when it is whole."""
 
     def __init__(self, folder: Address) -> None:

@@ -1,10 +1,12 @@
-"""Remote input files as binary file objects. fsspec's own would not retry, nor notice that a file has changed."""
+"""Remote input files as binary file objects. Those of `fs.open` would not retry, nor notice a change."""
 
 import hashlib
 import io
 import zlib
 from asyncio import IncompleteReadError
 from typing import Any
+
+from fsspec.spec import AbstractBufferedFile
 
 from shardio.errors import InputError
 from shardio.storage.address import Address
@@ -17,67 +19,27 @@ def changed_error(address: Address) -> InputError:
     return InputError(f"{address.label} changed while it was being read")
 
 
-class RangeStream(io.RawIOBase):
-    """A seekable file of known size, which is read by ranges.
-
-    It reads further ahead the longer it is read in sequence, so a probe fetches little and a long read makes few
-    requests.
-    """
+class RangeStream(AbstractBufferedFile):  # type: ignore[misc]
+    """A seekable file that reads further ahead the longer it is read in sequence, so that a probe fetches little."""
 
     def __init__(self, address: Address, size: int) -> None:
+        # fsspec's cache then adds no read-ahead of its own, and keeps whatever `_fetch_range` returns.
+        super().__init__(None, address.label, block_size=0, cache_type="readahead", size=size)
         self._address = address
-        self._size = size
-        self._position = 0
-        self._buffer = b""
-        self._buffer_start = 0
-        self._bytes_in_sequence = 0
+        self._sequence_start = self._sequence_end = 0
+        self.md5: str | None = None  # Set if one request brought the whole file.
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
-        if origins[whence] + offset < 0:
-            raise OSError("an offset lies before the start of the file")
-        self._position = origins[whence] + offset
-        return self._position
-
-    def read(self, size: int | None = -1) -> bytes:
-        stop = self._size if size is None or size < 0 else min(self._position + size, self._size)
-        data = self._take_buffered(stop)
-        if self._position < stop:
-            self._fill_buffer(stop)
-            data += self._take_buffered(stop)
-        return data
-
-    def md5(self) -> str | None:
-        """The file's MD5, if one request brought all of it."""
-        if len(self._buffer) != self._size:
-            return None
-        return hashlib.md5(self._buffer, usedforsecurity=False).hexdigest()
-
-    def _take_buffered(self, stop: int) -> bytes:
-        if not self._buffer_start <= self._position < stop:
-            return b""
-        data = self._buffer[self._position - self._buffer_start : stop - self._buffer_start]
-        self._position += len(data)
-        return data
-
-    def _fill_buffer(self, stop: int) -> None:
-        start = self._position
-        if not self._buffer_start <= start <= self._buffer_start + len(self._buffer) + _MIN_READ_AHEAD:
-            self._bytes_in_sequence = 0
-        read_ahead = min(max(self._bytes_in_sequence // 2, _MIN_READ_AHEAD), _MAX_READ_AHEAD)
-        stop = min(max(stop, start + read_ahead), self._size)
-        extra = 1 if stop == self._size else 0  # A byte past the end would show that the file has grown.
-        data = self._address.read(start, stop - start + extra)
-        if len(data) != stop - start:
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        if not 0 <= start - self._sequence_end <= _MIN_READ_AHEAD:
+            self._sequence_start = start
+        read_ahead = min(max((start - self._sequence_start) // 2, _MIN_READ_AHEAD), _MAX_READ_AHEAD)
+        self._sequence_end = end = min(max(end, start + read_ahead), self.size)
+        extra = 1 if end == self.size else 0  # A byte past the end would show that the file has grown.
+        data = self._address.read(start, end - start + extra)
+        if len(data) != end - start:
             raise changed_error(self._address)
-        self._buffer, self._buffer_start = data, start
-        self._bytes_in_sequence += len(data)
+        self.md5 = hashlib.md5(data, usedforsecurity=False).hexdigest() if len(data) == self.size else None
+        return data
 
 
 class DownloadStream(io.RawIOBase):

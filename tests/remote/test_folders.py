@@ -72,10 +72,8 @@ def test_a_file_is_read_over_http(web, ranges):
         folder.write("x", b"")
 
 
-@pytest.mark.parametrize("kind", ["disk", "s3"])
-def test_input_files_are_listed_and_a_change_is_noticed(request, tmp_path, kind):
-    folder = open_folder(tmp_path if kind == "disk" else request.getfixturevalue("s3").url)
-    folder.child("sub").make()
+def test_input_files_are_listed_and_a_change_is_noticed(s3):
+    folder = open_folder(s3.url)
     folder.child("sub").write("a", b"0123456789")
     ((name, info),) = folder.entries(deep=True)
     assert (name, info) == ("sub/a", folder.info("sub/a"))
