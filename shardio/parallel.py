@@ -46,19 +46,22 @@ def map_in_order(
 
 
 def map_on_threads(function: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:
-    """Like the built-in `map`, with up to `threads` calls at once. No thread outlives the iterator."""
+    """Like `map`, with up to `threads` calls at once. Its threads have ended when it is exhausted."""
     if threads <= 1:
         yield from map(function, items)
         return
     started: list[threading.Thread] = []
     executor = ThreadPoolExecutor(threads, "shardio-io", lambda: started.append(threading.current_thread()))
+    is_abandoned = False
     try:
         yield from map_in_order(executor, function, zip(items), threads)
+    except GeneratorExit:
+        is_abandoned = True  # The garbage collector may be closing it, on a thread where a join could deadlock.
+        raise
     finally:
-        # After an error or Ctrl-C, the calls that are still running must not go on waiting for a server.
-        for thread in started:
+        for thread in started:  # Calls that are still running must not go on waiting for a server.
             cancel_io(thread)
-        executor.shutdown(cancel_futures=True)
+        executor.shutdown(wait=not is_abandoned, cancel_futures=True)
 
 
 def queue_futures(futures: Iterator[Future[T]], is_due: Callable[[deque[Future[T]]], bool]) -> Iterator[Future[T]]:
@@ -160,6 +163,3 @@ def _exit_with_parent() -> None:
     assert parent is not None
     parent.join()
     os._exit(1)
-
-
-in_turn, processes, surviving = queue_futures, process_pool, explain_dead_worker  # SHIM

@@ -17,7 +17,6 @@ from shardio.format.manifest import Column, File
 from shardio.format.schema import pick_length_column
 from shardio.format.vocab import Vocab
 from shardio.read.files import DatasetFiles, ReplacedError
-from shardio.read.files import read_manifest as read_manifest
 from shardio.read.recovery import AppendRecovery
 from shardio.storage.folder import Folder
 from shardio.storage.ranges import Prefetch
@@ -229,11 +228,6 @@ class Store:
         with self._decoding_column(self.manifest.shards[self.table.shard[block]], name):
             (value,) = frames.unpack([frame])
             return _decode(value, self.columns[name], int(self.table.examples[block]), lengths)
-
-    def copy_frames(self, blocks: Array, name: str) -> list[Frame]:  # SHIM
-        return [found.get(name, frames.NO_FRAME) for found in self.block_frames(blocks, [name])]
-
-    fetch = prefetch  # SHIM
 
     def _decoding_column(self, shard: File, name: str) -> AbstractContextManager[None]:
         return decoding(f"{self.folder.place(shard.name)} (column {name!r})")

@@ -67,14 +67,6 @@ class Folder(ABC):
     high_latency = False  # Whether each call is a round trip, so that it pays to make few, and to make them early.
     concurrency = 1  # How many calls are worth making at once.
 
-    @property
-    def remote(self) -> bool:  # SHIM
-        return self.high_latency
-
-    @property
-    def listable(self) -> bool:  # SHIM
-        return self.supports_listing
-
     def map(self, function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
         """Like the built-in `map`, for a function that uses this folder. The calls overlap where that pays."""
         return map_on_threads(function, items, self.concurrency)

@@ -14,9 +14,7 @@ from itertools import starmap
 from typing import BinaryIO
 
 from shardio.errors import InputError
-from shardio.storage.interface import FileInfo, NewFile, reporting
-from shardio.storage.interface import Folder as Folder
-from shardio.storage.interface import PathLike as PathLike
+from shardio.storage.interface import FileInfo, Folder, NewFile, PathLike, reporting
 from shardio.storage.ranges import Range, read_joined
 from shardio.storage.urls import path_text
 

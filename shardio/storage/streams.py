@@ -25,6 +25,8 @@ class RangeStream(AbstractBufferedFile):  # type: ignore[misc]
     def __init__(self, address: Address, size: int) -> None:
         # fsspec's cache then adds no read-ahead of its own, and keeps whatever `_fetch_range` returns.
         super().__init__(None, address.label, block_size=0, cache_type="readahead", size=size)
+        self.blocksize = _MIN_READ_AHEAD  # The step of `readline`.
+        self.details = {"name": address.label, "size": size}
         self._address = address
         self._sequence_start = self._sequence_end = 0
         self.md5: str | None = None  # Set if one request brought the whole file.

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from shardio.errors import ShardError, StorageError
 from shardio.format import manifest
 from shardio.format.manifest import LOCK, RECEIPT, STAGING, Manifest
-from shardio.read.store import read_manifest
+from shardio.read.files import read_manifest
 from shardio.storage.folder import TEMPORARY
 from shardio.write.commit import BusyError, Output, cleaning_up, file_names, would_fail_again
 

@@ -18,7 +18,8 @@ from typing import Any
 from shardio.errors import InputError, UsageError, listing, whole_number
 from shardio.format.manifest import STAGING, Manifest, ShardFile
 from shardio.parallel import cores, map_on_threads
-from shardio.read.store import Store, read_manifest
+from shardio.read.files import read_manifest
+from shardio.read.store import Store
 from shardio.sources.options import SourceOptions
 from shardio.sources.parts import Part
 from shardio.sources.source import Source
