@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import pytest
-from shardio.storage.folders import open_folder
 
 from shardio import ShardWarning, ShardWriter, StorageError
 from shardio.format.manifest import Manifest
 from shardio.storage.address import Address
+from shardio.storage.folder import open_folder
 from shardio.write import BusyError, OccupiedError
 from tests.storage.support import Given, in_parts, read, refusal, run, write_parts
 from tests.storage.test_crashes import Interrupting, Listening
