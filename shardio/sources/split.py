@@ -262,8 +262,7 @@ def _split_group(group: list[SourceFile], context: ReadContext, announce: _Annou
     """Split the files of a group. Those whose content is small too, once decompressed, are bundled."""
     members: list[_Member] = []
     weight = 0
-    # The small files that are opened here are fetched ahead, so that their requests overlap.
-    for file in map_files(lambda file: file.fetched() if _is_small(file) and not _is_small_text(file) else file, group):
+    for file in map_files(_fetch_if_opened_here, group):
         for member, is_whole_file in _members(file, context):
             if announce and not isinstance(member, SourceFile):
                 announce(file.path, member.parser.notice)
@@ -277,6 +276,11 @@ def _split_group(group: list[SourceFile], context: ReadContext, announce: _Annou
                 yield _bundle([member], context)
     if members:
         yield _bundle(members, context)
+
+
+def _fetch_if_opened_here(file: SourceFile) -> SourceFile:
+    """Fetch a small file ahead of splitting it, so that the requests for many such files overlap."""
+    return file.fetched() if file.high_latency and _is_small(file) and not _is_small_text(file) else file
 
 
 def _members(file: SourceFile, context: ReadContext) -> Iterator[tuple[_Member, bool]]:

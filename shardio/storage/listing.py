@@ -364,9 +364,9 @@ def _natural_key(path: str) -> str:
     The order of files is the order of the stored examples, so it must not change. natsort's differs: it puts
     "a1.json" before "a-b.json".
     """
+    return _NUMBER.sub(_prefix_length, path.casefold()).replace(os.sep, "\0")
 
-    def with_length(number: re.Match[str]) -> str:
-        digits = number[0].lstrip("0")
-        return f"{len(digits):03}{digits}"
 
-    return _NUMBER.sub(with_length, path.casefold()).replace(os.sep, "\0")
+def _prefix_length(number: re.Match[str]) -> str:
+    digits = number[0].lstrip("0")
+    return f"{len(digits):03}{digits}"
