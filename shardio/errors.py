@@ -71,6 +71,12 @@ class UsageError(ShardError, ValueError):
     """
 
 
+class NoColumnError(UsageError, KeyError):
+    """A batch or a mapping of vocabularies has no such column. It is a KeyError too, as users of `x[name]` expect."""
+
+    __str__ = UsageError.__str__
+
+
 class ShardWarning(UserWarning):
     """Warns of something that is allowed, but is probably a mistake.
 

@@ -14,6 +14,7 @@ from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPool
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 from shardio.errors import ShardError, StorageError
@@ -62,6 +63,13 @@ def map_on_threads(function: Callable[[T], U], items: Iterable[T], threads: int)
         for thread in started:  # Calls that are still running must not go on waiting for a server.
             cancel_io(thread)
         executor.shutdown(wait=not is_abandoned, cancel_futures=True)
+
+
+def map_in_batches(function: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:
+    """Like `map_on_threads`, but no thread runs while a result is yielded. So the caller may fork, or stop early."""
+    remaining = iter(items)
+    while batch := list(islice(remaining, threads)):
+        yield from list(map_on_threads(function, batch, len(batch)))
 
 
 def queue_futures(futures: Iterator[Future[T]], is_due: Callable[[deque[Future[T]]], bool]) -> Iterator[Future[T]]:

@@ -92,7 +92,10 @@ def write(
     or Arrow, and be compressed with gzip, zstd, bzip2 or xz.
     """
     from shardio.cli.progress import WriteProgress
-    from shardio.write import BadRecordError, WriteOptions, dask_executor, writable, write_source
+    from shardio.write.executors import dask_executor
+    from shardio.write.options import WriteOptions
+    from shardio.write.pipeline import writable, write_source
+    from shardio.write.validate import BadRecordError
 
     _refuse_both("--append", append, "--overwrite", overwrite)
     if seed is not None and not shuffle:
@@ -238,7 +241,9 @@ def merge(
     """Join datasets, in the order given, into one in the folder or URL OUT."""
     from shardio.cli.progress import WriteProgress
     from shardio.parallel import cores
-    from shardio.write import WriteOptions, dask_executor, merge_datasets, writable
+    from shardio.write.executors import dask_executor
+    from shardio.write.options import WriteOptions
+    from shardio.write.pipeline import merge_datasets, writable
 
     _refuse_both("--append", append, "--overwrite", overwrite)
     write_options = WriteOptions.of(shard_size, labels)

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from shardio.cli.text import counted, printable
 from shardio.format.manifest import Manifest
 from shardio.sources.parts import Place
-from shardio.write import Observer
+from shardio.write.options import Observer
 
 _MOST_LISTED_SKIPS = 1000
 
@@ -88,7 +88,7 @@ class WriteProgress(Observer):
     def already_committed(self) -> None:
         self._print("An earlier run had committed this write, so only its clean-up was left to do")
 
-    def combined(self, examples: int) -> None:
+    def encoded(self, examples: int) -> None:
         if self._writing is None:
             self._writing = self._bars.add_task("Writing", total=self._examples_read or None, examples=0)
         self._examples_written += examples

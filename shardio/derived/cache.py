@@ -11,9 +11,11 @@ from shardio.errors import ShardWarning, UsageError
 from shardio.format import manifest
 from shardio.format.manifest import Column
 from shardio.read.subset import OpenSubset
-from shardio.storage.folder import PathLike, StorageOptions, open_folder
+from shardio.storage.folder import open_folder
+from shardio.storage.interface import PathLike, StorageOptions
 from shardio.storage.settings import cache_folder
-from shardio.write import BusyError, OccupiedError, WriteOptions
+from shardio.write.commit import BusyError, OccupiedError
+from shardio.write.options import WriteOptions
 
 
 class ResultCache:
@@ -27,7 +29,7 @@ class ResultCache:
 
         Args:
             title: A word for people to know the result by.
-            source: The dataset, or the part of one, that is read.
+            source: The dataset, or the subset of one, that is read.
             columns: The source's columns that are read.
             options: How the result is written.
             recipe: Plain values that stand for what is done to the records.

@@ -24,8 +24,9 @@ from shardio.read.store import Store
 from shardio.read.subset import OpenSubset, Subset
 from shardio.sources.objects import snapshot
 from shardio.sources.parts import Place, Records, group_into_runs
-from shardio.storage.folder import PathLike, StorageOptions
-from shardio.write import Labels, Observer, WriteOptions, claim_output, write_dataset
+from shardio.storage.interface import PathLike, StorageOptions
+from shardio.write.options import Labels, Observer, WriteOptions
+from shardio.write.pipeline import claim_output, write_dataset
 
 RecordFunction = Callable[[Record], Mapping[str, Any] | Iterable[Mapping[str, Any]] | None]
 # Takes the records of one block and their places. Yields new records, each with the place of the one that it came from.
@@ -57,7 +58,7 @@ def derive(
     job may make the same call: one writes, and the others wait for it.
 
     Args:
-        source: A dataset's folder or URL, or a part of one from `split` or `head`.
+        source: A dataset's folder or URL, or a subset of one from `split` or `head`.
         function: Takes a record as it was written. Returns a dict, a list or iterator of dicts, or None to leave the
             record out.
         version: Change this whenever the function would give other records. Until then, the result is reused.

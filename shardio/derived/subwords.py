@@ -29,9 +29,10 @@ from shardio.read.reader import Record, ShardReader
 from shardio.read.store import Store, Vocabs
 from shardio.read.subset import OpenSubset, Subset
 from shardio.sources.parts import Place
-from shardio.storage.folder import PathLike, StorageOptions, open_folder
+from shardio.storage.folder import open_folder
+from shardio.storage.interface import PathLike, StorageOptions
 from shardio.storage.urls import add_suffix
-from shardio.write import WriteOptions
+from shardio.write.options import WriteOptions
 
 OverlongExample = Literal["error", "truncate", "split"]
 
@@ -60,7 +61,7 @@ def tokenize(
     has tags. A word's tag is on its first piece, and all other pieces have -100. It is cached as that of `derive` is.
 
     Args:
-        source: A dataset's folder or URL, or a part of one from `split` or `head`.
+        source: A dataset's folder or URL, or a subset of one from `split` or `head`.
         tokenizer: A fast tokenizer from transformers, or its name or folder.
         words: The source's column of words. By default it is the tokens.
         tags: The source's column with a tag for each word. By default it is the only list of labels, if there is one.
@@ -123,7 +124,7 @@ def to_words(
     """Turns predictions for the pieces of a result of `tokenize` into predictions for the words of its source.
 
     Args:
-        path: What `tokenize` returned, or a part of that.
+        path: What `tokenize` returned, or a subset of that.
         predictions: A dict from the stored position of a row, as in `batch.ids`, to a list, array or tensor with a
             value for each of its pieces. Values for padding are ignored.
         storage_options: Options for the file system of a URL.

@@ -21,7 +21,7 @@ from shardio.format.chunk import Array
 MAX_FRAME = 1 << 30  # The limit on a frame's decompressed bytes.
 _LEVEL = 3
 _TIGHT_LEVEL = 15
-_MAX_TIGHT_BYTES = 1 << 20
+_MAX_HIGH_COMPRESSION_BYTES = 1 << 20
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, struct.error, zstandard.ZstdError)
 _INTS = [
     (name, int(np.iinfo(name).min), int(np.iinfo(name).max)) for name in ("u1", "i1", "u2", "i2", "u4", "i4", "i8")
@@ -54,16 +54,16 @@ class Frame(NamedTuple):
 NO_FRAME = Frame(b"", 0, 0)  # This stands for a column that no example of a block has.
 
 
-def pack(value: Any, *, arrays: bool = False, tight: bool = False) -> Frame:
+def pack(value: Any, *, arrays: bool = False, high_compression: bool = False) -> Frame:
     """Encode and compress a value.
 
-    `arrays` says that it mostly holds arrays of numbers. `tight` makes a dictionary a tenth smaller in 30 times the
-    time, and so applies only to small frames.
+    `arrays` says that it mostly holds arrays of numbers. `high_compression` makes a dictionary a tenth smaller in
+    30 times the time, and so applies only to small frames.
     """
     raw = msgpack.packb(value)
     if len(raw) > MAX_FRAME:
         raise InputError(f"one column of one block takes {len(raw):,} bytes; the limit is {MAX_FRAME:,}")
-    if tight and len(raw) <= _MAX_TIGHT_BYTES:
+    if high_compression and len(raw) <= _MAX_HIGH_COMPRESSION_BYTES:
         data = zstandard.compress(raw, _TIGHT_LEVEL)
     else:
         data = (_codecs.array_compressor if arrays else _codecs.compressor).compress(raw)

@@ -15,7 +15,8 @@ from shardio.format import frames
 from shardio.format.chunk import Array, objects
 from shardio.format.frames import Frame
 from shardio.format.schema import LABEL_PAD
-from shardio.storage.folder import PathLike, StorageOptions, read_file, write_file
+from shardio.storage.folder import read_file, write_file
+from shardio.storage.interface import PathLike, StorageOptions
 from shardio.storage.urls import redact
 
 PAD, UNKNOWN = "<pad>", "<unk>"
@@ -346,10 +347,10 @@ def by_count(totals: Counter[str], kind: VocabKind = "words", fold_case: bool = 
     return Vocab(list(ranked), kind=kind, counts=ranked.values(), fold_case=fold_case)
 
 
-def encode_dictionary(vocab: Vocab, *, tight: bool = False) -> Frame:
-    """A vocabulary as the frame of a .dict file. `tight` is as for `frames.pack`."""
+def encode_dictionary(vocab: Vocab, *, high_compression: bool = False) -> Frame:
+    """A vocabulary as the frame of a .dict file. `high_compression` is as for `frames.pack`."""
     counts = frames.pack_array(np.array(vocab.counts, np.int64))
-    return frames.pack({"words": vocab.words, "counts": counts}, tight=tight)
+    return frames.pack({"words": vocab.words, "counts": counts}, high_compression=high_compression)
 
 
 def decode_dictionary(frame: Frame, kind: str) -> Vocab:

@@ -16,7 +16,7 @@ from shardio.plan.layout import EpochLayout, WindowContents
 from shardio.plan.slots import LastStep, assign_slots, fill_last_step, reassign_slots, share_examples, skip_slots
 
 
-class Stage(NamedTuple):
+class RankPeriod(NamedTuple):
     """A stretch of an epoch that ran on one number of ranks."""
 
     world_size: int
@@ -53,23 +53,23 @@ class EpochSchedule:
         layout: The layout for the number of ranks on which the epoch began.
         epoch: The epoch's number.
         world_size: The number of ranks that deliver what is left of it.
-        history: The stages that have already run on other numbers of ranks.
+        history: The periods that have already run on other numbers of ranks.
 
     Attributes:
         steps: The steps that each rank takes after the history.
         sample: Which sample of a mixture the tasks' blocks refer to.
     """
 
-    def __init__(self, layout: EpochLayout, epoch: int, world_size: int, history: Sequence[Stage] = ()) -> None:
+    def __init__(self, layout: EpochLayout, epoch: int, world_size: int, history: Sequence[RankPeriod] = ()) -> None:
         self.layout = layout
         self.epoch = epoch
         self.world_size = world_size
         self._contents = WindowContents(layout, epoch)
         self.sample = self._contents.sample
         self._table = assign_slots(layout, epoch)
-        world_sizes = [*(stage.world_size for stage in history), world_size]
-        for number, stage in enumerate(history):
-            self._skip_stage(number, stage, next_world_size=world_sizes[number + 1])
+        world_sizes = [*(period.world_size for period in history), world_size]
+        for number, period in enumerate(history):
+            self._skip_period(number, period, next_world_size=world_sizes[number + 1])
         self.steps = layout.options.count_steps(self._table.total, world_size)
 
     def tasks(self, rank: int, start: int = 0, every: int = 1, *, even_examples: bool = False) -> Iterator[WindowTask]:
@@ -121,14 +121,14 @@ class EpochSchedule:
         """Return the `block_lengths` for `select`, for a caller that does not decode the task's blocks."""
         return self._contents.read_lengths(task.window)
 
-    def _skip_stage(self, number: int, stage: Stage, next_world_size: int) -> None:
-        """Remove the batches that a stage delivered, and share the rest among the next stage's ranks."""
+    def _skip_period(self, number: int, period: RankPeriod, next_world_size: int) -> None:
+        """Remove the batches that a period delivered, and share the rest among the next period's ranks."""
         options, table = self.layout.options, self._table
-        if stage.steps >= options.count_steps(table.total, stage.world_size):
+        if period.steps >= options.count_steps(table.total, period.world_size):
             table = skip_slots(table, table.total, [])
         else:
-            done = stage.steps * stage.world_size
-            splits = self._fill_last_step(stage.world_size).splits
+            done = period.steps * period.world_size
+            splits = self._fill_last_step(period.world_size).splits
             table = skip_slots(table, done, [split for split in splits if split.slot < done])
         if not options.shuffle:
             table = reassign_slots(table, next_world_size, None)

@@ -16,7 +16,7 @@ from shardio.format.frames import MAX_FRAME, Frame, decoding
 from shardio.format.index import PAGE, BlockTable
 from shardio.format.manifest import Column, File, FrameFile, Manifest
 from shardio.format.vocab import Vocab, decode_dictionary
-from shardio.storage.folder import Folder, MissingError
+from shardio.storage.interface import Folder, MissingError
 from shardio.storage.ranges import CheckedRange, Prefetch
 
 # A page is under 1 KB, so one request for a whole index is often far cheaper than one for each page.

@@ -73,7 +73,7 @@ def changed_vocabs(store: Store, given: Mapping[str, Vocab]) -> dict[str, Vocab]
 
 def vocab_digest(vocab: Vocab) -> str:
     """Return the text that stands for a vocabulary's ids in checkpoints."""
-    return sha256(ascii((vocab.kind, vocab.fold_case, vocab.words)).encode()).hexdigest()[:16]
+    return sha256(ascii(vocab.identity).encode()).hexdigest()[:16]
 
 
 def code_to_id(store: Store, column: Column, vocab: Vocab, ignore_unseen: bool) -> Array | None:

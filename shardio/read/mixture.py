@@ -14,7 +14,7 @@ from shardio.errors import UsageError, whole_number
 from shardio.format.chunk import Array
 from shardio.plan.randomness import permutation
 from shardio.read.subset import Subset
-from shardio.storage.folder import PathLike
+from shardio.storage.interface import PathLike
 
 # The copies of a member that is smaller than this are joined, so that the planner does not get countless tiny blocks.
 _MIN_BLOCK_EXAMPLES = 1024
@@ -22,7 +22,7 @@ _MIN_BLOCK_EXAMPLES = 1024
 
 @dataclass(frozen=True)
 class Mixture:
-    """Several datasets or parts that are read as one.
+    """Several datasets or subsets that are read as one.
 
     `mix` returns one. Give it to `ShardDataset` in place of a path. It has no public members.
 
@@ -49,10 +49,10 @@ class Mixture:
 def mix(
     datasets: Iterable[PathLike | Subset], weights: Iterable[float] | None = None, *, examples: int | None = None
 ) -> Mixture:
-    """Join datasets, or parts of them, to be read as one.
+    """Join datasets, or subsets of them, to be read as one.
 
     Args:
-        datasets: Folders, URLs or parts.
+        datasets: Folders, URLs or subsets.
         weights: Each dataset's share of the examples. By default, each example comes once in an epoch.
         examples: The length of an epoch. By default it is just long enough for every example to come at least once.
 

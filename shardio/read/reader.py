@@ -12,7 +12,8 @@ from shardio.format.chunk import Array, Chunk, fill
 from shardio.format.schema import JSON
 from shardio.read.fetch import fetch_blocks_ahead
 from shardio.read.store import Store, Vocabs
-from shardio.storage.folder import PathLike, StorageOptions, open_folder
+from shardio.storage.folder import open_folder
+from shardio.storage.interface import PathLike, StorageOptions
 
 Record = dict[str, Any]
 _BLOCKS_PER_FETCH = 32

@@ -59,7 +59,7 @@ class AppendRecovery:
         stored = column.dictionary
         assert stored is not None
         vocab = self._with_successor(stored.name, lambda successor: self._rebuild_vocab(successor, column))
-        frame = encode_dictionary(vocab, tight=True)
+        frame = encode_dictionary(vocab, high_compression=True)
         if (frame.raw, frame.crc) != (stored.raw, stored.crc):
             raise self._own.replaced_error(stored.name)
         return vocab

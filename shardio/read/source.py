@@ -1,4 +1,4 @@
-"""The examples of an epoch, whether they come from a dataset, a part or a mixture.
+"""The examples of an epoch, whether they come from a dataset, a subset or a mixture.
 
 The planner sees only a list of blocks. For a whole dataset those are the stored blocks. Otherwise they are planned
 blocks (see mixture.py), and this module maps them back to the rows of stored ones.
@@ -16,7 +16,8 @@ from shardio.plan.randomness import permutation
 from shardio.read.mixture import Mixture, PlannedBlocks, plan_blocks
 from shardio.read.store import FrameCache, Store
 from shardio.read.subset import OpenSubset, Subset
-from shardio.storage.folder import PathLike, StorageOptions, open_folder
+from shardio.storage.folder import open_folder
+from shardio.storage.interface import PathLike, StorageOptions
 
 
 class StoredBlocks(NamedTuple):
@@ -28,7 +29,7 @@ class StoredBlocks(NamedTuple):
 
 
 class DataSource:
-    """An open mixture. A single dataset or part counts as a mixture with one member.
+    """An open mixture. A single dataset or subset counts as a mixture with one member.
 
     Attributes:
         quotas: How many examples each member gives to an epoch.
@@ -85,7 +86,7 @@ class DataSource:
 
     @property
     def has_several_datasets(self) -> bool:
-        """Whether the members are not all parts of the same dataset, so that their vocabularies must be joined."""
+        """Whether the members are not all subsets of the same dataset, so that their vocabularies must be joined."""
         return len({store.manifest.digest for store in self.stores}) > 1
 
     @property
@@ -107,7 +108,7 @@ class DataSource:
         """Return how many examples are longer than the limit, and the length of the longest of them."""
         count = longest = 0
         for member in self.members:
-            if member.store.histogram(column).longest > limit:  # Only then is a part's histogram worth its cost.
+            if member.store.histogram(column).longest > limit:  # Only then is a subset's histogram worth its cost.
                 histogram = member.histogram(column)
                 count += int(histogram.counts[histogram.lengths > limit].sum())
                 longest = max(longest, histogram.longest)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardio.errors import UsageError, listing, name_list
+from shardio.errors import NoColumnError, UsageError, listing, name_list
 from shardio.format import frames
 from shardio.format.blocks import decode_column, decode_page
 from shardio.format.chunk import Array, Chunk, concat
@@ -18,7 +18,7 @@ from shardio.format.schema import pick_length_column
 from shardio.format.vocab import Vocab
 from shardio.read.files import DatasetFiles, ReplacedError
 from shardio.read.recovery import AppendRecovery
-from shardio.storage.folder import Folder
+from shardio.storage.interface import Folder
 from shardio.storage.ranges import Prefetch
 
 _CACHE_ENTRY_BYTES = 250  # What a key and its place in the dict take.
@@ -273,12 +273,6 @@ def _decode(value: Any, column: Column, examples: int, lengths: Array | None) ->
     return chunk
 
 
-class NoVocabError(UsageError, KeyError):
-    """A column has no vocabulary. It is a KeyError too, as the users of a mapping expect."""
-
-    __str__ = UsageError.__str__
-
-
 class Vocabs(Mapping[str, Vocab]):
     """A dataset's vocabularies, as a read-only mapping from column names. Each is loaded when it is first used.
 
@@ -300,7 +294,7 @@ class Vocabs(Mapping[str, Vocab]):
 
     def __getitem__(self, name: str) -> Vocab:
         if name not in self._names:
-            raise NoVocabError(f"{self._store.folder.label} has no vocabulary for {name!r}, only for {listing(self)}")
+            raise NoColumnError(f"{self._store.folder.label} has no vocabulary for {name!r}, only for {listing(self)}")
         return self._given[name] if name in self._given else self._store.vocab(name)
 
     def __contains__(self, name: object) -> bool:

@@ -1,4 +1,4 @@
-"""Parts of a dataset. They are chosen by arithmetic on positions, so nothing is rewritten and no ids are kept."""
+"""Subsets of a dataset. They are chosen by arithmetic on positions, so nothing is rewritten and no ids are kept."""
 
 import math
 from collections.abc import Iterator
@@ -14,7 +14,8 @@ from shardio.format.index import LengthHistogram
 from shardio.plan.randomness import splitmix64
 from shardio.read.fetch import fetch_blocks_ahead
 from shardio.read.store import Store
-from shardio.storage.folder import PathLike, StorageOptions, open_folder
+from shardio.storage.folder import open_folder
+from shardio.storage.interface import PathLike, StorageOptions
 from shardio.storage.urls import path_text, redact
 
 _BLOCKS_PER_READ = 256
@@ -63,7 +64,7 @@ class _Side:
 
 @dataclass(frozen=True)
 class Subset:
-    """A part of a dataset: some of its examples, in stored order.
+    """Some of a dataset's examples, in stored order.
 
     `split` and `head` return one. Give it to `ShardDataset`, `TokenStream`, `mix` or `derive` in place of a path. It
     has no public members.
@@ -82,10 +83,10 @@ class Subset:
 
     @classmethod
     def of(cls, path: "PathLike | Subset") -> "Subset":
-        """Return a part as it is, and for a path the part that holds the whole dataset."""
+        """Return a subset as it is, and for a path the subset that holds the whole dataset."""
         if isinstance(path, Subset):
             return path
-        return cls(path_text(path, "the path of a folder, or a part of one from split or head"))
+        return cls(path_text(path, "the path of a folder, or a subset of one from split or head"))
 
     @property
     def key(self) -> str:
@@ -93,7 +94,7 @@ class Subset:
         return " ".join(step.key for step in self.steps)
 
     def count_before(self, positions: Array) -> Array:
-        """Return how many of the part's examples are stored before each of these positions."""
+        """Return how many of the subset's examples are stored before each of these positions."""
         for step in self.steps:
             positions = step.count_before(positions)
         return positions
@@ -103,11 +104,11 @@ def head(path: PathLike | Subset, examples: int) -> Subset:
     """Take the first examples of a dataset, or all of them if it has fewer.
 
     Args:
-        path: A folder, a URL or a part.
+        path: A folder, a URL or a subset.
         examples: How many examples to take.
 
     Returns:
-        A part, which goes where a path goes.
+        A subset, which goes where a path goes.
 
     Example:
         >>> from shardio import ShardDataset, head
@@ -120,17 +121,17 @@ def head(path: PathLike | Subset, examples: int) -> Subset:
 
 
 def split(path: PathLike | Subset, *shares: float, seed: int = 0) -> list[Subset]:
-    """Divide a dataset's examples at random into disjoint parts.
+    """Divide a dataset's examples at random into disjoint subsets.
 
-    An example's part depends only on its position, the shares and the seed, so appending does not change it.
+    An example's subset depends only on its position, the shares and the seed, so appending does not change it.
 
     Args:
-        path: A folder, a URL or a part.
+        path: A folder, a URL or a subset.
         *shares: Two or more shares that add up to 1.
         seed: The seed of the random choice.
 
     Returns:
-        One part for each share. A part goes where a path goes.
+        One subset for each share. A subset goes where a path goes.
 
     Example:
         >>> from shardio import ShardDataset, split
@@ -143,18 +144,18 @@ def split(path: PathLike | Subset, *shares: float, seed: int = 0) -> list[Subset
     are_shares = len(shares) > 1 and all(isinstance(share, Real) and 1e-8 <= share < 1 for share in shares)
     if not are_shares or not math.isclose(sum(shares), 1, abs_tol=1e-6):
         raise UsageError(f"split takes two or more shares that add up to 1, as in split(path, 0.9, 0.1), not {shares}")
-    parts = []
+    subsets = []
     for number, share in enumerate(shares[:-1]):
         share_of_rest = Fraction(float(share) / math.fsum(shares[number:])).limit_denominator(10**8)
         top, bottom = min(share_of_rest, 1 - share_of_rest).as_integer_ratio()
         is_smaller = 2 * share_of_rest <= 1
-        parts.append(Subset(rest.path, (*rest.steps, _Side(top, bottom, is_smaller, seed))))
+        subsets.append(Subset(rest.path, (*rest.steps, _Side(top, bottom, is_smaller, seed))))
         rest = Subset(rest.path, (*rest.steps, _Side(top, bottom, not is_smaller, seed)))
-    return [*parts, rest]
+    return [*subsets, rest]
 
 
 class OpenSubset:
-    """A part together with its open dataset. It tells which rows of which blocks the part holds."""
+    """A subset together with its open dataset. It tells which rows of which blocks the subset holds."""
 
     def __init__(self, store: Store, subset: Subset) -> None:
         self.store = store
@@ -165,23 +166,23 @@ class OpenSubset:
 
     @classmethod
     def of(cls, path: PathLike | Subset, storage_options: StorageOptions) -> "OpenSubset":
-        """Open a dataset or a part."""
+        """Open a dataset or a subset."""
         subset = Subset.of(path)
         return cls(Store(open_folder(subset.path, storage_options)), subset)
 
     def sizes(self) -> Array:
-        """Return how many of the part's examples each stored block holds."""
+        """Return how many of the subset's examples each stored block holds."""
         return np.diff(self.subset.count_before(self.store.table.starts))
 
     def rows(self, block: int) -> Array:
-        """Return the rows of a stored block that belong to the part."""
+        """Return the rows of a stored block that belong to the subset."""
         start, stop = self.store.table.starts[block : block + 2].tolist()
         if self.is_whole:
             return np.arange(stop - start)
         return np.flatnonzero(np.diff(self.subset.count_before(np.arange(start, stop + 1))))
 
     def items(self, name: str) -> Array:
-        """Return how many list items of a column each stored block holds for the part."""
+        """Return how many list items of a column each stored block holds for the subset."""
         sizes = self.sizes()
         counts = self.store.items(name) * (sizes > 0)
         partly_held = np.flatnonzero((counts > 0) & (sizes < self.store.table.examples))
@@ -191,7 +192,7 @@ class OpenSubset:
         return counts
 
     def histogram(self, name: str | None) -> LengthHistogram:
-        """Return how many examples have each length in a column. For a true part, this reads the whole index once."""
+        """Return how many examples have each length in a column. For a proper subset, this reads all the index."""
         if self.is_whole:
             return self.store.histogram(name)
         if name not in self._histograms:

@@ -1,6 +1,6 @@
 """Turns whatever a user has (files, folders, URLs, Python objects) into parts that workers parse on their own.
 
-`source.Source.of` is the way in. Files pass through four steps:
+`source.InputSource.of` is the way in. Files pass through four steps:
 
 1. `discover` expands folders and globs, and leaves out the files that are not data.
 2. `content` undoes a file's compression and encoding.

@@ -58,10 +58,12 @@ def format_by_suffix(path: str) -> InputFormat | None:
 
 
 @contextmanager
-def open_input(file: SourceFile, options: SourceOptions, checked: bool = True) -> Iterator[tuple[InputFormat, Content]]:
-    """Open a file, and yield its format and its content. If `checked`, leaving raises if the file has changed."""
+def open_input(
+    file: SourceFile, options: SourceOptions, verify_unchanged: bool = True
+) -> Iterator[tuple[InputFormat, Content]]:
+    """Open a file as `SourceFile.open` does, and yield its format and its content."""
     named_as = format_by_suffix(file.path)
-    with file.open(checked) as stream:
+    with file.open(verify_unchanged) as stream:
         content = Content(file, stream, named_as.name if named_as else None)
         requested = FORMATS[options.format] if options.format else None
         chosen = _choose_binary_format(content, requested)

@@ -330,7 +330,7 @@ def _kind_by_content(file: SourceFile, options: SourceOptions) -> FileKind:
         return FileKind(None, f"{file.path} is empty")
     requested = FORMATS[options.format] if options.format else None
     try:
-        with open_input(file, replace(options, format=None), checked=False) as (detected, _):
+        with open_input(file, replace(options, format=None), verify_unchanged=False) as (detected, _):
             may_be_any_text = FORMATS[detected.family].reads_any_text or suffix(file.path) == ".txt"
     except UnsupportedFormatError as error:
         return FileKind(None, str(error))

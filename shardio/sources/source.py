@@ -20,7 +20,7 @@ _SOURCE_NAME = "the source"  # Stands for a file's name in messages about record
 
 
 @dataclass(frozen=True)
-class Source:
+class InputSource:
     """The input of a write."""
 
     parts: Iterator[Part]  # They are found as they are asked for.
@@ -28,7 +28,7 @@ class Source:
     size: int | None = None  # In bytes, if that is known ahead.
 
     @classmethod
-    def of(cls, source: Any, options: SourceOptions, out: str, left_out: Notify, note: Notify) -> "Source":
+    def of(cls, source: Any, options: SourceOptions, out: str, left_out: Notify, note: Notify) -> "InputSource":
         """Open a path, several paths, a Hugging Face dataset or any iterable of records, for a write to `out`.
 
         `left_out` is told why a file is not read, and `note` of a choice in how one is read that may surprise.
@@ -39,7 +39,7 @@ class Source:
         return cls(_select_fields(whole.parts, options) if options.required_fields else whole.parts, labels, whole.size)
 
 
-def _open_source(source: Any, options: SourceOptions, out: str, left_out: Notify, note: Notify) -> Source:
+def _open_source(source: Any, options: SourceOptions, out: str, left_out: Notify, note: Notify) -> InputSource:
     """The source with all its fields, under their own names."""
     if isinstance(source, str | os.PathLike):
         source = [source]
@@ -60,17 +60,17 @@ def _open_source(source: Any, options: SourceOptions, out: str, left_out: Notify
     if options.format or options.encoding or options.eos:
         raise UsageError("format, encoding and eos are for files, and the source holds records")
     features = None if has_transform else getattr(source, "features", None)  # A transform may renumber the labels.
-    return Source(parts, class_label_names(features) if isinstance(features, dict) else {})
+    return InputSource(parts, class_label_names(features) if isinstance(features, dict) else {})
 
 
-def _open_paths(paths: list[Any], options: SourceOptions, out: str, left_out: Notify, note: Notify) -> Source:
+def _open_paths(paths: list[Any], options: SourceOptions, out: str, left_out: Notify, note: Notify) -> InputSource:
     for path in paths:
         if not isinstance(path, str | os.PathLike):
             raise UsageError(f"the source mixes paths with {type(path).__name__}")
     locations = locate(paths, options.storage_options)
     size = total_size(locations)
     parts, labels = split_files(find_files(locations, options, out, left_out), options, note)
-    return Source(parts, labels, size)
+    return InputSource(parts, labels, size)
 
 
 def _check_type(source: Any) -> None:

@@ -191,7 +191,7 @@ def _read_samples(
 ) -> tuple[ReadContext, list[tuple[str, str]]]:
     def read_sample(file: SourceFile) -> tuple[InputFormat, Content, LabelNames] | None:
         try:
-            with open_input(file, options, checked=False) as (entry, content), closing(content):
+            with open_input(file, options, verify_unchanged=False) as (entry, content), closing(content):
                 return (entry, content, entry.label_names(content)) if entry.needs_survey else None
         except InputError:
             if not _is_small_text(file):  # The fault of a small text is reported in its turn, and may be skipped then.

@@ -4,33 +4,9 @@ import importlib.util
 from pathlib import Path
 
 from shardio.errors import StorageError
-from shardio.storage.interface import (
-    FileInfo,
-    Folder,
-    MissingError,
-    NewFile,
-    PathLike,
-    StorageOptions,
-    UnsupportedError,
-    reporting,
-)
-from shardio.storage.local import TEMPORARY, LocalFolder
+from shardio.storage.interface import Folder, PathLike, StorageOptions, reporting
+from shardio.storage.local import LocalFolder
 from shardio.storage.urls import HTTP_SCHEMES, S3_SCHEMES, is_url, path_text, redact
-
-__all__ = [
-    "TEMPORARY",
-    "FileInfo",
-    "Folder",
-    "MissingError",
-    "NewFile",
-    "PathLike",
-    "StorageOptions",
-    "UnsupportedError",
-    "open_folder",
-    "read_file",
-    "reporting",
-    "write_file",
-]
 
 
 def open_folder(path: PathLike, storage_options: StorageOptions = None) -> Folder:

@@ -122,8 +122,8 @@ class Folder(ABC):
         """Read ranges of a file that does not change. One that goes past the end comes back short."""
 
     @abstractmethod
-    def open(self, name: str, info: FileInfo, checked: bool = True) -> AbstractContextManager[BinaryIO]:
-        """Open an input file. If `checked`, leaving raises an InputError unless the file still matches `info`."""
+    def open(self, name: str, info: FileInfo, verify_unchanged: bool = True) -> AbstractContextManager[BinaryIO]:
+        """Open an input file. If `verify_unchanged`, leaving raises an InputError if it no longer matches `info`."""
 
     def sha256(self, name: str, size: int) -> str:
         """Hash a file whose `size` was just asked for, in bounded memory."""

@@ -19,12 +19,12 @@ from itertools import groupby, islice
 from typing import BinaryIO, NamedTuple, TypeVar
 
 from shardio.errors import InputError
-from shardio.parallel import map_on_threads
-from shardio.storage.folder import FileInfo, Folder, MissingError, PathLike, StorageOptions, open_folder, reporting
+from shardio.parallel import map_in_batches
+from shardio.storage.folder import open_folder
+from shardio.storage.interface import FileInfo, Folder, MissingError, PathLike, StorageOptions, reporting
 from shardio.storage.urls import is_url, path_text, redact
 
 T = TypeVar("T")
-U = TypeVar("U")
 _FileOrLocation = TypeVar("_FileOrLocation", "SourceFile", "Location")
 _STDIN = "-"
 _DESCRIPTORS = ("/dev/stdin", "/dev/fd/", "/proc/self/fd/")  # Another process would find something else there.
@@ -63,11 +63,11 @@ class SourceFile:
         """A string that changes when the file does. It holds no credentials."""
         return repr((self.path, self.info.size, self.info.version, self.salt))
 
-    def open(self, checked: bool = True) -> AbstractContextManager[BinaryIO]:
-        """Open the file. If `checked`, leaving raises an InputError if it has changed since it was looked up."""
+    def open(self, verify_unchanged: bool = True) -> AbstractContextManager[BinaryIO]:
+        """Open the file. If `verify_unchanged`, leaving raises an InputError if it has changed since it was listed."""
         if self.data is not None:
             return nullcontext(io.BytesIO(self.data))
-        return self.folder.open(self.name, self.info, checked)
+        return self.folder.open(self.name, self.info, verify_unchanged)
 
     def read(self, start: int = 0, size: int = -1) -> bytes:
         """Read some or all of the file, and check that it has not changed."""
@@ -82,7 +82,7 @@ class SourceFile:
         def read(start: int) -> bytes:
             return self.folder.read_ranges(self.name, [(start, min(size, (self.size or 0) - start))])[0]
 
-        return _overlap(read, offsets, self.high_latency)
+        return map_in_batches(read, offsets, _REQUESTS_AT_ONCE if self.high_latency else 1)
 
     def fetched(self) -> "SourceFile":
         """The same small file with its bytes in memory, if reading it later would cost a round trip."""
@@ -93,7 +93,7 @@ class _StandardInput(SourceFile):
     """The file that is named "-"."""
 
     @contextmanager
-    def open(self, checked: bool = True) -> Iterator[BinaryIO]:
+    def open(self, verify_unchanged: bool = True) -> Iterator[BinaryIO]:
         if sys.stdin is None:
             raise InputError(f"{self.path} is closed: pipe the input in, or name a file")
         with reporting("read", self.path):
@@ -225,7 +225,7 @@ class _UrlTree(FileTree):
         found = [("", True)]
         for step in self._name(pattern).split("/"):
             folders = [name for name, is_folder in found if is_folder]
-            list(_overlap(partial(self._list, deep=step == "**"), folders, high_latency=True))
+            list(map_in_batches(partial(self._list, deep=step == "**"), folders, _REQUESTS_AT_ONCE))
             found = [match for folder in folders for match in self._match_step(folder, step)]
         only_folders = pattern.endswith("/")
         return ((f"{self.top}/{name}", is_folder) for name, is_folder in found if is_folder or not only_folders)
@@ -331,16 +331,9 @@ def _url_identity(url: str) -> str:
 
 def map_files(function: Callable[[_FileOrLocation], T], items: Sequence[_FileOrLocation]) -> Iterator[T]:
     """Like the built-in `map`, for a function that reads each item. Calls that wait for a server overlap."""
-    return _overlap(function, items, any(item.high_latency for item in items))
-
-
-def _overlap(function: Callable[[U], T], items: Sequence[U], high_latency: bool) -> Iterator[T]:
-    if not high_latency or len(items) == 1:
-        yield from map(function, items)
-        return
-    for start in range(0, len(items), _REQUESTS_AT_ONCE):
-        # No thread may be running while a result is yielded, because the caller may fork then.
-        yield from list(map_on_threads(function, items[start : start + _REQUESTS_AT_ONCE], _REQUESTS_AT_ONCE))
+    if any(item.high_latency for item in items):
+        return map_in_batches(function, items, _REQUESTS_AT_ONCE)
+    return map(function, items)
 
 
 def _in_natural_order(entries: Iterable[tuple[str, bool]]) -> Iterator[tuple[str, bool]]:

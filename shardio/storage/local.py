@@ -67,11 +67,15 @@ class LocalFolder(Folder):
             return read_joined(ranges, lambda joined: starmap(read, joined))
 
     @contextmanager
-    def open(self, name: str, info: FileInfo, checked: bool = True) -> Iterator[BinaryIO]:
+    def open(self, name: str, info: FileInfo, verify_unchanged: bool = True) -> Iterator[BinaryIO]:
         with reporting("read", self.place(name)), open(self.locate(name), "rb") as stream:
             yield stream
             # Machines that share a folder may number its files differently, so the inode is not compared.
-            if checked and info.version and _file_info(os.fstat(stream.fileno())).version[1:] != info.version[1:]:
+            if (
+                verify_unchanged
+                and info.version
+                and _file_info(os.fstat(stream.fileno())).version[1:] != info.version[1:]
+            ):
                 raise InputError(f"{self.place(name)} changed while it was being read")
 
     def make(self) -> None:

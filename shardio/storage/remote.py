@@ -117,7 +117,7 @@ class RemoteFolder(Folder):
         return Downloader(self._address, cache)
 
     @contextmanager
-    def open(self, name: str, info: FileInfo, checked: bool = True) -> Iterator[BinaryIO]:
+    def open(self, name: str, info: FileInfo, verify_unchanged: bool = True) -> Iterator[BinaryIO]:
         file = self._address.child(name)
         with reporting("read", file.label):
             if info.size is None:
@@ -131,7 +131,7 @@ class RemoteFolder(Folder):
                 self._require_unchanged(name, info)  # Ranges from two versions would look like bad input.
                 raise
             # Most ETags of S3 are the file's MD5, which spares a small file the second request.
-            if checked and (stream.md5,) != info.version:
+            if verify_unchanged and (stream.md5,) != info.version:
                 self._require_unchanged(name, info)
 
     def require_writable(self) -> None:

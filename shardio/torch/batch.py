@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
-from shardio.errors import UsageError, listing
+from shardio.errors import NoColumnError, UsageError, listing
 from shardio.format.chunk import Array, ranges
 from shardio.plan.options import PadTo, padded_widths
 from shardio.read.pad import PaddedBatches, PaddedColumn, RowMetadata
@@ -34,12 +34,6 @@ class BatchSpec(NamedTuple):
     has_ids: bool
     masks_fillers: bool
     is_pinned: bool = False
-
-
-class NoColumnError(UsageError, KeyError):
-    """A batch has no such column. It is a KeyError too, as users of `batch[name]` expect."""
-
-    __str__ = UsageError.__str__
 
 
 class Batch:

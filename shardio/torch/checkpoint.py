@@ -9,7 +9,7 @@ from typing import Any
 
 from shardio.errors import UsageError
 from shardio.plan.options import PlanOptions
-from shardio.plan.schedule import Stage
+from shardio.plan.schedule import RankPeriod
 from shardio.read import ids
 from shardio.read.columns import ColumnSet
 from shardio.read.text import TokenText
@@ -22,29 +22,29 @@ Identity = dict[str, Any]
 
 @dataclass
 class Position:
-    """How far an epoch has got: `steps` on `world_size` ranks, after the stages in `history`."""
+    """How far an epoch has got: `steps` on `world_size` ranks, after the periods in `history`."""
 
     epoch: int
     world_size: int
     steps: int = 0
-    history: tuple[Stage, ...] = ()
+    history: tuple[RankPeriod, ...] = ()
 
     @property
-    def stages(self) -> tuple[Stage, ...]:
-        """The history and the current stage."""
-        return (*self.history, Stage(self.world_size, self.steps))
+    def periods(self) -> tuple[RankPeriod, ...]:
+        """The history and the current period."""
+        return (*self.history, RankPeriod(self.world_size, self.steps))
 
     @property
     def total_steps(self) -> int:
         """The steps of this epoch so far, on whatever number of ranks."""
-        return sum(stage.steps for stage in self.stages)
+        return sum(period.steps for period in self.periods)
 
     def on_ranks(self, world_size: int) -> "Position":
         """Return the same place in the epoch, for a run on this many ranks."""
-        stages = tuple(stage for stage in self.stages if stage.steps)
-        if stages and stages[-1].world_size == world_size:
-            return Position(self.epoch, world_size, stages[-1].steps, stages[:-1])
-        return Position(self.epoch, world_size, 0, stages)
+        periods = tuple(period for period in self.periods if period.steps)
+        if periods and periods[-1].world_size == world_size:
+            return Position(self.epoch, world_size, periods[-1].steps, periods[:-1])
+        return Position(self.epoch, world_size, 0, periods)
 
 
 def dataset_identity(columns: ColumnSet, options: PlanOptions) -> Identity:
@@ -93,18 +93,18 @@ def stream_identity(text: Identity, lanes: int, bptt: int) -> Identity:
 
 def save_position(position: Position, identity: Identity) -> dict[str, Any]:
     """Return the state of a `Loader` or a `TokenStream`."""
-    stages = [[stage.world_size, stage.steps] for stage in position.stages]
-    step = sum(steps for _, steps in stages)
-    return {"version": _VERSION, "epoch": position.epoch, "step": step, "stages": stages, "of": identity}
+    periods = [[period.world_size, period.steps] for period in position.periods]
+    step = sum(steps for _, steps in periods)
+    return {"version": _VERSION, "epoch": position.epoch, "step": step, "stages": periods, "of": identity}
 
 
 def load_position(state: Mapping[str, Any], identity: Identity) -> Position:
     """Return the position in a state from `save_position`, or refuse a state of other data or options."""
     _check_identity(state, identity)
     try:
-        stages = [Stage(world_size, steps) for world_size, steps in state["stages"]]
-        position = Position(state["epoch"], stages[-1].world_size, stages[-1].steps, tuple(stages[:-1]))
-        counts = [position.epoch, *(stage.world_size - 1 for stage in stages), *(stage.steps for stage in stages)]
+        periods = [RankPeriod(world_size, steps) for world_size, steps in state["stages"]]
+        position = Position(state["epoch"], periods[-1].world_size, periods[-1].steps, tuple(periods[:-1]))
+        counts = [position.epoch, *(period.world_size - 1 for period in periods), *(period.steps for period in periods)]
         is_valid = all(type(count) is int and count >= 0 for count in counts) and state["step"] == position.total_steps
     except (LookupError, TypeError, ValueError):
         is_valid = False

@@ -7,6 +7,8 @@
 - After `load`, the next pass begins at the loaded position, unless `set_epoch` chose another epoch. If the loaded epoch
   was finished and was not asked for, the pass is the epoch after it.
 - The position is that of the pass which delivered the latest batch, unless that pass was only a peek.
+
+A peek is a short second pass, such as `next(iter(loader))`, which is made while the training loop's pass is still open.
 """
 
 import warnings
@@ -247,21 +249,23 @@ class Cursor:
         self._passes = [*(other for other in self._passes if other.is_open and other is not latest), latest]
 
     def _current_pass(self) -> tuple[Pass | None, bool]:
-        """Return the pass whose position counts, and whether there is no doubt about that.
-
-        The latest pass is only a peek if an earlier one is still open and has delivered more. A training loop that has
-        just begun looks the same at its first batch, and so does one that was left early.
-        """
+        """Return the pass whose position counts, and whether it is certain that the user means that one."""
         passes = self._passes
         if len(passes) < 2:
             return (passes[0] if passes else None), True
-        earlier, latest = passes[-2:]
+        earlier, latest = passes[-2:]  # The earlier one is open, or it would have left the list.
+        earlier_is_short, latest_is_short = earlier.delivered <= 1, latest.delivered <= 1
+
+        # Both iterators are alive. A peek that the user keeps looks the same as a new loop at its first batch.
+        if latest.is_open and latest_is_short and not earlier_is_short:
+            return earlier, False
         if latest.is_open:
-            is_peek = latest.delivered <= 1 < earlier.delivered
-            return (earlier, False) if is_peek else (latest, True)
+            return latest, True
+
+        # The latest iterator is gone. If it stopped early, and got no further than the other, it was the peek.
         if not latest.is_finished and latest.delivered <= earlier.delivered:
-            return earlier, latest.delivered <= 1
-        return latest, earlier.delivered <= 1
+            return earlier, latest_is_short
+        return latest, earlier_is_short
 
     def _warn_of_new_epoch(
         self, epoch: int, loaded: Position | None, follows_unfinished: bool, world_size: int

@@ -17,7 +17,7 @@ from shardio.read.mixture import Mixture
 from shardio.read.source import DataSource
 from shardio.read.store import FrameCache
 from shardio.read.subset import Subset
-from shardio.storage.folder import PathLike, StorageOptions
+from shardio.storage.interface import PathLike, StorageOptions
 from shardio.torch import checkpoint, frameworks
 from shardio.torch.checkpoint import Position
 from shardio.torch.collate import Collate
@@ -35,7 +35,7 @@ class ShardDataset(IterableDataset[Example]):
     or to a `DataLoader`.
 
     Args:
-        path: A folder or a URL, a part from `split` or `head`, or a mixture from `mix`.
+        path: A folder or a URL, a subset from `split` or `head`, or a mixture from `mix`.
         columns: The columns to read, in the order in which a batch unpacks. The default is all of them.
         batch_size: The examples in a batch. If a DataLoader forms the batches, give it the same number.
         max_tokens: A budget for a batch's rows times its padded width, in place of `batch_size`.
@@ -224,7 +224,8 @@ class Batches(IterableDataset[Any]):
         self.dataset = dataset
         self.collate: CollateFunction = Collate() if collate is None else collate
         self._pipeline = dataset._pipeline.for_collate(self.collate)
-        len(self)  # This counts a budget's batches once, here, and not in every worker.
+        # Planning under a token budget reads every length, so it is done once, here, and not in every worker.
+        self._pipeline.layout(dataset._ranks.find().world_size)
 
     @property
     def tokens_per_batch(self) -> float:

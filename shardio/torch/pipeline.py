@@ -128,7 +128,7 @@ class BatchPipeline:
 
     def schedule(self, position: Position) -> EpochSchedule:
         """Return the schedule of the epoch in which a position lies."""
-        layout = self.layout(position.stages[0].world_size)
+        layout = self.layout(position.periods[0].world_size)
         return EpochSchedule(layout, position.epoch, position.world_size, position.history)
 
     def count_steps(self, position: Position) -> int:
@@ -161,8 +161,8 @@ class BatchPipeline:
                 name for name, field in columns.fields.items() if not (field.is_tensor or field.type.is_list)
             ),
         )
-        labels = tuple(store.folder.label for store in columns.source.stores)
-        return BatchBuilder(schema, labels, self.transform, self.batch_transform)
+        dataset_names = tuple(store.folder.label for store in columns.source.stores)
+        return BatchBuilder(schema, dataset_names, self.transform, self.batch_transform)
 
     def runs_user_code(self, collate: CollateFunction) -> bool:
         """Return whether batches need the transform stage."""

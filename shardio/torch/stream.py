@@ -12,7 +12,7 @@ from shardio.errors import UsageError, whole_number
 from shardio.format.vocab import Vocab
 from shardio.read.subset import OpenSubset, Subset
 from shardio.read.text import TokenText
-from shardio.storage.folder import PathLike, StorageOptions
+from shardio.storage.interface import PathLike, StorageOptions
 from shardio.torch import checkpoint, frameworks
 from shardio.torch.checkpoint import Position
 from shardio.torch.cursor import Cursor
@@ -29,7 +29,7 @@ class TokenStream(IterableDataset[tuple[Tensor, Tensor]]):
     int64 tensors of shape [batch, time], and `y` is one token further on, modulo n.
 
     Args:
-        path: A folder or a URL, or a part from `split` or `head`.
+        path: A folder or a URL, or a subset from `split` or `head`.
         batch_size: The number of lanes on each rank.
         bptt: The tokens that a batch takes from each lane. The last batch of an epoch may be shorter.
         column: A column of lists of strings or ints. The default is the tokens, else the first list.

@@ -43,10 +43,10 @@ class BatchTask(NamedTuple):
 
 @dataclass(frozen=True)
 class BatchBuilder:
-    """Turns tasks into examples or batches, in any thread or process. `labels` names the members of the mixture."""
+    """Turns tasks into examples or batches, in any thread or process."""
 
     schema: ExampleSchema
-    labels: tuple[str, ...]
+    dataset_names: tuple[str, ...]  # There is one for each member of the mixture.
     transform: Transform | None
     batch_transform: BatchTransform | None
 
@@ -73,7 +73,7 @@ class BatchBuilder:
         try:
             result = self.batch_transform(batch, np.random.default_rng(hash_key(("batch", *self.batch_key(task)))))
         except Exception as error:
-            first = f"example {task.origins.ids[0]} of {self.labels[task.origins.sources[0]]}"
+            first = f"example {task.origins.ids[0]} of {self.dataset_names[task.origins.sources[0]]}"
             error.add_note(f"in the transform of the batch that begins with {first}")
             raise
         if result is None:
@@ -96,7 +96,7 @@ class BatchBuilder:
             try:
                 result = transform(example, np.random.default_rng(hash_key(key)))
             except Exception as error:
-                error.add_note(f"in the transform of example {example.id} of {self.labels[example.source]}")
+                error.add_note(f"in the transform of example {example.id} of {self.dataset_names[example.source]}")
                 raise
             if not isinstance(result, Mapping):
                 raise UsageError(

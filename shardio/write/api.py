@@ -13,7 +13,7 @@ from shardio.sources.objects import snapshot
 from shardio.sources.options import SourceOptions
 from shardio.sources.parts import PART_BYTES, RUN_RECORDS, Place, Records
 from shardio.sources.registry import FormatName
-from shardio.storage.folder import Folder, PathLike, StorageOptions
+from shardio.storage.interface import Folder, PathLike, StorageOptions
 from shardio.write import validate
 from shardio.write.options import SHARD_SIZE, Labels, Observer, WriteOptions
 from shardio.write.pipeline import claim_output, writable, write_dataset, write_source

@@ -1,7 +1,7 @@
-"""Committing: what the two protocols share. They are in commit_disk.py and commit_store.py, and in docs/format.md.
+"""Committing: what the protocols in commit_disk.py and commit_object_store.py share. docs/format.md describes both.
 
-A write is identified by its recipe, a hash of its input and options. A commit is unfinished until its clean-up has
-ended, and until then its recipe stays in the folder. So a write that was stopped after its commit can be run again,
+A write is identified by its write id, a hash of its input and options. A commit is unfinished until its clean-up has
+ended, and until then its id stays in the folder. So a write that was stopped after its commit can be run again,
 and is not done twice.
 """
 
@@ -14,12 +14,12 @@ from shardio.errors import CorruptError, InputError, StorageError, UsageError, l
 from shardio.format import manifest
 from shardio.format.manifest import COMMITS, LOCK, STAGING, File, Manifest
 from shardio.read.store import Store
-from shardio.storage.folder import Folder
+from shardio.storage.interface import Folder
 
-APPEND_SUFFIX = "-append"  # The recipe of an append ends with this.
+APPEND_SUFFIX = "-append"  # The write id of an append ends with this.
 
-# A file of this name and a recipe says that an append was committed, but that its caller was never told so.
-_UNTOLD = ".shardio-untold-"
+# A file of this name and a write id says that an append was committed, but that its caller was never told so.
+_UNACKNOWLEDGED_APPEND = ".shardio-untold-"
 _IGNORED_NAMES = re.compile(r"(?i)\.DS_Store|\._.*|\.gitkeep|\.gitignore|Thumbs\.db|desktop\.ini")
 
 
@@ -61,32 +61,32 @@ class Output(ABC):
     def earlier_staged_names(self) -> list[str]:
         """The names in `staging` that earlier runs left, and that no other writer can be using."""
 
-    def finish_earlier_run(self, recipe: str) -> Manifest | None:
-        """If a run of this recipe was stopped after its commit, clean up for it and return the dataset's manifest."""
-        if (current := self._finish_if_last(recipe)) is not None:
-            self._forget_untold(recipe)
+    def finish_earlier_run(self, write_id: str) -> Manifest | None:
+        """If a run of this write was stopped after its commit, clean up for it and return the dataset's manifest."""
+        if (current := self._finish_if_last(write_id)) is not None:
+            self._forget_unacknowledged(write_id)
             return current
-        if self.base and self.folder.exists(_UNTOLD + recipe):  # Other appends have followed it.
-            self.commit(self.base.manifest, recipe)
+        if self.base and self.folder.exists(_UNACKNOWLEDGED_APPEND + write_id):  # Other appends have followed it.
+            self.commit(self.base.manifest, write_id)
             return self.base.manifest
         return None
 
-    def commit(self, new: Manifest, recipe: str) -> None:
+    def commit(self, new: Manifest, write_id: str) -> None:
         """Publish a manifest whose files are in place, and clean up."""
-        self._remember_untold()
-        self._publish(new, recipe)
-        self._forget_untold(recipe)
+        self._remember_unacknowledged()
+        self._publish(new, write_id)
+        self._forget_unacknowledged(write_id)
 
     @abstractmethod
-    def _finish_if_last(self, recipe: str) -> Manifest | None:
-        """Finish the last commit if it is unfinished and has this recipe. If not, check that this write may commit."""
+    def _finish_if_last(self, write_id: str) -> Manifest | None:
+        """Finish the last commit if it is unfinished and is of this write. If not, check that this write may commit."""
 
     @abstractmethod
-    def _unfinished_recipe(self) -> str | None:
-        """The recipe of the last commit, if that is still unfinished."""
+    def _unfinished_write_id(self) -> str | None:
+        """The write id of the last commit, if that is still unfinished."""
 
     @abstractmethod
-    def _publish(self, new: Manifest, recipe: str) -> None:
+    def _publish(self, new: Manifest, write_id: str) -> None:
         """The protocol's own commit, with its clean-up."""
 
     @abstractmethod
@@ -136,21 +136,21 @@ class Output(ABC):
         list(self.folder.map(check_size, base.manifest.files()))
         return base
 
-    def _remember_untold(self) -> None:
-        """Keep the recipe of an unfinished append, which this commit would erase, so that its rerun adds nothing."""
+    def _remember_unacknowledged(self) -> None:
+        """Keep the id of an unfinished append, which this commit would erase, so that its rerun adds nothing."""
         if self.base is None:  # What such appends added is being replaced.
             for name in self.folder.names():
-                if re.fullmatch(re.escape(_UNTOLD) + "[0-9a-f]{64}" + APPEND_SUFFIX, name):
+                if re.fullmatch(re.escape(_UNACKNOWLEDGED_APPEND) + "[0-9a-f]{64}" + APPEND_SUFFIX, name):
                     self.folder.remove(name)
-        elif (recipe := self._unfinished_recipe()) and recipe.endswith(APPEND_SUFFIX):
-            self.folder.write(_UNTOLD + recipe, b"")
-            if not self._unfinished_recipe():  # Its writer was only slow, and may have looked for this file already.
-                self.folder.remove(_UNTOLD + recipe)
+        elif (write_id := self._unfinished_write_id()) and write_id.endswith(APPEND_SUFFIX):
+            self.folder.write(_UNACKNOWLEDGED_APPEND + write_id, b"")
+            if not self._unfinished_write_id():  # Its writer was only slow, and may have looked for this file already.
+                self.folder.remove(_UNACKNOWLEDGED_APPEND + write_id)
 
-    def _forget_untold(self, recipe: str) -> None:
+    def _forget_unacknowledged(self, write_id: str) -> None:
         with suppress(StorageError):  # If a failure were reported now, the user would do the write twice.
-            if self.append and self.folder.exists(_UNTOLD + recipe):
-                self.folder.remove(_UNTOLD + recipe)
+            if self.append and self.folder.exists(_UNACKNOWLEDGED_APPEND + write_id):
+                self.folder.remove(_UNACKNOWLEDGED_APPEND + write_id)
 
 
 def file_names(dataset: Manifest | None) -> set[str]:

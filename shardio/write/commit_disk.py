@@ -1,6 +1,6 @@
 """The commit protocol for a disk: the writer holds a lock, and renaming the manifest into place is the commit.
 
-Just before that, it writes a receipt with the new manifest's digest and its recipe. Deleting the receipt is the last
+Just before that, it writes a receipt with the new manifest's digest and its write id. Deleting the receipt is the last
 step of the clean-up.
 """
 
@@ -13,7 +13,7 @@ from shardio.errors import ShardError, StorageError
 from shardio.format import manifest
 from shardio.format.manifest import LOCK, RECEIPT, STAGING, Manifest
 from shardio.read.files import read_manifest
-from shardio.storage.folder import TEMPORARY
+from shardio.storage.local import TEMPORARY
 from shardio.write.commit import BusyError, Output, cleaning_up, file_names, would_fail_again
 
 
@@ -27,13 +27,13 @@ class DiskOutput(Output):
         self.work = self.staging.scratch("work")
         existed = folder.exists()
         if existed:
-            self._require_usable(bool(self._unfinished_recipe()))
+            self._require_usable(bool(self._unfinished_write_id()))
         try:
             folder.make()
             with folder.lock(LOCK) as is_locked:
                 if not is_locked:
                     raise BusyError(f"{folder.label} is being written by another writer")
-                self._require_usable(bool(self._unfinished_recipe()))  # Another writer may have finished meanwhile.
+                self._require_usable(bool(self._unfinished_write_id()))  # Another writer may have finished meanwhile.
                 if self.append and folder.exists(manifest.NAME):
                     self.base = self._open_base()
                 self._remove_leftovers()
@@ -53,25 +53,25 @@ class DiskOutput(Output):
     def earlier_staged_names(self) -> list[str]:
         return self.staging.names()
 
-    def _finish_if_last(self, recipe: str) -> Manifest | None:
-        if self._unfinished_recipe() == recipe and (current := self._current()):
+    def _finish_if_last(self, write_id: str) -> Manifest | None:
+        if self._unfinished_write_id() == write_id and (current := self._current()):
             self._clean_up(current)
             return current
         if self.folder.exists(manifest.NAME):
             self._require_append_or_overwrite()
         return None
 
-    def _unfinished_recipe(self) -> str | None:
+    def _unfinished_write_id(self) -> str | None:
         if not self.folder.exists(RECEIPT) or not (current := self._current()):
             return None
-        digest, _, recipe = self.folder.read(RECEIPT, 256).decode(errors="replace").partition(" ")
-        return recipe if digest == current.digest else None
+        digest, _, write_id = self.folder.read(RECEIPT, 256).decode(errors="replace").partition(" ")
+        return write_id if digest == current.digest else None
 
-    def _publish(self, new: Manifest, recipe: str) -> None:
+    def _publish(self, new: Manifest, write_id: str) -> None:
         if self.folder.exists(manifest.NAME):
             self._require_append_or_overwrite()
         replaced = file_names(self._current())
-        self.folder.write(RECEIPT, f"{new.digest} {recipe}".encode())
+        self.folder.write(RECEIPT, f"{new.digest} {write_id}".encode())
         self.folder.sync()
         self.folder.write(manifest.NAME, new.encode())
         self._clean_up(new, replaced)
@@ -118,7 +118,7 @@ class DiskOutput(Output):
         if self.folder.exists(RECEIPT):
             if current is None and self.folder.exists(manifest.NAME):
                 return  # The failure may have followed the commit, and nothing tells which files are the dataset's.
-            if not self._unfinished_recipe():
+            if not self._unfinished_write_id():
                 self.folder.remove(RECEIPT)
         self._sweep(names_before | file_names(current))
         self.work.remove_all()

@@ -16,7 +16,7 @@ from shardio import __version__
 from shardio.errors import ShardError, StorageError, UsageError
 from shardio.format.manifest import STAGING
 from shardio.parallel import map_in_order, queue_futures
-from shardio.storage.folder import Folder
+from shardio.storage.interface import Folder
 from shardio.storage.urls import redact
 
 T = TypeVar("T")

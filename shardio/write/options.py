@@ -77,7 +77,7 @@ class Observer:
     def demoted(self, column: str, why: str) -> None:
         """A column gets no typed array, or no dictionary. One column may be reported more than once."""
 
-    def combined(self, examples: int) -> None:
+    def encoded(self, examples: int) -> None:
         """More examples are encoded for their shards."""
 
     def risk(self, text: str) -> None:

@@ -1,6 +1,6 @@
 """The path of a write, from top to bottom, and the ways into it.
 
-    sources -> validate -> stage -> unify dictionaries -> write shards -> commit
+    sources -> validate and stage -> unify dictionaries -> encode blocks -> write shards -> commit
 
 `write_source` turns the user's input into parts, and `write_dataset` takes them through all other steps. This process,
 the driver, sees only dictionaries, counts and the index. The examples are handled by tasks.
@@ -22,11 +22,12 @@ from shardio.read.files import read_manifest
 from shardio.read.store import Store
 from shardio.sources.options import SourceOptions
 from shardio.sources.parts import Part
-from shardio.sources.source import Source
-from shardio.storage.folder import Folder, PathLike, StorageOptions, open_folder
+from shardio.sources.source import InputSource
+from shardio.storage.folder import open_folder
+from shardio.storage.interface import Folder, PathLike, StorageOptions
 from shardio.write.commit import APPEND_SUFFIX, Output
 from shardio.write.commit_disk import DiskOutput
-from shardio.write.commit_store import ObjectStoreOutput
+from shardio.write.commit_object_store import ObjectStoreOutput
 from shardio.write.executors import CheckedExecutor, RunTasks, explain_lost_workers, task_runner
 from shardio.write.options import Observer, WriteOptions
 from shardio.write.recode import cut_sections, load_ahead, plan_recoding, recode_section, reindex_section
@@ -65,8 +66,8 @@ def write_dataset(
     # An earlier run of this write may have been stopped after its commit.
     if not output.detects_rivals:
         observer.risk(f"{output.folder.label} does not enforce create-if-absent, so never write to it twice at once")
-    recipe = _recipe(inputs, output, options, shuffle_seed)
-    if (manifest := output.finish_earlier_run(recipe)) is not None:
+    write_id = _write_id(inputs, output, options, shuffle_seed)
+    if (manifest := output.finish_earlier_run(write_id)) is not None:
         observer.already_committed()
         return manifest
 
@@ -78,7 +79,7 @@ def write_dataset(
         manifest = _write_data_files(inputs, schema, output, options.shard_size, shuffle_seed, observer, run)
 
     # Commit: publish the manifest, and delete what it replaces.
-    output.commit(manifest, recipe)
+    output.commit(manifest, write_id)
     return manifest
 
 
@@ -115,16 +116,18 @@ def _write_data_files(
         tasks = plan_recoding(inputs, *schema, work)
         new_segments = shuffle_examples(tasks, _shard_bytes(inputs), shuffle_seed, columns, shard_size, work, run)
 
-    def blocks() -> Iterator[ScratchBlock]:
+    def index_and_yield_blocks() -> Iterator[ScratchBlock]:
+        """This is lazy, so shards are written, and their scratch files freed, while later segments are encoded."""
         for segment in old_segments:
             builder.extend(segment.entries)
             yield from segment.blocks
         for segment in new_segments:
             builder.extend(segment.entries)
-            observer.combined(sum(segment.entries.examples))
+            observer.encoded(sum(segment.entries.examples))
             yield from segment.blocks
 
-    shards += write_shard_files(blocks(), shard_size, work, output.folder, output.first_number + len(shards), run)
+    blocks = index_and_yield_blocks()
+    shards += write_shard_files(blocks, shard_size, work, output.folder, output.first_number + len(shards), run)
     return builder.finish(shards, schema.vocabs)
 
 
@@ -134,7 +137,7 @@ def _open_inputs(folders: Sequence[Folder]) -> list[Store]:
     return list(map_on_threads(partial(Store, cache=False), folders, threads))
 
 
-def _recipe(inputs: Sequence[Store], output: Output, options: WriteOptions, shuffle_seed: int | None) -> str:
+def _write_id(inputs: Sequence[Store], output: Output, options: WriteOptions, shuffle_seed: int | None) -> str:
     """A hash of the input and the options, by which a write is recognised. It is stored, so it must not change."""
     # An input that is also the output changes with the commit, so its content cannot identify it.
     contents = ["itself" if store.folder.path == output.folder.path else store.manifest.digest for store in inputs]
@@ -196,7 +199,7 @@ def write_source(
     if executor is not None:
         reading = replace(reading, executor=CheckedExecutor(executor))
     with explain_lost_workers():
-        found = Source.of(source, reading, out.path, observer.left_out, observer.note)
+        found = InputSource.of(source, reading, out.path, observer.left_out, observer.note)
     observer.expect(found.size)
     options = _with_label_names(options, found)
     with claim_output(path, reading.storage_options, append=append, overwrite=overwrite) as output:
@@ -239,7 +242,7 @@ def merge_datasets(
         return write_dataset(output, options, datasets=folders, workers=workers, executor=executor, observer=observer)
 
 
-def _with_label_names(options: WriteOptions, source: Source) -> WriteOptions:
+def _with_label_names(options: WriteOptions, source: InputSource) -> WriteOptions:
     """Give int labels the names that the source has for them. The user may give other names, but not move these."""
     for name, own in source.labels.items():
         ids = {label: number for number, label in enumerate(own)}

@@ -19,10 +19,11 @@ from shardio.format.index import BlockTable
 from shardio.format.manifest import Column
 from shardio.format.schema import CODES
 from shardio.format.vocab import Vocab, has_ties, hashes
+from shardio.parallel import map_in_batches
 from shardio.read.fetch import fetch_blocks_ahead
 from shardio.read.store import Store
-from shardio.storage.folder import Folder
-from shardio.write.shards import IndexEntries, Segment, map_in_batches, write_scratch, write_segment
+from shardio.storage.interface import Folder
+from shardio.write.shards import IndexEntries, Segment, write_scratch, write_segment
 from shardio.write.table import MANY_COLUMNS, Cells, ExampleTable, is_oversize, is_sparse, split_block
 
 SECTION_BYTES = 16 << 20  # Uncompressed.

@@ -25,13 +25,12 @@ from shardio.format.frames import Frame
 from shardio.format.index import BlockTable, LengthHistogram
 from shardio.format.manifest import Column, FrameFile, Manifest, ShardFile, file_name
 from shardio.format.vocab import Vocab, encode_dictionary
-from shardio.parallel import map_on_threads
-from shardio.storage.folder import Folder
+from shardio.parallel import map_in_batches
+from shardio.storage.interface import Folder
 from shardio.write.executors import RunTasks
 from shardio.write.table import MANY_COLUMNS
 
 T = TypeVar("T")
-U = TypeVar("U")
 _IO_BYTES = 1 << 20  # Files are read and written this much at a time, since each call opens the file.
 _BLOCKS_PER_COUNT = 64  # Lengths are counted for this many blocks at once, which is much faster than for each.
 
@@ -49,12 +48,6 @@ def group_up_to(limit: int, items: Iterable[T], size_of: Callable[[T], int]) -> 
         total += size
     if group:
         yield group
-
-
-def map_in_batches(function: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:
-    """Like `map`, with `threads` calls at once. No thread runs between results, so the iterator may be abandoned."""
-    for batch in group_up_to(threads, items, lambda item: 1):
-        yield from list(map_on_threads(function, batch, threads))
 
 
 def write_scratch(work: Folder, pieces: Iterable[bytes]) -> int:
@@ -179,7 +172,7 @@ class DatasetBuilder:
         columns = list(self._columns)
         for number, column in enumerate(columns):
             if (vocab := vocabs.get(column.name)) is not None:
-                frame = encode_dictionary(vocab, tight=self._folder.durable)  # A staged one is soon deleted.
+                frame = encode_dictionary(vocab, high_compression=self._folder.durable)  # A staged one is soon deleted.
                 file = DataFile(self._folder).publish_with(frame, self._first_number + number, "dict")
                 columns[number] = replace(column, vocab_size=len(vocab), dictionary=file)
         index = self._index.publish_with(self._block_table(shards).encode(), self._first_number, "index")

@@ -20,7 +20,7 @@ from shardio.format.chunk import Chunk
 from shardio.format.manifest import Column
 from shardio.format.schema import ColumnType
 from shardio.plan.randomness import splitmix64
-from shardio.storage.folder import Folder
+from shardio.storage.interface import Folder
 from shardio.write.executors import RunTasks
 from shardio.write.recode import Recoder, RecodeTask
 from shardio.write.shards import Segment, discard_scratch, group_up_to, write_scratch, write_segment

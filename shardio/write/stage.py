@@ -31,7 +31,7 @@ from shardio.read.store import Store
 from shardio.read.verify import check_file
 from shardio.sources.parts import Part, Place, Records, subparts
 from shardio.sources.scan import ColumnScanner
-from shardio.storage.folder import Folder
+from shardio.storage.interface import Folder
 from shardio.write import validate
 from shardio.write.commit import Output
 from shardio.write.executors import RunTasks, task_runner

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 import pytest
 
 from shardio import ShardError, UsageError, write_shards
-from shardio.write import Observer
+from shardio.write.options import Observer
 from tests.cluster.conftest import Cluster
 from tests.remote import servers
 from tests.remote.test_writing import stored

@@ -12,7 +12,9 @@ import pytest
 
 from shardio import InputError, ShardError, StorageError, write_shards
 from shardio.storage.local import LocalFolder
-from shardio.write import Observer, WriteOptions, executors, merge_datasets, recode, shuffle
+from shardio.write import executors, recode, shuffle
+from shardio.write.options import Observer, WriteOptions
+from shardio.write.pipeline import merge_datasets
 from tests.storage.support import in_parts, read, refusal, write_parts
 from tests.support import files, sentences, write, write_jsonl
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from shardio.format.chunk import ranges
 from shardio.plan.layout import EpochLayout, LengthIndex
 from shardio.plan.options import PlanOptions
-from shardio.plan.schedule import EpochSchedule, Stage
+from shardio.plan.schedule import EpochSchedule, RankPeriod
 
 BLOCK = 7
 
@@ -89,13 +89,13 @@ def test_a_reader_can_begin_at_any_step_and_take_every_nth(data, options, world_
 
 @settings(max_examples=150)
 @given(data, options, st.lists(st.tuples(world_sizes, st.integers(1, 6)), min_size=1, max_size=3), world_sizes)
-def test_stages_on_other_ranks_add_up_to_the_epoch(data, options, stages, last_world_size):
+def test_periods_on_other_ranks_add_up_to_the_epoch(data, options, periods, last_world_size):
     history, delivered = [], []
-    for world_size, steps in [*stages, (last_world_size, 10**6)]:
+    for world_size, steps in [*periods, (last_world_size, 10**6)]:
         schedule = data.schedule(options, world_size, history=history)
         for rank in range(world_size):
             delivered += data.batches(schedule, rank)[:steps]
-        history.append(Stage(world_size, min(steps, schedule.steps)))
+        history.append(RankPeriod(world_size, min(steps, schedule.steps)))
     assert real(delivered) == list(range(len(data.lengths)))
 
 

@@ -12,7 +12,7 @@ from shardio import ShardWarning, ShardWriter, StorageError
 from shardio.format.manifest import Manifest
 from shardio.storage.address import Address
 from shardio.storage.folder import open_folder
-from shardio.write import BusyError, OccupiedError
+from shardio.write.commit import BusyError, OccupiedError
 from tests.storage.support import Given, in_parts, read, refusal, run, write_parts
 from tests.storage.test_crashes import Interrupting, Listening
 from tests.support import files, write

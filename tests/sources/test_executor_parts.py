@@ -15,7 +15,7 @@ import pytest
 from shardio import InputError, ShardWarning, write_shards
 from shardio.sources.options import SourceOptions
 from shardio.sources.parts import subparts
-from shardio.sources.source import Source
+from shardio.sources.source import InputSource
 from tests.sources.support import FORMS, RECORDS, array, conll, jsonl, save
 from tests.support import files
 
@@ -61,7 +61,7 @@ INPUTS = {
 
 
 def parts(source, **options):
-    return list(Source.of(source, SourceOptions.of(**options), "/nowhere", print, print).parts)
+    return list(InputSource.of(source, SourceOptions.of(**options), "/nowhere", print, print).parts)
 
 
 def contents(found):

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from shardio import ShardError, ShardReader
 from shardio.sources.parts import Place, Records
-from shardio.write import Observer, WriteOptions, claim_output, write_dataset
+from shardio.write.options import Observer, WriteOptions
+from shardio.write.pipeline import claim_output, write_dataset
 from tests.support import cli
 
 FIXTURE = Path(__file__).parent / "format1" / "dataset"

@@ -15,7 +15,8 @@ import pytest
 
 from shardio import ShardReader, ShardWriter, StorageError
 from shardio.storage import local
-from shardio.write import Observer, shuffle
+from shardio.write import shuffle
+from shardio.write.options import Observer
 from tests.storage.support import Given, in_parts, read, refusal, run, write_parts
 from tests.support import cli, files, sentence, sentences, write, write_jsonl
 
@@ -205,7 +206,7 @@ def test_sigkill_and_the_same_command_again(tmp_path):
 
 
 class Interrupting(Observer):
-    def combined(self, examples):
+    def encoded(self, examples):
         raise KeyboardInterrupt
 
 
@@ -311,7 +312,7 @@ def test_an_error_in_the_with_block_leaves_what_was_there(tmp_path, mode):
 
 def test_a_file_deleted_under_the_writer_is_never_committed(tmp_path):
     class Tidying(Observer):
-        def combined(self, examples):
+        def encoded(self, examples):
             for path in tmp_path.glob("out/*.tmp"):
                 path.unlink()
 

@@ -5,7 +5,7 @@ import shutil
 
 from shardio import ShardReader, Vocab
 from shardio.format.manifest import Manifest
-from shardio.write import WriteOptions
+from shardio.write.options import WriteOptions
 from tests.storage import stock_reader
 from tests.storage.support import FIXTURE, exact, read, run
 from tests.support import write
@@ -48,7 +48,7 @@ def test_a_vocabulary_is_saved_as_it_always_was(tmp_path):
     )
 
 
-def test_the_options_in_the_recipe_of_an_interrupted_write_keep_their_spelling():
+def test_the_options_in_the_id_of_an_interrupted_write_keep_their_spelling():
     assert ascii(WriteOptions.of("1KB", {"tag": ["\xe9"]})) == (
         "Options(shard_size=1000, labels={'tag': ('\\xe9',)}, skip_bad=False, pads={}, inherited={})"
     )

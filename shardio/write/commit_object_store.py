@@ -15,7 +15,7 @@ from typing import NamedTuple
 from shardio.errors import CorruptError, InputError, ShardError, StorageError
 from shardio.format import manifest
 from shardio.format.manifest import COMMITS, STAGING, Manifest
-from shardio.storage.folder import Folder, MissingError, UnsupportedError
+from shardio.storage.interface import Folder, MissingError, UnsupportedError
 from shardio.write.commit import BusyError, Output, cleaning_up, file_names, would_fail_again
 
 _LOG_ENTRY = re.compile(r"([0-9]+)(?:-[0-9a-f]{16})?\.(commit|writer|sweeper)")
@@ -30,13 +30,13 @@ class Commit(NamedTuple):
 
     Attributes:
         writer: The random id of its writer.
-        recipe: The write's recipe, or "finished" after the clean-up.
+        write_id: The hash that identifies the write, or "finished" after the clean-up.
         replaces: The `_fingerprint` of manifest.json before the commit.
         manifest: The new manifest.json.
     """
 
     writer: str
-    recipe: str
+    write_id: str
     replaces: str
     manifest: bytes
 
@@ -95,13 +95,13 @@ class CommitLog:
         words = line.decode(errors="replace").split(" ")
         if len(words) != 3 or not _files_of(content):
             return None
-        writer, recipe, replaces = words
-        return Commit(writer, recipe, replaces, content)
+        writer, write_id, replaces = words
+        return Commit(writer, write_id, replaces, content)
 
     def write(self, number: int, commit: Commit, *, if_absent: bool) -> bool:
         """Write the commit of this number, and return whether it was written."""
         name = f"{number:08}.commit"
-        data = f"{commit.writer} {commit.recipe} {commit.replaces}\n".encode() + commit.manifest
+        data = f"{commit.writer} {commit.write_id} {commit.replaces}\n".encode() + commit.manifest
         if if_absent:
             return self.folder.write_new(name, data)
         self.folder.write(name, data)
@@ -166,8 +166,8 @@ class ObjectStoreOutput(Output):
     def earlier_staged_names(self) -> list[str]:
         return []  # Any of them may be a rival's.
 
-    def _finish_if_last(self, recipe: str) -> Manifest | None:
-        if self._unfinished and self._unfinished.recipe == recipe:
+    def _finish_if_last(self, write_id: str) -> Manifest | None:
+        if self._unfinished and self._unfinished.write_id == write_id:
             self._clean_up(self._number - 1, self._unfinished)
             return Manifest.decode(self._unfinished.manifest, self.folder.place(manifest.NAME))
         if self._found is not None:
@@ -176,16 +176,16 @@ class ObjectStoreOutput(Output):
             raise self._lost_race()
         return None
 
-    def _unfinished_recipe(self) -> str | None:
+    def _unfinished_write_id(self) -> str | None:
         commit = self._log.read(self._number - 1) if self._unfinished else None
-        return commit.recipe if commit and commit.recipe != _FINISHED else None
+        return commit.write_id if commit and commit.write_id != _FINISHED else None
 
-    def _publish(self, new: Manifest, recipe: str) -> None:
+    def _publish(self, new: Manifest, write_id: str) -> None:
         if missing := file_names(new) - set(self.folder.names()):
             raise StorageError(f"{self.folder.place(min(missing))} was deleted during the write: run it again")
         if self._has_lost():
             raise self._lost_race()
-        commit = Commit(self._writer, recipe, _fingerprint(self._found), new.encode())
+        commit = Commit(self._writer, write_id, _fingerprint(self._found), new.encode())
         self._may_be_committed = True  # A request that fails may still have arrived.
         try:
             self._may_be_committed = self._log.propose(self._number, commit)
@@ -215,7 +215,7 @@ class ObjectStoreOutput(Output):
     def _catch_up(self) -> tuple[bytes | None, Commit | None]:
         """Publish the last commit if its writer has not. Returns manifest.json, and its commit if unfinished."""
         commit, found = self._log.read(self._number - 1), self._published()
-        if commit is None or commit.recipe == _FINISHED:
+        if commit is None or commit.write_id == _FINISHED:
             return found, None
         # Any other manifest.json was copied here by the user, and takes precedence over the commit.
         if _fingerprint(found) == commit.replaces and _files_of(commit.manifest) <= set(self.folder.names()):
@@ -254,7 +254,7 @@ class ObjectStoreOutput(Output):
             self._leave(_files_of(commit.manifest), keep_staging=False)
         # This request may arrive even if it fails, and then a reported failure would get the write done twice.
         with suppress(StorageError):
-            self._log.write(number, commit._replace(recipe=_FINISHED), if_absent=False)
+            self._log.write(number, commit._replace(write_id=_FINISHED), if_absent=False)
 
     def _leave(self, keep: set[str], keep_staging: bool) -> None:
         """Delete what no writer needs any more. The staging folder goes last, since it explains any other leftovers."""
