@@ -16,7 +16,16 @@ Key = tuple[int | str, ...]
 
 def hash_key(key: Key) -> int:
     """Return 128 bits that depend on every part of the key."""
-    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=16).digest(), "little")
+    return int.from_bytes(_digest(key), "little")
+
+
+def make_generator(key: Key) -> np.random.Generator:
+    """Return a generator for the user's code. It is `default_rng(hash_key(key))`, made in a quicker way."""
+    return np.random.Generator(np.random.PCG64(np.frombuffer(_digest(key), "<u4")))
+
+
+def _digest(key: Key) -> bytes:
+    return hashlib.blake2b(repr(key).encode(), digest_size=16).digest()
 
 
 def splitmix64(positions: Array, key: Key) -> Array:

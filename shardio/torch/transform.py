@@ -21,7 +21,7 @@ import torch
 from shardio.errors import ShardError, UsageError
 from shardio.format.chunk import Chunk, fill
 from shardio.parallel import explain_dead_worker, map_in_order, start_processes
-from shardio.plan.randomness import Key, hash_key
+from shardio.plan.randomness import Key, hash_key, make_generator
 from shardio.read.pad import check_max_tokens
 from shardio.read.window import Origins
 from shardio.torch.batch import Batch
@@ -71,7 +71,7 @@ class BatchBuilder:
         if self.batch_transform is None:
             return batch
         try:
-            result = self.batch_transform(batch, np.random.default_rng(hash_key(("batch", *self.batch_key(task)))))
+            result = self.batch_transform(batch, make_generator(("batch", *self.batch_key(task))))
         except Exception as error:
             first = f"example {task.origins.ids[0]} of {self.dataset_names[task.origins.sources[0]]}"
             error.add_note(f"in the transform of the batch that begins with {first}")
@@ -91,18 +91,20 @@ class BatchBuilder:
         results = []
         replaced: set[str] = set()
         for example, copy in zip(examples, task.origins.copies.tolist(), strict=True):
-            before = {name: example.get(name) for name in schema.list_only}
-            key = ("transform", schema.plan.seed, task.epoch, example.id, example.source, copy)
+            example_id, _, source, _ = example.origin
+            before = {name: example.get(name) for name in schema.list_only} if schema.list_only else None
+            rng = make_generator(("transform", schema.plan.seed, task.epoch, example_id, source, copy))
             try:
-                result = transform(example, np.random.default_rng(hash_key(key)))
+                result = transform(example, rng)
             except Exception as error:
-                error.add_note(f"in the transform of example {example.id} of {self.dataset_names[example.source]}")
+                error.add_note(f"in the transform of example {example_id} of {self.dataset_names[source]}")
                 raise
             if not isinstance(result, Mapping):
                 raise UsageError(
-                    f"a transform must return the example, but gave {result!r:.60} for example {example.id}"
+                    f"a transform must return the example, but gave {result!r:.60} for example {example_id}"
                 )
-            replaced.update(name for name, value in before.items() if result.get(name) is not value)
+            if before:
+                replaced.update(name for name, value in before.items() if result.get(name) is not value)
             results.append(Example(result))
 
         if schema.plan.max_tokens:  # Collate checks this too, but the user's own collate function would not.
@@ -112,7 +114,7 @@ class BatchBuilder:
         if replaced:  # Stored values that could not be a tensor may have become values that can.
             schema = replace(schema, list_only=tuple(name for name in schema.list_only if name not in replaced))
         for example, result in zip(examples, results, strict=True):
-            result.origin = example.id, example.filler, example.source, schema
+            result.origin = *example.origin[:3], schema
         return results
 
 
