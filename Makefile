@@ -5,11 +5,12 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 DEMO := build/demo
 OLDEST := build/oldest
+KERNEL_SOURCES := $(wildcard shardio/kernels/*.[ch])
 
 .PHONY: demo test integration test-oldest lint benchmark benchmark-peers benchmark-release clean
 
 # torch goes in first and by its exact version, so that no other package chooses a larger build of it.
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: pyproject.toml setup.py $(KERNEL_SOURCES)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) torch==2.13.0
 	$(PIP) --editable .

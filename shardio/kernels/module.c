@@ -1,0 +1,23 @@
+/* The extension module shardio.kernels._compiled. */
+
+#include "kernel.h"
+
+static int add_contents(PyObject *module)
+{
+    (void)module;
+    return 0;
+}
+
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, add_contents}, {0, NULL}};
+
+static PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT,
+    .m_name = "shardio.kernels._compiled",
+    .m_doc = "The compiled versions of the functions in shardio.kernels.",
+    .m_slots = slots,
+};
+
+PyMODINIT_FUNC PyInit__compiled(void)
+{
+    return PyModuleDef_Init(&definition);
+}
