@@ -62,10 +62,10 @@ class DiskCache:
                 os.utime(f"{self._folder}/{_folder_name(sha256)}")  # Eviction goes by this time.
         return found
 
-    def put(self, sha256: str, entries: Mapping[CheckedRange, bytes]) -> None:
-        """Store downloaded ranges, and evict others if the cache is nearly full."""
+    def put(self, sha256: str, entries: Mapping[CheckedRange, bytes]) -> bool:
+        """Store downloaded ranges. Return whether so much has been written that the caller must call `evict`."""
         if time.monotonic() < self._paused_until:
-            return
+            return False
         with self._pausing_on_error(), suppress(FileNotFoundError):  # The folder may be deleted just now.
             os.makedirs(f"{self._folder}/{_folder_name(sha256)}", exist_ok=True)
             # Appending is atomic, so processes can add to this count without a lock.
@@ -75,7 +75,13 @@ class DiskCache:
                 written.write(bytes(sum(_blocks(wanted.size) for wanted in entries)))
                 if written.tell() > self._limit_blocks * _MEASURE_EVERY:
                     written.truncate(0)
-                    self._evict()
+                    return True
+        return False
+
+    def evict(self) -> None:
+        """Delete the least recently used entries, if the cache could overflow before it is measured again."""
+        with self._pausing_on_error():
+            self._evict()
 
     @asynccontextmanager
     async def claim(self, sha256: str, start: int, stop: int, timeout: float) -> AsyncIterator[None]:
@@ -101,7 +107,6 @@ class DiskCache:
         return f"{self._folder}/{_folder_name(sha256)}/{wanted.offset}-{wanted.size}"
 
     def _evict(self) -> None:
-        """Delete the least recently used entries, if the cache could overflow before it is measured again."""
         folders = _sizes_oldest_first(self._folder, _FOLDER_NAME)
         total = sum(sum(_sizes_oldest_first(folder, _ENTRY_NAME).values()) for folder in folders)
         if total <= self._limit_blocks * (1 - _MEASURE_EVERY):

@@ -113,8 +113,9 @@ async def _download(
     """Download neighbouring ranges in one request, and once more if a checksum fails. Only good bytes are cached."""
     claim = cache.claim(sha256, ranges[0].offset, ranges[-1].stop, address.settings.timeout) if cache else nullcontext()
     async with address.client().download_slots, claim:
-        # Another process may have downloaded them meanwhile.
-        found = await asyncio.to_thread(cache.get, sha256, ranges) if cache else {}
+        # Another process may have downloaded them meanwhile. The cache's small files are read and written right here,
+        # because a thread would wait far longer for the GIL than this waits for the disk.
+        found = cache.get(sha256, ranges) if cache else {}
         missing = [wanted for wanted in ranges if wanted not in found]
         for is_second_try in (False, True):
             if not missing:
@@ -126,6 +127,6 @@ async def _download(
             found |= {wanted: data[wanted.offset - start : wanted.stop - start] for wanted in missing}
             good = {wanted: found[wanted] for wanted in missing if wanted.matches(found[wanted])}
             missing = [wanted for wanted in missing if wanted not in good]
-            if cache:
-                await asyncio.shield(asyncio.to_thread(cache.put, sha256, good))
+            if cache and cache.put(sha256, good):
+                await asyncio.shield(asyncio.to_thread(cache.evict))
     return found
