@@ -23,6 +23,9 @@ from shardio.torch.checkpoint import Position
 from shardio.torch.shared import SharedValue
 
 _MOST_STARTING_PASSES = 256  # A pass normally leaves the list at once. One whose workers were killed never does.
+_LONGEST_PEEK = 10  # This is in batches. A pass that was left after more is taken for a training loop.
+
+_WorkerKey = tuple[int, int]  # It names one DataLoader's workers, and counts the passes that each of them has begun.
 
 
 @dataclass
@@ -36,7 +39,7 @@ class _EpochState:
     latest_is_in_workers: bool = False  # Whether that pass runs in DataLoader workers.
     unfinished_readers: int = 0  # How many readers of that pass have not yet delivered their whole share.
     # For each pass that some of its workers have yet to begin, this has its epoch and how many of them are missing.
-    starting: dict[tuple[int, int], tuple[int, int]] = field(default_factory=dict)
+    starting: dict[_WorkerKey, tuple[int, int]] = field(default_factory=dict)
 
     def reset(self, epoch: int, *, is_fixed: bool) -> None:
         self.next_epoch, self.is_fixed = epoch, is_fixed
@@ -67,17 +70,27 @@ class _ResumeState:
 class Pass:
     """One iteration over an epoch, or over the rest of one."""
 
-    def __init__(self, position: Position, loads: int) -> None:
+    def __init__(self, position: Position, loads: int, worker_key: _WorkerKey | None) -> None:
         self.position = position
         self.loads = loads  # This is the count of loads when the pass began.
+        self.worker_key = worker_key
         self.is_finished = False  # The pass has delivered its last batch.
         self.is_open = True  # Its iterator may still be asked for more.
+        self.is_overtaken = False  # Another pass has finished since this one delivered its latest batch.
         self._first_step = position.steps
 
     @property
     def delivered(self) -> int:
         """The batches that this pass has delivered."""
         return self.position.steps - self._first_step
+
+    def is_peek_within(self, outer: "Pass") -> bool:
+        """Return whether this looks like a peek from within the loop over an open pass that was used before it."""
+        if self.is_finished or outer.is_overtaken:
+            return False
+        if self.is_open:  # It may be a new loop that is about to go on, so only its first batch counts as a peek.
+            return self.delivered <= 1 < outer.delivered
+        return self.delivered <= min(outer.delivered, _LONGEST_PEEK)
 
 
 class Cursor:
@@ -126,7 +139,7 @@ class Cursor:
     def position(self, world_size: int, *, for_checkpoint: bool = False) -> Position:
         """Return the position after the last batch delivered, or the one that was just set or loaded."""
         epochs = self._epochs.read()
-        current, is_certain = self._current_pass()
+        current, is_certain = self._current_pass(epochs.next_epoch if epochs.is_fixed else None)
         is_running = current is not None and current.is_open and not current.is_finished
         if current is None or (epochs.latest_epoch is None and not is_running):
             return self._resume.read().for_next_pass(epochs) or Position(epochs.next_epoch, world_size)
@@ -153,15 +166,16 @@ class Cursor:
         """
         worker = get_worker_info()
         readers = 1 if one_reader or worker is None else worker.num_workers
+        key = self._worker_pass_key()
         before, resume = self._epochs.read(), self._resume.read()
         loaded = resume.for_next_pass(before)
         if loaded is not None:
             position = loaded.on_ranks(world_size)
             if not before.is_fixed and position.steps >= count_steps(position):
                 position = Position(position.epoch + 1, world_size)
-            self._take_epoch(position.epoch, readers)
+            self._take_epoch(position.epoch, readers, key)
         else:
-            epoch, follows_unfinished_pass = self._take_epoch(None, readers)
+            epoch, follows_unfinished_pass = self._take_epoch(None, readers, key)
             position = Position(epoch, world_size)
             if not before.is_fixed:
                 self._warn_of_new_epoch(epoch, resume.position, follows_unfinished_pass and is_shuffled, world_size)
@@ -169,9 +183,7 @@ class Cursor:
         if resume.position is not None:
             self._update_resume(resume.loads, keep=loaded is not None and loaded.epoch == position.epoch)
 
-        if before.is_fixed:  # The user has moved on from any pass over another epoch, even if its iterator is kept.
-            self._passes = [other for other in self._passes if other.position.epoch == position.epoch]
-        new_pass = Pass(position, resume.loads)
+        new_pass = Pass(position, resume.loads, key)
         self._make_latest(new_pass)
         return new_pass
 
@@ -186,6 +198,8 @@ class Cursor:
         if current.is_finished:
             return
         current.is_finished = True
+        for other in self._passes:
+            other.is_overtaken = other is not current
         with self._epochs.update() as epochs:
             epochs.unfinished_readers -= 1
         self._update_resume(current.loads, keep=False)
@@ -199,6 +213,22 @@ class Cursor:
         elif self._passes and self._passes[-1] is not ended:
             self._passes = [other for other in self._passes if other is not ended]
 
+    def withdraw(self, abandoned: Pass) -> None:
+        """Take this worker out of a pass that the DataLoader has abandoned, if others have yet to begin it.
+
+        That happens to persistent workers when a wrapper, such as a ChainDataset, begins the pass only as each worker
+        reaches it. The others now never will, so this worker would stay one pass ahead of them.
+        """
+        key, worker = abandoned.worker_key, get_worker_info()
+        if key is None or worker is None:
+            return
+        with self._epochs.update() as epochs:
+            if key in epochs.starting:
+                (self._parent or self)._passes_in_worker -= 1
+                epoch, missing = epochs.starting.pop(key)
+                if missing + 1 < worker.num_workers:
+                    epochs.starting[key] = epoch, missing + 1
+
     def close_all(self) -> None:
         """Record that no open pass will deliver any more."""
         for open_pass in self._passes:
@@ -210,9 +240,8 @@ class Cursor:
         with self._epochs.update() as epochs:
             epochs.record_pass(epoch)
 
-    def _take_epoch(self, wanted: int | None, readers: int) -> tuple[int, bool]:
+    def _take_epoch(self, wanted: int | None, readers: int, key: _WorkerKey | None) -> tuple[int, bool]:
         """Return a new pass's epoch, and whether the pass before it was left unfinished."""
-        key = self._worker_pass_key()
         with self._epochs.update() as epochs:
             if key is not None and key in epochs.starting:
                 epoch, missing = epochs.starting.pop(key)
@@ -229,7 +258,7 @@ class Cursor:
                     del epochs.starting[next(iter(epochs.starting))]
         return epoch, follows_unfinished_pass
 
-    def _worker_pass_key(self) -> tuple[int, int] | None:
+    def _worker_pass_key(self) -> _WorkerKey | None:
         """In a DataLoader worker, return a key that is the same in all the workers of the pass that now begins."""
         group = self._epochs.worker_group()
         if group is None:
@@ -246,26 +275,24 @@ class Cursor:
                     resume.position = None
 
     def _make_latest(self, latest: Pass) -> None:
+        latest.is_overtaken = False
         self._passes = [*(other for other in self._passes if other.is_open and other is not latest), latest]
 
-    def _current_pass(self) -> tuple[Pass | None, bool]:
-        """Return the pass whose position counts, and whether it is certain that the user means that one."""
-        passes = self._passes
-        if len(passes) < 2:
-            return (passes[0] if passes else None), True
-        earlier, latest = passes[-2:]  # The earlier one is open, or it would have left the list.
-        earlier_is_short, latest_is_short = earlier.delivered <= 1, latest.delivered <= 1
-
-        # Both iterators are alive. A peek that the user keeps looks the same as a new loop at its first batch.
-        if latest.is_open and latest_is_short and not earlier_is_short:
-            return earlier, False
-        if latest.is_open:
-            return latest, True
-
-        # The latest iterator is gone. If it stopped early, and got no further than the other, it was the peek.
-        if not latest.is_finished and latest.delivered <= earlier.delivered:
-            return earlier, latest_is_short
-        return latest, earlier_is_short
+    def _current_pass(self, fixed_epoch: int | None = None) -> tuple[Pass | None, bool]:
+        """Return the last used pass that is not a peek, and whether it is certain that the user means that one."""
+        # After `set_epoch`, the user has moved on from any other epoch, even if an iterator over it is kept.
+        passes = [each for each in self._passes if each.position.epoch == fixed_epoch]
+        if all(each.is_overtaken for each in passes):
+            passes = self._passes
+        if not passes:
+            return None, True
+        index = len(passes) - 1
+        while any(passes[index].is_peek_within(outer) for outer in passes[:index]):
+            index -= 1
+        earlier, current, later = passes[:index], passes[index], passes[index + 1 :]
+        # Only a pass of a single batch is surely not the loop. If it is newer and still open, it may yet become one.
+        could_be_loop = any(other.delivered > 1 for other in earlier + later) or any(other.is_open for other in later)
+        return current, not could_be_loop
 
     def _warn_of_new_epoch(
         self, epoch: int, loaded: Position | None, follows_unfinished: bool, world_size: int

@@ -306,14 +306,19 @@ class _WorkerShare:
         if self._handed_out >= total:
             self._cursor.finish(self._pass)
             return
-        for items in self._read_steps():
-            if self._handed_out + len(items) == total:
-                # A caller that trusts len() never asks for the StopIteration, so the pass ends with its last item.
-                yield self._hand_out(items[:-1])
-                self._cursor.finish(self._pass)
-                yield self._hand_out(items[-1:])
-            else:
-                yield self._hand_out(items)
+        try:
+            for items in self._read_steps():
+                if self._handed_out + len(items) == total:
+                    # A caller that trusts len() never asks for the StopIteration, so the pass ends with its last item.
+                    yield self._hand_out(items[:-1])
+                    self._cursor.finish(self._pass)
+                    yield self._hand_out(items[-1:])
+                else:
+                    yield self._hand_out(items)
+        except GeneratorExit:
+            if get_worker_info() and not frameworks.is_called_by_fetcher():  # The DataLoader has been started again.
+                self._cursor.withdraw(self._pass)
+            raise
 
     @cached_property
     def _identity(self) -> checkpoint.Identity:

@@ -6,6 +6,7 @@ call one, so this module looks for them there.
 
 import sys
 import warnings
+from types import FrameType
 from typing import Any
 
 from torch.utils.data import default_collate, default_convert
@@ -90,6 +91,16 @@ def set_lightning_step(fit_loop: Any, step: int) -> None:
     shift = step - progress.ready
     for counter in ("ready", "started", "processed", "completed"):
         setattr(progress, counter, getattr(progress, counter) + shift)
+
+
+def is_called_by_fetcher() -> bool:
+    """Return whether a DataLoader worker is in the middle of fetching a batch."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "_worker_loop":  # Beyond it is the stack that a forked worker inherited.
+        if frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch":
+            return True
+        frame = frame.f_back
+    return False
 
 
 def is_called_by_trainer() -> bool:

@@ -68,6 +68,36 @@ def test_dataloaders_that_start_their_workers_from_two_threads_each_get_a_whole_
     assert sorted(found) == sorted(epoch_ids(shards, epoch) for epoch in (0, 1))
 
 
+@pytest.mark.parametrize("set_epoch", [False, True])
+@pytest.mark.parametrize("workers", [2, 3])
+def test_persistent_workers_stay_in_step_if_only_some_had_reached_the_dataset(shards, set_epoch, workers):
+    first, second = (ShardDataset(head(shards, 192), batch_size=8) for _ in range(2))
+    loader = DataLoader(first + second, 8, num_workers=workers, persistent_workers=True)
+    # The DataLoader has asked for 2 batches a worker ahead, so that all workers but one begin the second dataset.
+    list(islice(loader, 24 - workers - 1))
+    for epoch in (5, 6):
+        if set_epoch:
+            second.set_epoch(epoch)
+        ids = seen([take(list(loader)[24:])])
+        assert sorted(ids) == list(range(192))
+        assert not set_epoch or ids == epoch_ids(head(shards, 192), epoch)
+
+
+class FirstExamples(IterableDataset):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __iter__(self):
+        yield from islice(self.dataset, 16)
+
+
+def test_workers_stay_in_step_if_a_wrapper_stops_one_before_another_has_begun(shards):
+    wrapper = FirstExamples(ShardDataset(shards, batch_size=8))
+    loader = seeded_loader(wrapper, worker_init_fn=start_second_worker_late, persistent_workers=True)
+    for epoch in (0, 1):
+        assert seen([take(loader)]) == epoch_ids(shards, epoch)[:32]
+
+
 class AllOfALoader(IterableDataset):
     def __init__(self, loader):
         self.loader = loader
@@ -202,6 +232,44 @@ def test_an_iterator_over_an_earlier_epoch_is_ignored_after_set_epoch(shards, ma
     loader.set_epoch(1)
     assert [loader.state_dict()["step"] for _ in islice(loader, 3)] == [1, 2, 3]
     assert (loader.state_dict()["epoch"], loader.step) == (1, 3)
+
+
+@either
+@pytest.mark.filterwarnings("ignore:two iterators")
+@pytest.mark.parametrize(("warm_up", "epochs", "steps"), [(50, 0, 20), (50, 2, 3), (1, 1, 1)])
+def test_a_kept_iterator_from_a_warm_up_does_not_take_over_the_position(shards, make, warm_up, epochs, steps):
+    loader = make(shards)
+    kept = iter(loader)
+    list(islice(kept, warm_up))
+    for _ in range(epochs):
+        list(loader)
+    list(islice(loader, steps))
+    state = loader.state_dict()
+    assert (loader.epoch, loader.step) == (state["epoch"], state["step"]) == (epochs + 1, steps)
+
+
+@either
+def test_a_peek_at_another_epoch_does_not_move_the_position(shards, make):
+    loader = make(shards)
+    loader.set_epoch(0)
+    loop = iter(loader)
+    list(islice(loop, 60))
+    loader.set_epoch(9)
+    next(iter(loader))
+    loader.set_epoch(0)
+    assert loader.state_dict()["step"] == 60
+
+
+@either
+@pytest.mark.parametrize(("peeks", "step"), [([1, 1], 60), ([2], 2)])
+def test_kept_peeks_inside_the_loop_never_change_the_state_in_silence(shards, make, peeks, step):
+    loader = make(shards)
+    iterators = []
+    for batches in [60, *peeks]:
+        iterators.append(iter(loader))
+        list(islice(iterators[-1], batches))
+    with pytest.warns(ShardWarning, match="two iterators"):
+        assert loader.state_dict()["step"] == step
 
 
 @either
