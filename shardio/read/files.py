@@ -162,7 +162,8 @@ class DatasetFiles:
 
     def replaced_error(self, name: str) -> ReplacedError:
         return ReplacedError(
-            f"{self.folder.label} was replaced or deleted while it was being read ({name} is gone): open it again"
+            f"{self.folder.label} was replaced or deleted while it was being read ({name} is gone): open it again. "
+            "An append that widens the type of a column also replaces the dataset"
         )
 
     def _ranges(self, blocks: Array, number: int) -> list[CheckedRange]:

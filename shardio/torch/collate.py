@@ -51,6 +51,8 @@ class Collate:
         ([[5, 6], [7, 0]], [[1, 0], [1, -100]])
     """
 
+    _checked_vocabs: object = None  # These are the dataset's vocabularies that were last compared with `vocab`.
+
     def __init__(
         self,
         *,
@@ -68,7 +70,6 @@ class Collate:
         self.sort = sort
         self.pad_to = parse_pad_to(pad_to)
         self.vocab = check_vocabs(vocab)
-        self._checked_vocabs: object = None
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> Batch:
         """Return the padded batch of these `examples`."""

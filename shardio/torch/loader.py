@@ -216,8 +216,8 @@ class Loader:
         world_size = self._world_size()
         position = loaded.on_ranks(world_size)
         if fit_loop is not None:
-            steps_left = self._pipeline.count_steps(position) - position.steps
-            if position.history and steps_left > 0:
+            if position.history:
+                steps_left = self._pipeline.count_steps(position) - position.steps
                 frameworks.set_lightning_step(fit_loop, len(self) - steps_left)
         elif loaded.world_size != world_size:
             frameworks.warn_of_trainer_resume(loaded.world_size, world_size)

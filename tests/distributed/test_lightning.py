@@ -66,6 +66,9 @@ def job(folder, train_path, dev_path):
             with_lightning.Tagger(train), Loader(train), Loader(dev), ckpt_path=folder / "whole" / "step=4.ckpt"
         )
     result["on one"]["validated"] = "accuracy" in trainer.callback_metrics
+    with watching(train_path) as result["on one, after an epoch"]:
+        trainer = Trainer(max_epochs=EPOCHS, enable_checkpointing=False, **two_ranks)
+        trainer.fit(with_lightning.Tagger(train), Loader(train), ckpt_path=folder / "whole" / "step=12.ckpt")
 
     train, dev = open_data(train_path, dev_path)
     loaders = (DataLoader(ds, batch_size=BATCH_SIZE, num_workers=2) for ds in (train, dev))
@@ -121,6 +124,11 @@ def test_an_epoch_that_is_resumed_on_fewer_ranks_is_finished_and_validated(ranks
     before = flat(flat(steps[:done]) for steps in each(ranks, "whole", "steps"))
     for resumed in each(ranks, "on one"):
         assert sorted(before + flat(resumed["steps"])) == list(range(TRAIN)) and resumed["validated"]
+
+
+def test_a_finished_epoch_resumes_on_fewer_ranks_with_a_whole_one(ranks):
+    for steps in each(ranks, "on one, after an epoch", "steps"):
+        assert sorted(flat(steps)) == list(range(TRAIN))
 
 
 def test_a_finished_epoch_resumes_on_more_ranks(ranks):
