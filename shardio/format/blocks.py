@@ -1,13 +1,14 @@
 """The encoding of a block: one frame for each column in a shard, and one page of list lengths in the index."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 
 from shardio.format import frames
-from shardio.format.chunk import IS_ABSENT, Array, Chunk, objects
+from shardio.format.chunk import IS_ABSENT, Array, Chunk, concat, objects
 from shardio.format.frames import NO_FRAME, Frame
 from shardio.format.schema import MAX_EXACT_INT, ColumnType
 
@@ -54,44 +55,71 @@ def column_value(chunk: Chunk) -> dict[str, Any] | None:
 
 def decode_column(value: Any, type: ColumnType, rows: int, lengths: Array | None) -> Chunk:
     """Check the msgpack value of a column's frame, and turn it into a chunk. Call it under `frames.decoding`."""
-    if value is None:
+    return _decode_alike([value], type, [rows], lengths)
+
+
+def decode_columns(values: Sequence[Any], type: ColumnType, rows: Sequence[int], lengths: Array | None) -> Chunk:
+    """Like `decode_column` for several blocks, which it joins. `lengths` has those of all blocks, end to end."""
+    chunks = []
+    first = first_row = 0
+    for _, run in groupby(values, lambda value: None if value is None else tuple(value)):
+        alike = list(run)
+        own_rows = rows[first : first + len(alike)]
+        own_lengths = None if lengths is None else lengths[first_row : first_row + sum(own_rows)]
+        chunks.append(_decode_alike(alike, type, own_rows, own_lengths))
+        first, first_row = first + len(alike), first_row + sum(own_rows)
+    return concat(chunks)
+
+
+def _decode_alike(values: Sequence[Any], type: ColumnType, rows: Sequence[int], lengths: Array | None) -> Chunk:
+    """Decode frames that all have the same keys, with a few calls to numpy for all of them together."""
+    if values[0] is None:
         if lengths is not None and lengths.any():
             raise ValueError("the index gives lengths to a column that the block does not have")
-        return Chunk.absent(rows, type)
-    if value["type"] != str(type):
-        raise ValueError(f"a frame holds {value['type']!r:.40} where the manifest says {str(type)!r}")
-    count = rows if lengths is None else int(lengths.sum())
-    shape = (count, type.width) if type.width else (count,)
-    chunk = Chunk(type, _values(value["values"], type.item).reshape(shape), lengths)
-    if "missing" in value:
-        chunk.missing = _flags(value["missing"], "u1", IS_ABSENT).reshape(rows)
-    if "was_int" in value:
-        chunk.was_int = _flags(value["was_int"], "b1", 1).reshape(shape)
+        return Chunk.absent(sum(rows), type)
+    type_name = str(type)
+    for value in values:
+        if value["type"] != type_name:
+            raise ValueError(f"a frame holds {value['type']!r:.40} where the manifest says {type_name!r}")
+    sizes = rows if lengths is None else np.add.reduceat(lengths, [0, *accumulate(rows[:-1])]).tolist()
+    shape = (sum(sizes), type.width) if type.width else (sum(sizes),)
+    if type.width:
+        sizes = [size * type.width for size in sizes]
+
+    chunk = Chunk(type, _values([value["values"] for value in values], sizes, type.item).reshape(shape), lengths)
+    if "missing" in values[0]:
+        chunk.missing = _flags([value["missing"] for value in values], rows, "u1", IS_ABSENT)
+    if "was_int" in values[0]:
+        chunk.was_int = _flags([value["was_int"] for value in values], sizes, "b1", 1).reshape(shape)
         if type.item != "float" or not (abs(chunk.values[chunk.was_int]) <= MAX_EXACT_INT).all():
             raise ValueError("a value is marked as an int and cannot be one")
     return chunk
 
 
-def _values(stored: Any, item: str) -> Array:
+def _values(stored: list[Any], sizes: Sequence[int], item: str) -> Array:
     if item in _ARRAY_KINDS:
-        array = frames.unpack_array(stored)
-        if array.dtype.kind in _ARRAY_KINDS[item]:
-            return array
-    elif isinstance(stored, list):
-        if set(map(type, stored)) <= {str}:
-            return objects(stored)
+        if all(name[0] in _ARRAY_KINDS[item] for name, _ in stored):
+            return frames.unpack_arrays(stored, sizes)
+    elif set(map(type, stored)) == {list}:
+        if list(map(len, stored)) != list(sizes):
+            raise ValueError("a frame does not have as many values as the index gives it")
+        items = list(chain.from_iterable(stored))
+        if set(map(type, items)) <= {str}:
+            return objects(items)
         if item == "json":
-            orjson.dumps(stored)  # This raises for what msgpack can hold and JSON cannot.
-            return objects(stored)
+            for values in stored:
+                orjson.dumps(values)  # This raises for what msgpack can hold and JSON cannot.
+            return objects(items)
     raise ValueError(f"a frame's values are not of type {item}")
 
 
-def _flags(stored: Any, name: str, most: int) -> Array:
-    """An array of this type whose bytes are at most `most`, which holds if deleting those bytes leaves nothing."""
-    array = frames.unpack_array(stored)
-    if stored[0] != name or stored[1].translate(None, bytes(range(most + 1))):
-        raise ValueError("a frame has flags that the format does not know")
-    return array
+def _flags(stored: list[Any], sizes: Sequence[int], name: str, most: int) -> Array:
+    """Arrays of this type whose bytes are at most `most`, which holds if deleting those bytes leaves nothing."""
+    flags = frames.unpack_arrays(stored, sizes)
+    for own_name, data in stored:
+        if own_name != name or data.translate(None, bytes(range(most + 1))):
+            raise ValueError("a frame has flags that the format does not know")
+    return flags
 
 
 def encode_page(lengths: Mapping[int, Array], columns: int) -> Frame:
@@ -109,23 +137,28 @@ def encode_page(lengths: Mapping[int, Array], columns: int) -> Frame:
     return frames.pack(page)
 
 
-def decode_page(page: Any, rows: int, columns: Sequence[int]) -> list[Array]:
-    """The lengths of the list columns with these numbers, from the msgpack value of a page.
+def decode_pages(pages: Sequence[Any], rows: Sequence[int], columns: Sequence[int]) -> list[Array]:
+    """The lengths of the list columns with these numbers, end to end, from the msgpack values of some pages.
 
     Columns with equal lengths share one array.
     """
-    arrays: dict[int | None, Array] = {}
+    arrays: dict[tuple[int | None, ...], Array] = {}
     lengths = []
     for column in columns:
-        entry = page[column] if column < len(page) else None  # An append may have added the column later.
-        owner = entry if entry is None or isinstance(entry, int) else column
-        if owner not in arrays:
-            arrays[owner] = np.zeros(rows, np.int64) if owner is None else _lengths(page[owner]).reshape(rows)
-        lengths.append(arrays[owner])
+        owners = tuple([_owner(page, column) for page in pages])
+        if owners not in arrays:
+            stored = [
+                ("u1", bytes(size)) if owner is None else page[owner]
+                for page, size, owner in zip(pages, rows, owners, strict=True)
+            ]
+            if any(name not in ("u1", "u2", "u4") for name, _ in stored):  # The sum of wider ones could overflow.
+                raise ValueError("a page holds lengths that no block can have")
+            arrays[owners] = frames.unpack_arrays(stored, rows).astype(np.int64)
+        lengths.append(arrays[owners])
     return lengths
 
 
-def _lengths(stored: Any) -> Array:
-    if stored[0] not in ("u1", "u2", "u4"):  # The sum of wider ones could overflow.
-        raise ValueError("a page holds lengths that no block can have")
-    return frames.unpack_array(stored).astype(np.int64)
+def _owner(page: Any, column: int) -> int | None:
+    """The column whose entry in a page has this column's lengths, or None if they are all 0."""
+    entry = page[column] if column < len(page) else None  # An append may have added the column later.
+    return entry if entry is None or isinstance(entry, int) else column

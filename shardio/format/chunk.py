@@ -1,14 +1,15 @@
 """`Chunk`: one column of some examples, held in flat arrays. Writers and readers both work on chunks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardio import kernels
 from shardio.format.schema import JSON, MAX_EXACT_INT, NULL, STRINGS, ColumnType
+from shardio.kernels import reference
 
 Array = NDArray[Any]
 IS_NULL, IS_ABSENT = 1, 2
@@ -61,17 +62,14 @@ class Chunk:
         starts: Array = self.lengths.cumsum() - self.lengths
         return starts
 
-    def cut(self, bounds: Sequence[int]) -> list["Chunk"]:
-        """Views of the rows between each two neighbouring bounds."""
+    def cut(self, bounds: Sequence[int]) -> Iterator["Chunk"]:
+        """Views of the rows between each two neighbouring bounds, which are made as they are asked for."""
         item_bounds = bounds if self.lengths is None else np.append(0, self.lengths.cumsum())[list(bounds)].tolist()
-        return [
-            self._select(slice(*rows), slice(*items))
-            for rows, items in zip(pairwise(bounds), pairwise(item_bounds), strict=True)
-        ]
+        return map(self._select, map(slice, bounds, bounds[1:]), map(slice, item_bounds, item_bounds[1:]))
 
     def take(self, rows: Array) -> "Chunk":
         """A copy of these rows, in this order."""
-        items = rows if self.lengths is None else ranges(self.starts()[rows], self.lengths[rows])
+        items = rows if self.lengths is None else kernels.ranges(self.starts()[rows], self.lengths[rows])
         return self._select(rows, items)
 
     def spread(self, rows: Array, count: int) -> "Chunk":
@@ -102,7 +100,7 @@ class Chunk:
         if self.was_int is not None:
             values = values.astype(object)
             values[self.was_int] = self.values[self.was_int].astype(np.int64)
-        rows: list[Any] = values.tolist() if self.lengths is None else _lists(values, self.lengths.tolist())
+        rows: list[Any] = values.tolist() if self.lengths is None else _lists(values, self.lengths)
         if self.missing is not None:
             for row in np.flatnonzero(self.missing).tolist():
                 rows[row] = None if self.missing[row] == IS_NULL else absent
@@ -135,21 +133,50 @@ def _scatter(values: Array, positions: Array, count: int) -> Array:
     return array
 
 
-def _lists(values: Array, lengths: list[int]) -> list[Any]:
-    if lengths and lengths.count(lengths[0]) == len(lengths):  # This is so in most batches from buckets.
-        rows: list[Any] = values.reshape(len(lengths), lengths[0], *values.shape[1:]).tolist()
-        return rows
-    items = values.tolist()
-    return [items[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
+def _lists(values: Array, lengths: Array) -> list[Any]:
+    if values.ndim > 1 or values.dtype.hasobject:  # The kernel makes only lists of numbers.
+        return reference.make_lists(values, lengths)
+    return kernels.make_lists(values, lengths)
+
+
+def gather(values: Array, starts: Array, lengths: Array) -> Array:
+    """Some rows of a list column's values, end to end."""
+    rows = np.empty((lengths.sum(), *values.shape[1:]), values.dtype)
+    gather_rows = reference.gather_rows if values.dtype.hasobject else kernels.gather_rows
+    gather_rows(values, starts, lengths, rows)
+    return rows
 
 
 def concat(chunks: Sequence[Chunk]) -> Chunk:
     """Join chunks of one type."""
-    first = chunks[0]
     if len(chunks) == 1:
-        return first
-    joined = Chunk(first.type, np.concatenate([chunk.values for chunk in chunks]))
-    if first.lengths is not None:
+        return chunks[0]
+    return _with_joined_values(chunks, np.concatenate([chunk.values for chunk in chunks]))
+
+
+def concat_one_by_one(chunks: Iterable[Chunk], size: int) -> Chunk:
+    """Like `concat`, for chunks that are made on demand and have `size` values in all.
+
+    Each chunk's values are copied while they are in the CPU's cache, and their memory then serves the next chunk.
+    """
+    taken: list[Chunk] = []
+    values, filled = np.empty(0), 0
+    for chunk in chunks:
+        if not taken:
+            values = np.empty((size, *chunk.values.shape[1:]), chunk.values.dtype)
+        elif not np.can_cast(chunk.values.dtype, values.dtype):
+            narrow, values = values, np.empty(values.shape, np.promote_types(values.dtype, chunk.values.dtype))
+            values[:filled] = narrow[:filled]
+        start, filled = filled, filled + len(chunk.values)
+        values[start:filled] = chunk.values
+        chunk.values = values[start:filled]
+        taken.append(chunk)
+    return _with_joined_values(taken, values[:filled])
+
+
+def _with_joined_values(chunks: Sequence[Chunk], values: Array) -> Chunk:
+    joined = Chunk(chunks[0].type, values)
+    if chunks[0].lengths is not None:
         joined.lengths = np.concatenate([chunk.lengths for chunk in chunks if chunk.lengths is not None])
     if any(chunk.missing is not None for chunk in chunks):
         joined.missing = np.concatenate(
@@ -159,14 +186,6 @@ def concat(chunks: Sequence[Chunk]) -> Chunk:
         flags = [np.zeros(c.values.shape, bool) if c.was_int is None else c.was_int for c in chunks]
         joined.was_int = np.concatenate(flags)
     return joined
-
-
-def ranges(starts: Array, lengths: Array) -> Array:
-    """The concatenation of range(start, start + length) over all pairs of start and length."""
-    ends = lengths.cumsum()
-    positions: Array = (starts + lengths - ends).repeat(lengths)
-    positions += np.arange(len(positions))
-    return positions
 
 
 def objects(items: Sequence[Any]) -> Array:

@@ -9,12 +9,15 @@ import threading
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
 import zstandard
 
+from shardio import kernels
 from shardio.errors import CorruptError, InputError
 from shardio.format.chunk import Array
 
@@ -70,9 +73,9 @@ def pack(value: Any, *, arrays: bool = False, high_compression: bool = False) ->
     return Frame(data, len(raw), zlib.crc32(data))
 
 
-def check(frame: Frame) -> None:
-    """Compare a frame with its checksum. Call it under `decoding`."""
-    if zlib.crc32(frame.data) != frame.crc:
+def check(frames: Sequence[Frame]) -> None:
+    """Compare frames with their checksums. Call it under `decoding`."""
+    if kernels.checksums([frame.data for frame in frames]) != [frame.crc for frame in frames]:
         raise ValueError("the checksum does not match")
 
 
@@ -89,8 +92,8 @@ def parse(raw: Any) -> Any:
 def decompress(frames: Sequence[Frame]) -> list[Any]:
     """Check frames, and return a buffer of msgpack bytes for each. Call it under `decoding`."""
     filled = [frame for frame in frames if frame != NO_FRAME]
+    check(filled)
     for frame in filled:
-        check(frame)
         # zstd allocates whatever a frame declares, so the size is checked first.
         if not 0 < frame.raw <= MAX_FRAME or zstandard.frame_content_size(frame.data) != frame.raw:
             raise ValueError(f"a frame declares a size that is not the index's, or is over {MAX_FRAME:,} bytes")
@@ -139,6 +142,15 @@ def unpack_array(value: Any) -> Array:
     """Decode an array, without copying or widening it."""
     name, data = value
     return np.frombuffer(data, _DTYPES[name])
+
+
+def unpack_arrays(values: Sequence[Any], sizes: Sequence[int]) -> Array:
+    """Decode arrays that must have these numbers of items, and join them in the narrowest type that holds all."""
+    for (name, data), size in zip(values, sizes, strict=True):
+        if len(data) != size * _DTYPES[name].itemsize:
+            raise ValueError(f"an array does not have the {size:,} items that the index gives it")
+    runs = [unpack_array((name, b"".join(map(itemgetter(1), run)))) for name, run in groupby(values, itemgetter(0))]
+    return runs[0] if len(runs) == 1 else np.concatenate(runs)
 
 
 def unpack_counts(value: Any) -> Array:

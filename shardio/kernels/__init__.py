@@ -6,9 +6,24 @@ return plain arrays and lists, and make no decisions. `SHARDIO_KERNEL=off` force
 
 import os
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-from shardio.kernels.reference import copy_rows, longest_in_batches, pad_batch, transpose_batches
-
-__all__ = ["IS_COMPILED", "copy_rows", "longest_in_batches", "pad_batch", "transpose_batches"]
+from shardio.kernels import reference
 
 IS_COMPILED = os.environ.get("SHARDIO_KERNEL") != "off" and find_spec("shardio.kernels._compiled") is not None
+
+if IS_COMPILED and not TYPE_CHECKING:
+    import shardio.kernels._compiled as _loading
+else:
+    _loading = reference
+
+checksums = _loading.checksums
+flatten_ints = _loading.flatten_ints
+gather_rows = _loading.gather_rows
+make_examples = _loading.make_examples
+make_lists = _loading.make_lists
+pad_rows = _loading.pad_rows
+read_ranges = _loading.read_ranges
+seed_state = _loading.seed_state
+
+ranges = reference.ranges  # No profile names this one, so it has no compiled version.

@@ -12,5 +12,30 @@
 #include <string.h>
 
 /* Each file adds its own functions and types to the module. These return -1 with an exception set if they fail. */
+int prepare_arrays(void);
+int add_example_functions(PyObject *module);
+int add_frame_functions(PyObject *module);
+int add_row_functions(PyObject *module);
+int add_seed_functions(PyObject *module);
+
+/* The item types that a dataset can store. */
+typedef enum { BOOL, UINT8, INT8, UINT16, INT16, UINT32, INT32, INT64, FLOAT32, FLOAT64 } ItemType;
+
+/* An open view of a contiguous, aligned numpy array. A zeroed one is closed, and may be closed again. */
+typedef struct {
+    Py_buffer buffer;
+    ItemType type;
+    Py_ssize_t length;       /* The size of the first axis. */
+    Py_ssize_t entry_items;  /* The items in one entry along that axis, which is 1 unless the entries are vectors. */
+} Array;
+
+/* These return false with an exception set if the object is not such an array. The caller must close it either way. */
+bool open_array(PyObject *object, Array *array);
+bool open_output(PyObject *object, Array *array);
+bool open_counts(PyObject *object, Array *array); /* It must be a flat array of int64. */
+void close_array(Array *array);
+
+/* Make an uninitialised, flat numpy array of int64, and open it for writing. Return NULL if that fails. */
+PyObject *new_int64_array(Py_ssize_t length, Array *array);
 
 #endif

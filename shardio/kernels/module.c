@@ -4,8 +4,12 @@
 
 static int add_contents(PyObject *module)
 {
-    (void)module;
-    return 0;
+    bool has_failed = prepare_arrays() < 0
+                      || add_example_functions(module) < 0
+                      || add_frame_functions(module) < 0
+                      || add_row_functions(module) < 0
+                      || add_seed_functions(module) < 0;
+    return has_failed ? -1 : 0;
 }
 
 static PyModuleDef_Slot slots[] = {{Py_mod_exec, add_contents}, {0, NULL}};

@@ -1,73 +1,106 @@
-"""The innermost loops of padding. They take and return plain arrays and numbers, and make no decisions."""
+"""The loops of loading in numpy and plain Python. They define what the compiled functions of the same names do.
 
-from collections.abc import Sequence
+The compiled ones also check every size and offset, and take only contiguous arrays of the types that a dataset stores.
+Starts, lengths and widths are int64.
+"""
+
+import os
+import zlib
+from collections.abc import Iterable, Sequence
+from functools import reduce
 from itertools import accumulate, pairwise
-from typing import Any
+from operator import iadd
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-_LONG_ROW = 32
+Array = NDArray[Any]
+Record = TypeVar("Record", bound=dict[str, Any])
 
 
-def longest_in_batches(lengths: NDArray[Any], sizes: Sequence[int]) -> list[int]:
-    """Return the greatest length in each batch, for batches of these sizes that lie end to end."""
-    if len(sizes) == 1:  # For one batch, numpy's overhead would be most of the cost.
-        return [max(lengths.tolist())]
-    longest: list[int] = np.maximum.reduceat(lengths, [0, *accumulate(sizes[:-1])]).tolist()
-    return longest
+# Frames: frames.c
 
 
-def pad_batch(values: NDArray[Any], lengths: NDArray[Any], width: int, pad: float, dtype: Any) -> NDArray[Any]:
-    """Pad rows that lie end to end in `values` to one width. The padded rows lie end to end too."""
-    cells = len(lengths) * width
-    if len(values) == cells:  # Most batches from buckets need no padding.
-        return values.astype(dtype)
-    padded = np.full((cells, *values.shape[1:]), pad, dtype)
-    padded[(np.arange(width) < lengths[:, None]).ravel()] = values
-    return padded
+def read_ranges(descriptor: int, ranges: Sequence[tuple[int, int]], /) -> list[bytes]:
+    """Read each (offset, size) from an open file. A range that passes the end of the file comes back short."""
+    return [os.pread(descriptor, size, offset) for offset, size in ranges]
 
 
-def copy_rows(
-    sources: Sequence[NDArray[Any]],
-    targets: Sequence[NDArray[Any]],
-    source_starts: NDArray[Any],
-    target_starts: NDArray[Any],
-    lengths: NDArray[Any],
-) -> None:
-    """Copy the same rows from each source to its target, which must have the same dtype.
+def checksums(frames: Sequence[bytes], /) -> list[int]:
+    """Return the CRC-32 of each frame."""
+    return list(map(zlib.crc32, frames))
 
-    Row i is `lengths[i]` items from `source_starts[i]`, and goes to `target_starts[i]`. numpy can copy all the rows of
-    one length in one step. To keep the steps few, a long row is copied as two overlapping halves whose length is a
-    power of two.
+
+# Rows: rows.c
+
+
+def gather_rows(values: Array, starts: Array, lengths: Array, out: Array, /) -> None:
+    """Fill `out` with rows, end to end. Row i is the `lengths[i]` entries of `values` from `starts[i]`."""
+    out[...] = values.take(ranges(starts, lengths), axis=0)
+
+
+def pad_rows(values: Array, starts: Array | None, lengths: Array, widths: Array, pad: float, out: Array, /) -> None:
+    """Like `gather_rows`, but follow row i with as many `pad` values as make it `widths[i]` long.
+
+    Without `starts`, the rows lie end to end in `values`. `out` is int64 for ints, float32 for floats, or bool.
     """
-    long = np.flatnonzero(lengths >= _LONG_ROW)
-    exponents = np.frexp(lengths[long])[1].astype(np.int64) - 1
-    second_halves = lengths[long] - (1 << exponents)
-    # A short row's step is its length, and a half's step is _LONG_ROW plus its exponent. Bytes sort fastest.
-    steps = np.append(lengths.astype(np.uint8), (_LONG_ROW + exponents).astype(np.uint8))
-    steps[long] = _LONG_ROW + exponents
-    order = np.argsort(steps, kind="stable")
-    source_starts = np.append(source_starts, source_starts[long] + second_halves).take(order)
-    target_starts = np.append(target_starts, target_starts[long] + second_halves).take(order)
-    step_bounds = np.bincount(steps).cumsum().tolist()
-    for source, target in zip(sources, targets, strict=True):
-        for step, (first, last) in enumerate(pairwise(step_bounds), 1):
-            if first < last:
-                length = step if step < _LONG_ROW else 1 << (step - _LONG_ROW)
-                rows = _sliding_items(source, length)[source_starts[first:last]]
-                _sliding_items(target, length)[target_starts[first:last]] = rows
+    items = values[: lengths.sum()] if starts is None else values.take(ranges(starts, lengths), axis=0)
+    run_lengths = np.stack([lengths, widths - lengths], axis=1).ravel()
+    is_item = (np.arange(len(run_lengths)) % 2 == 0).repeat(run_lengths)
+    out[...] = pad
+    out[is_item] = items
 
 
-def transpose_batches(cells: NDArray[Any], heights: Sequence[int], widths: Sequence[int]) -> None:
-    """Turn batches that lie end to end from [height, width] into [width, height], in place."""
-    start = 0
-    for height, width in zip(heights, widths, strict=True):
-        batch = cells[start : start + height * width]
-        batch[:] = batch.reshape(height, width, *cells.shape[1:]).swapaxes(0, 1).reshape(batch.shape)
-        start += height * width
+def ranges(starts: Array, lengths: Array) -> Array:
+    """Return the concatenation of range(start, start + length) over all pairs of start and length."""
+    ends = lengths.cumsum()
+    positions: Array = (starts + lengths - ends).repeat(lengths)
+    positions += np.arange(len(positions))
+    return positions
 
 
-def _sliding_items(array: NDArray[Any], length: int) -> NDArray[Any]:
-    """Return a view whose item i is all of `array[i : i + length]`, as one opaque value."""
-    return np.ndarray(len(array) - length + 1, f"V{length * array.strides[0]}", array, 0, array.strides[:1])
+# Examples: examples.c
+
+
+def make_lists(values: Array, lengths: Array, /) -> list[list[Any]]:
+    """Cut an array into lists of these lengths."""
+    items = values.tolist()
+    return [items[start:stop] for start, stop in pairwise(accumulate(lengths.tolist(), initial=0))]
+
+
+def make_examples(
+    example_type: type[Record], origins: Iterable[Any], columns: dict[str, list[Any]], absent: object, /
+) -> list[Record]:
+    """Make a dict of this type for each `origin` attribute. It has its value in each column, unless that is absent."""
+    examples = []
+    for origin in origins:
+        example: Any = example_type()
+        example.origin = origin
+        examples.append(example)
+    for name, values in columns.items():
+        for example, value in zip(examples, values, strict=True):
+            if value is not absent:
+                example[name] = value
+    return examples
+
+
+def flatten_ints(rows: Sequence[Any], /) -> tuple[Array, Array] | None:
+    """Return the items of all rows and the rows' lengths, or None unless they are plain lists of ints within int64."""
+    if not set(map(type, rows)) <= {list}:
+        return None
+    items: list[Any] = reduce(iadd, rows, [])
+    if not set(map(type, items)) <= {int}:
+        return None
+    try:
+        return np.fromiter(items, np.int64, len(items)), np.fromiter(map(len, rows), np.int64, len(rows))
+    except OverflowError:
+        return None
+
+
+# Seeds: seeds.c
+
+
+def seed_state(entropy: bytes, /) -> bytes:
+    """Return the four uint64 that a SeedSequence with these 16 bytes of entropy gives a PCG64 generator."""
+    return np.random.SeedSequence(np.frombuffer(entropy, "<u4")).generate_state(4, np.uint64).tobytes()

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardio.format.chunk import Array, ranges
+from shardio.format.chunk import Array
+from shardio.kernels import ranges
 from shardio.plan.batching import cut_by_budget, split_largest
 from shardio.plan.options import PlanOptions
 from shardio.plan.randomness import Key, permutation, splitmix64

@@ -6,9 +6,13 @@ never be renamed, even if the code around them is.
 """
 
 import hashlib
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.random.bit_generator import ISpawnableSeedSequence
 
+from shardio import kernels
 from shardio.format.chunk import Array
 
 Key = tuple[int | str, ...]
@@ -21,7 +25,35 @@ def hash_key(key: Key) -> int:
 
 def make_generator(key: Key) -> np.random.Generator:
     """Return a generator for the user's code. It is `default_rng(hash_key(key))`, made in a quicker way."""
-    return np.random.Generator(np.random.PCG64(np.frombuffer(_digest(key), "<u4")))
+    return np.random.Generator(np.random.PCG64(_LazySeedSequence(_digest(key))))
+
+
+class _LazySeedSequence(ISpawnableSeedSequence):
+    """Stands for a SeedSequence, which takes longer to make than all the rest of a generator.
+
+    The kernel gives the state that PCG64 asks for. Any other use, such as `rng.spawn`, makes the real sequence.
+    """
+
+    def __init__(self, entropy: bytes) -> None:
+        self._entropy = entropy
+
+    @cached_property
+    def _sequence(self) -> np.random.SeedSequence:
+        return np.random.SeedSequence(int.from_bytes(self._entropy, "little"))
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Array:
+        if n_words == 4 and dtype is np.uint64:
+            return np.frombuffer(kernels.seed_state(self._entropy), np.uint64)
+        return self._sequence.generate_state(n_words, dtype)
+
+    def spawn(self, n_children: int) -> Any:
+        return self._sequence.spawn(n_children)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sequence, name)
+
+    def __reduce__(self) -> Any:
+        return self._sequence.__reduce__()
 
 
 def _digest(key: Key) -> bytes:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardio.format.chunk import Array, ranges
+from shardio.format.chunk import Array
+from shardio.kernels import ranges
 from shardio.plan.batching import order_examples, sort_batches
 from shardio.plan.layout import EpochLayout, WindowContents
 from shardio.plan.slots import LastStep, assign_slots, fill_last_step, reassign_slots, share_examples, skip_slots

@@ -119,6 +119,16 @@ class DatasetFiles:
             yield self.manifest.shards[shard], blocks[start:stop]
             start = stop
 
+    def runs_to_decode(self, blocks: Array, number: int) -> Iterator[tuple[File, Array]]:
+        """Like `by_file`, but each run is also small enough to stay in the CPU's cache while it is decoded."""
+        for file, run in self.by_file(blocks, number):
+            start = size = 0
+            for stop, raw in enumerate(self.table.raw[run, number].tolist(), 1):
+                size += raw
+                if size >= _BATCH_BYTES or stop == len(run):
+                    yield file, run[start:stop]
+                    start, size = stop, 0
+
     def read_frames(self, file: File, blocks: Array, number: int) -> list[Frame]:
         """Read the frame of this number from each block of a run that `by_file` gave."""
         return self._read(file, self._ranges(blocks, number), self.table.raw[blocks, number].tolist())

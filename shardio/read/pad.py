@@ -1,20 +1,21 @@
 """The pad stage: from rows to padded batches, with no Python step for each example.
 
-`pad_batches` is the only place where batches are padded. `Collate` calls it for one batch of examples, and the pipeline
-calls it for thousands of batches at a time, straight from a decoded window.
+`pad_batches` is the only place where padding is decided. `Collate` calls it for one batch of examples, and the pipeline
+calls it for thousands of batches at a time, straight from a decoded window. It copies no lists. `PaddedColumn.cells`
+does that for a few batches at a time, just before they are used, so that they are still in the CPU's cache.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardio import kernels
 from shardio.errors import UsageError, listing
-from shardio.format.chunk import Array, Chunk
+from shardio.format.chunk import Array
 from shardio.format.schema import is_aligned_name, pick_length_column
 from shardio.plan.batching import longest_first, pack_rows
 from shardio.plan.options import PadTo, PlanOptions, padded_widths
@@ -33,15 +34,44 @@ class PadOptions:
 
 
 @dataclass(slots=True)
+class _Grid:
+    """How the rows of some list columns are laid out in their batches, which lie end to end in one array of cells."""
+
+    spans: Spans
+    row_bounds: list[int]  # The first example of each batch, and the number of examples last.
+    heights: list[int]
+    widths: list[int]
+    row_cells: Array  # The cells that each example takes, with the padding that follows it.
+    batch_first: bool
+
+
+@dataclass(slots=True)
 class PaddedColumn:
     """One column of several batches."""
 
-    # The batches end to end. It is a list for values that cannot be a tensor. An array may still be in a narrower type
-    # than `dtype`, so that it can be widened a little at a time, just before it is used.
-    cells: Any
-    dtype: Any  # The type in which the batches are delivered.
-    bounds: list[int]  # Where each batch begins in `cells`, and where the last one ends.
+    values: Any  # The values without padding. They are a list if they cannot be a tensor.
+    field: Field
+    bounds: list[int]  # Where each batch begins among the cells of all batches, and where the last one ends.
     axes: list[list[int]]  # For each axis, its size in each batch.
+    grid: _Grid | None = None  # This is None if each example has one value.
+
+    def shapes(self) -> Iterator[tuple[int, ...]]:
+        """Return the shape of each batch."""
+        return zip(*self.axes)  # noqa: B905 - The axes are equally long, and the keyword would double the cost.
+
+    def cells(self, first: int, last: int) -> Any:
+        """Return the batches from `first` up to `last`, padded and end to end, in the type of their tensors."""
+        values, field, grid = self.values, self.field, self.grid
+        start, stop = self.bounds[first], self.bounds[last]
+        if grid is None:
+            return values[start:stop] if isinstance(values, list) else values[start:stop].astype(field.dtype)
+        rows = slice(grid.row_bounds[first], grid.row_bounds[last])
+        starts = None if first == 0 and grid.spans.starts is None else grid.spans.resolve_starts()[rows]
+        cells = np.empty((stop - start, *values.shape[1:]), field.dtype)
+        kernels.pad_rows(values, starts, grid.spans.lengths[rows], grid.row_cells[rows], field.pad, cells)
+        if not grid.batch_first:
+            _transpose_batches(cells, grid.heights[first:last], grid.widths[first:last])
+        return cells
 
 
 @dataclass(slots=True)
@@ -63,13 +93,11 @@ class PaddedBatches:
     metadata: RowMetadata
 
 
-@dataclass(slots=True)
-class _Grid:
-    """The rows and the width of each batch, and for packed batches the cell at which each example begins."""
+class _Packing(NamedTuple):
+    """The rows in each packed batch, and the cell of its batch at which each example begins."""
 
     heights: list[int]
-    widths: list[int]
-    packed_cells: Array | None = None
+    cells: Array
 
 
 def pad_batches(
@@ -85,41 +113,51 @@ def pad_batches(
     if length_column not in rows.spans:
         length_column = pick_length_column(rows.spans)
 
-    packed = None
+    packing = None
     if plan.pack_to:
-        packed = _pack(rows, sizes, fields, length_column, plan, options)
+        packing = _pack(rows, sizes, fields, length_column, plan, options)
     elif length_column is not None:
         _check_widths(rows, sizes, length_column, plan, options.pad_to)
         if options.sort:
             rows = rows.select(longest_first(rows.spans[length_column].lengths, np.array(sizes)))
 
-    # List columns that have the same spans and the same widths are padded together.
-    columns: dict[str, Any] = dict.fromkeys(fields)
-    alike: dict[tuple[int, bool], list[str]] = {}
+    row_bounds = [0, *accumulate(sizes)]
+    columns = {}
+    grids: dict[tuple[int, bool], _Grid] = {}  # List columns that have the same spans and widths share their grid.
     for name, field in fields.items():
-        if name in rows.spans and field.is_tensor:
-            # Tags that some examples lack must still be as wide as their tokens.
-            follows_tokens = field.optional and is_aligned_name(name)
-            alike.setdefault((id(rows.spans[name]), follows_tokens), []).append(name)
-        else:
-            columns[name] = _unpadded_column(rows.column(name), field, sizes)
-    for (_, follows_tokens), names in alike.items():
-        spans = rows.spans[names[0]]
-        lengths = spans.lengths
-        if follows_tokens and length_column is not None:
-            lengths = np.maximum(lengths, rows.spans[length_column].lengths)
-        grid = packed or _Grid(sizes, batch_widths(lengths, sizes, options.pad_to))
-        filled = _fill(rows, names, fields, spans, sizes, grid, options.batch_first)
-        columns.update(zip(names, filled, strict=True))
+        spans = rows.spans.get(name)
+        if spans is None or not field.is_tensor:
+            chunk = rows.column(name)
+            values = chunk.values if field.is_tensor else chunk.to_python(absent=None)
+            columns[name] = PaddedColumn(values, field, row_bounds, [sizes])
+            continue
+        # Tags that some examples lack must still be as wide as their tokens.
+        follows_tokens = field.optional and is_aligned_name(name)
+        grid = grids.get((id(spans), follows_tokens))
+        if grid is None:
+            if packing:
+                heights, widths, row_cells = _packed_rows(packing, sizes, plan)
+            else:
+                lengths = spans.lengths
+                if follows_tokens and length_column is not None:
+                    lengths = np.maximum(lengths, rows.spans[length_column].lengths)
+                heights, widths = sizes, batch_widths(lengths, sizes, options.pad_to)
+                row_cells = np.array(widths).repeat(sizes)
+            grid = _Grid(spans, row_bounds, heights, widths, row_cells, options.batch_first)
+            grids[id(spans), follows_tokens] = grid
+        columns[name] = _list_column(rows.chunks[name].values, field, grid)
 
     all_lengths = {name: spans.lengths for name, spans in rows.spans.items()}
-    metadata = RowMetadata(rows.origins, all_lengths, packed.packed_cells if packed else None)
+    metadata = RowMetadata(rows.origins, all_lengths, packing.cells if packing else None)
     return PaddedBatches(columns, length_column, sizes, metadata)
 
 
 def batch_widths(lengths: Array, sizes: list[int], pad_to: PadTo) -> list[int]:
     """Return the width to which each batch is padded."""
-    longest = kernels.longest_in_batches(lengths, sizes)
+    if len(sizes) == 1:  # For one batch, numpy's overhead would be most of the cost of a reduction.
+        longest = [lengths.item(lengths.argmax())]
+    else:
+        longest = np.maximum.reduceat(lengths, [0, *accumulate(sizes[:-1])]).tolist()
     return longest if pad_to is None else list(padded_widths(np.array(longest), pad_to).tolist())
 
 
@@ -168,7 +206,7 @@ def _pack(
     length_column: str | None,
     plan: PlanOptions,
     options: PadOptions,
-) -> _Grid:
+) -> _Packing:
     """Lay the examples of each batch side by side in rows of `pack_to` cells. All columns share this layout."""
     if options.sort or options.pad_to is not None:
         raise UsageError("packed rows have one length and a planned order: leave out Collate's sort and pad_to")
@@ -192,69 +230,28 @@ def _pack(
             f"pack_to={plan.pack_to}. Rows are planned from the stored lengths, so a transform may not make examples "
             "longer"
         )
-    return _Grid(heights.tolist(), [plan.pack_to] * len(sizes), cells)
+    return _Packing(heights.tolist(), cells)
 
 
-def _unpadded_column(chunk: Chunk, field: Field, sizes: list[int]) -> PaddedColumn:
-    """Return a column with one value for each example."""
-    values = chunk.values.astype(field.dtype) if field.is_tensor else chunk.to_python(absent=None)
-    return PaddedColumn(values, field.dtype, [0, *accumulate(sizes)], [sizes])
+def _packed_rows(packing: _Packing, sizes: list[int], plan: PlanOptions) -> tuple[list[int], list[int], Array]:
+    """Return the `heights`, `widths` and `row_cells` of a grid. An example's cells reach up to the next example."""
+    assert plan.pack_to is not None
+    bounds = np.cumsum([0, *packing.heights]) * plan.pack_to
+    row_cells = np.diff(packing.cells + bounds[:-1].repeat(sizes), append=bounds[-1])
+    return packing.heights, [plan.pack_to] * len(sizes), row_cells
 
 
-def _fill(
-    rows: Rows,
-    names: list[str],
-    fields: Mapping[str, Field],
-    spans: Spans,
-    sizes: list[int],
-    grid: _Grid,
-    batch_first: bool,
-) -> list[PaddedColumn]:
-    """Copy the rows of some list columns, which share their spans, into the cells of the grid."""
-    bounds = [0, *accumulate(map(mul, grid.heights, grid.widths))]
-    if spans.starts is None and len(sizes) == 1 and grid.packed_cells is None:  # This is one batch from Collate.
-        filled = [
-            kernels.pad_batch(
-                rows.chunks[name].values, spans.lengths, grid.widths[0], fields[name].pad, fields[name].dtype
-            )
-            for name in names
-        ]
-    else:
-        if grid.packed_cells is None:
-            row_widths = np.repeat(grid.widths, sizes)
-            target_starts = row_widths.cumsum() - row_widths
-        else:
-            target_starts = grid.packed_cells + np.repeat(bounds[:-1], sizes)
-        sources = [_values_that_hold_pad(rows.chunks[name], fields[name]) for name in names]
-        filled = [
-            np.full((bounds[-1], *values.shape[1:]), fields[name].pad, values.dtype)
-            for name, values in zip(names, sources, strict=True)
-        ]
-        kernels.copy_rows(sources, filled, spans.resolve_starts(), target_starts, spans.lengths)
-
-    columns = []
-    for name, cells in zip(names, filled, strict=True):
-        axes = [grid.heights, grid.widths]
-        if not batch_first:
-            kernels.transpose_batches(cells, grid.heights, grid.widths)
-            axes.reverse()
-        for vector_size in cells.shape[1:]:
-            axes.append([vector_size] * len(sizes))
-        columns.append(PaddedColumn(cells, fields[name].dtype, bounds, axes))
-    return columns
+def _list_column(values: Array, field: Field, grid: _Grid) -> PaddedColumn:
+    axes = [grid.heights, grid.widths] if grid.batch_first else [grid.widths, grid.heights]
+    for vector_size in values.shape[1:]:
+        axes.append([vector_size] * len(grid.heights))
+    return PaddedColumn(values, field, [0, *accumulate(map(mul, grid.heights, grid.widths))], axes, grid)
 
 
-def _values_that_hold_pad(chunk: Chunk, field: Field) -> Array:
-    """Return a column's values in a narrow type that can hold its pad value too.
-
-    The chunk keeps the converted values, so that the next batches from the same window need not convert them again.
-    """
-    dtype = field.dtype
-    if dtype is np.int64:
-        stored = chunk.values.dtype
-        for candidate in (stored, np.promote_types(stored, np.int8), np.promote_types(stored, np.int32)):
-            if np.iinfo(candidate).min <= field.pad <= np.iinfo(candidate).max:
-                dtype = candidate
-                break
-    chunk.values = chunk.values.astype(dtype, copy=False)
-    return chunk.values
+def _transpose_batches(cells: Array, heights: list[int], widths: list[int]) -> None:
+    """Turn batches that lie end to end from [height, width] into [width, height], in place."""
+    start = 0
+    for height, width in zip(heights, widths, strict=True):
+        batch = cells[start : start + height * width]
+        batch[:] = batch.reshape(height, width, *cells.shape[1:]).swapaxes(0, 1).reshape(batch.shape)
+        start += height * width

@@ -14,7 +14,7 @@ import numpy as np
 
 from shardio.errors import StorageError
 from shardio.format import frames
-from shardio.format.blocks import decode_page
+from shardio.format.blocks import decode_pages
 from shardio.format.chunk import Array
 from shardio.format.frames import Frame, decoding
 from shardio.format.index import PAGE, BlockTable, LengthHistogram
@@ -122,10 +122,9 @@ class AppendRecovery:
         with decoding(successor.folder.place(successor.manifest.index.name)):
             for blocks in successor.batches_of_blocks(self._block_count):
                 pages = frames.unpack(successor.read_frames(successor.manifest.index, blocks, PAGE))
-                for block, page in zip(blocks, pages, strict=True):
-                    lengths = decode_page(page, int(new.examples[block]), list(self._list_columns.values()))
-                    for name, appended in zip(self._list_columns, lengths, strict=True):
-                        np.subtract.at(counts[name], new.histograms[name].lengths.searchsorted(appended), 1)
+                lengths = decode_pages(pages, new.examples[blocks].tolist(), list(self._list_columns.values()))
+                for name, appended in zip(self._list_columns, lengths, strict=True):
+                    np.subtract.at(counts[name], new.histograms[name].lengths.searchsorted(appended), 1)
         return {
             name: LengthHistogram(new.histograms[name].lengths[left > 0], left[left > 0])
             for name, left in counts.items()

@@ -9,8 +9,8 @@ import numpy as np
 
 from shardio.errors import NoColumnError, UsageError, listing, name_list
 from shardio.format import frames
-from shardio.format.blocks import decode_column, decode_page
-from shardio.format.chunk import Array, Chunk, concat
+from shardio.format.blocks import decode_columns, decode_pages
+from shardio.format.chunk import Array, Chunk, concat_one_by_one
 from shardio.format.frames import Frame, decoding
 from shardio.format.index import PAGE, BlockTable, LengthHistogram
 from shardio.format.manifest import Column, File
@@ -161,20 +161,26 @@ class Store:
         if name is None:
             return np.zeros(self.table.examples[blocks].sum(), np.int64)
         self._files.expect_pages(len(blocks))
-        return np.concatenate([page[name] for page in self.pages(blocks, [name])])
+        return self.joined_pages(blocks, [name])[name]
+
+    def joined_pages(self, blocks: Array, names: Iterable[str]) -> dict[str, Array]:
+        """For those of these columns that are lists, their lengths in these blocks, end to end."""
+        (joined,) = self._decode_pages(blocks, names, [slice(None)])
+        return joined
 
     def pages(self, blocks: Array, names: Iterable[str]) -> list[dict[str, Array]]:
-        """For each block, the lengths of those of these columns that are lists."""
+        """Like `joined_pages`, for each block on its own."""
+        return self._decode_pages(blocks, names, [slice(place, place + 1) for place in range(len(blocks))])
+
+    def _decode_pages(self, blocks: Array, names: Iterable[str], runs: list[slice]) -> list[dict[str, Array]]:
         names = [name for name in names if self.columns[name].type.is_list]
         if not names:
-            return [{} for _ in blocks]
+            return [{} for _ in runs]
         numbers = [self._column_numbers[name] for name in names]
         index, sizes = self.manifest.index, self.table.examples[blocks].tolist()
         with decoding(self.folder.place(index.name)):
-            return [
-                dict(zip(names, decode_page(page, size, numbers), strict=True))
-                for page, size in zip(self._read_values(index, blocks, PAGE), sizes, strict=True)
-            ]
+            pages = self._read_values(index, blocks, PAGE)
+            return [dict(zip(names, decode_pages(pages[run], sizes[run], numbers), strict=True)) for run in runs]
 
     # Blocks
 
@@ -190,21 +196,34 @@ class Store:
         """Decode these columns of these blocks, end to end."""
         prefetches = self.prefetch(blocks, names)
         try:
-            pages = self.pages(blocks, names)
-            return {name: concat(self.chunks(blocks, name, pages)) for name in names}
+            lengths = self.joined_pages(blocks, names)
+            return {name: self.column(blocks, name, lengths.get(name)) for name in names}
         finally:
             prefetches.clear()  # A traceback would keep them running.
 
-    def chunks(self, blocks: Array, name: str, pages: Sequence[Mapping[str, Array]]) -> list[Chunk]:
-        """Decode one column of each block. `pages` is what `pages` returned for the same blocks."""
+    def column(self, blocks: Array, name: str, lengths: Array | None) -> Chunk:
+        """Decode one column of some blocks, end to end. `lengths` is the column's entry in their `joined_pages`."""
         column, number = self.columns[name], self.frame_number(name)
-        sizes = self.table.examples[blocks].tolist()
-        chunks: list[Chunk] = []
-        for shard, run in self._files.by_file(blocks, number):
-            with self._decoding_column(shard, name):
-                for index, value in enumerate(self._read_values(shard, run, number), start=len(chunks)):
-                    chunks.append(_decode(value, column, sizes[index], pages[index].get(name)))
-        return chunks
+        runs = list(self._files.runs_to_decode(blocks, number))
+
+        def decode_runs() -> Iterator[Chunk]:
+            stop = 0
+            for shard, run in runs:
+                sizes = self.table.examples[run].tolist()
+                start, stop = stop, stop + sum(sizes)
+                own_lengths = None if lengths is None else lengths[start:stop]
+                with self._decoding_column(shard, name):
+                    chunk = _decode(self._read_values(shard, run, number), column, sizes, own_lengths)
+                yield chunk
+
+        if len(runs) == 1:
+            (joined,) = decode_runs()
+        elif lengths is None:
+            joined = concat_one_by_one(decode_runs(), self.table.examples[blocks].sum())
+        else:  # An item takes at least a byte, so a damaged page cannot make this allocate more than the frames do.
+            joined = concat_one_by_one(decode_runs(), min(lengths.sum(), self.table.raw[blocks, number].sum()))
+        joined.lengths = lengths  # Columns with equal lengths go on sharing one array.
+        return joined
 
     def block_frames(self, blocks: Array, names: Iterable[str] | None = None) -> list[dict[str, Frame]]:
         """For each block, the checked but still compressed frames that it has in these columns, or in all."""
@@ -218,16 +237,14 @@ class Store:
             for row in selected:
                 found = {all_names[number]: next(stored) for number in np.flatnonzero(row).tolist()}
                 with decoding(self.folder.place(shard.name)):
-                    for frame in found.values():
-                        frames.check(frame)
+                    frames.check(list(found.values()))
                 result.append(found)
         return result
 
     def decode_frame(self, block: int, name: str, frame: Frame, lengths: Array | None) -> Chunk:
         """Decode one frame from `block_frames`. `lengths` are the column's in the block's page, if it is a list."""
         with self._decoding_column(self.manifest.shards[self.table.shard[block]], name):
-            (value,) = frames.unpack([frame])
-            return _decode(value, self.columns[name], int(self.table.examples[block]), lengths)
+            return _decode(frames.unpack([frame]), self.columns[name], [int(self.table.examples[block])], lengths)
 
     def _decoding_column(self, shard: File, name: str) -> AbstractContextManager[None]:
         return decoding(f"{self.folder.place(shard.name)} (column {name!r})")
@@ -266,8 +283,8 @@ class Store:
         return blocks[[self._frame_cache.get(key) is None for key in self._cache_keys(blocks, number)]]
 
 
-def _decode(value: Any, column: Column, examples: int, lengths: Array | None) -> Chunk:
-    chunk = decode_column(value, column.type, examples, lengths)
+def _decode(values: list[Any], column: Column, examples: list[int], lengths: Array | None) -> Chunk:
+    chunk = decode_columns(values, column.type, examples, lengths)
     if column.type.item == "code" and chunk.values.size and int(chunk.values.max()) >= column.vocab_size:
         raise ValueError("a code is not in the dictionary")
     return chunk

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from shardio.errors import UsageError
-from shardio.format.chunk import Array, ranges
+from shardio.format.chunk import Array
 from shardio.format.schema import CODES, INTS, STRINGS
 from shardio.format.vocab import Vocab
+from shardio.kernels import ranges
 from shardio.read import ids
 from shardio.read.columns import Conversion
 from shardio.read.fetch import BlockRequest, fetch_ahead
@@ -109,7 +110,8 @@ class TokenText:
 
     def _decode(self, blocks: Array) -> Iterator[tuple[int, Array]]:
         store, name = self.store, self.column.name
-        for block, chunk in zip(blocks.tolist(), store.chunks(blocks, name, store.pages(blocks, [name])), strict=True):
+        for block, page in zip(blocks.tolist(), store.pages(blocks, [name]), strict=True):
+            chunk = store.column(np.array([block]), name, page[name])
             if not self.data.is_whole:
                 chunk = chunk.take(self.data.rows(block))
             yield block, self._conversion.apply(store, chunk).values

@@ -66,9 +66,9 @@ def _check_index(store: Store) -> None:
     items = {name: store.items(name) for name in unseen}
     with decoding(store.folder.place(store.manifest.index.name)):
         for blocks in fetch_blocks_ahead(store, [], store.batches_of_blocks()):
-            pages = store.pages(blocks, unseen)
+            pages = store.joined_pages(blocks, unseen)
             for name, counts in unseen.items():
-                lengths = np.concatenate([page[name] for page in pages])
+                lengths = pages[name]
                 known = store.histogram(name).lengths
                 bins = known.searchsorted(lengths).clip(max=len(known) - 1)
                 counts -= np.bincount(bins, minlength=len(known))
@@ -87,6 +87,8 @@ def _check_shard(store: Store, number: int) -> None:
     for blocks in fetch_blocks_ahead(store, list(store.columns), store.batches_of_blocks(start, stop)):
         pages = store.pages(blocks, store.columns)
         has_frame = (table.size[blocks] > 0) | (table.raw[blocks] > 0) | (table.crc[blocks] > 0)
-        for name in store.columns:
+        for name, column in store.columns.items():
             present = np.flatnonzero(has_frame[:, store.frame_number(name)])
-            store.chunks(blocks[present], name, [pages[index] for index in present])
+            if present.size:
+                lengths = np.concatenate([pages[index][name] for index in present]) if column.type.is_list else None
+                store.column(blocks[present], name, lengths)

@@ -3,17 +3,15 @@
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
-from shardio.format.chunk import Array, Chunk, concat, objects, ranges
+from shardio.format.chunk import Array, Chunk, concat, gather, objects
 from shardio.format.schema import JSON
+from shardio.kernels import ranges
 from shardio.read.columns import ColumnSet
 from shardio.read.source import StoredBlocks
-
-Page = dict[str, Array]  # A page holds the lengths of one block's examples, by column.
 
 
 @dataclass(slots=True)
@@ -67,7 +65,7 @@ class Rows:
         chunk = self.chunks[name]
         if name in self.spans:
             spans = self.spans[name]
-            values = chunk.values.take(ranges(spans.resolve_starts(), spans.lengths), axis=0)
+            values = gather(chunk.values, spans.resolve_starts(), spans.lengths)
             missing = None if chunk.missing is None else chunk.missing[self.positions]
             return Chunk(chunk.type, values, spans.lengths, missing)
         chunk = chunk.take(self.positions)
@@ -80,7 +78,7 @@ class WindowIndex(NamedTuple):
     """What the index tells of a window's blocks."""
 
     stored: list[StoredBlocks]  # The stored blocks, member by member.
-    pages: list[list[Page]]  # The pages of those blocks, in the same nesting.
+    pages: list[dict[str, Array]]  # For each member, the lengths of those blocks' examples, by column.
     lengths: Array  # The length of each example in the planner's blocks.
     rows: Array | None  # The row of each of those examples in the stored blocks, or None if the two are the same.
     copies: Array | None  # Which of the epoch's copies each is, or None if there is only one.
@@ -91,11 +89,11 @@ def read_index(columns: ColumnSet, sample: int, blocks: Array) -> WindowIndex:
     stored = columns.source.stored_blocks(sample, blocks)
     name = columns.length_column
     names = columns.stored_names if name is None else [*columns.stored_names, name]
-    pages = [run.store.pages(run.blocks, names) for run in stored]
+    pages = [run.store.joined_pages(run.blocks, names) for run in stored]
     if name is None:
         lengths = np.zeros(_block_sizes(stored).sum(), np.int64)
     else:
-        lengths = np.concatenate([page[name] for run_pages in pages for page in run_pages])
+        lengths = np.concatenate([own[name] for own in pages])
     rows, copies = columns.source.stored_rows(sample, blocks)
     return WindowIndex(stored, pages, lengths if rows is None else lengths.take(rows), rows, copies)
 
@@ -143,8 +141,10 @@ def _decode_blocks(columns: ColumnSet, index: WindowIndex, is_needed: Array) -> 
         own, is_needed = is_needed[: len(blocks)], is_needed[len(blocks) :]
         if not own.any():
             continue
-        blocks, pages = blocks[own], list(compress(pages, own))
-        stored = {name: concat(store.chunks(blocks, name, pages)) for name in columns.stored_names}
+        if not own.all():
+            is_in_own_block = own.repeat(store.table.examples[blocks])
+            pages = {name: lengths[is_in_own_block] for name, lengths in pages.items()}
+        stored = {name: store.column(blocks[own], name, pages.get(name)) for name in columns.stored_names}
         for name, field in columns.fields.items():
             conversion = columns.conversions[name][member]
             parts[name].append(conversion.apply(store, stored[conversion.column.name]).cast(field.type))
@@ -157,9 +157,13 @@ def _find_spans(chunks: Mapping[str, Chunk], positions: Array) -> dict[str, Span
     for name, chunk in chunks.items():
         if chunk.lengths is None:
             continue
-        twin = next((known for lengths, known in distinct if np.array_equal(lengths, chunk.lengths)), None)
+        twin = next((known for lengths, known in distinct if _are_equal(lengths, chunk.lengths)), None)
         if twin is None:
             twin = Spans(chunk.starts().take(positions), chunk.lengths.take(positions))
             distinct.append((chunk.lengths, twin))
         spans[name] = twin
     return spans
+
+
+def _are_equal(first: Array, second: Array) -> bool:
+    return first is second or np.array_equal(first, second)

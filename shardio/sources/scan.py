@@ -15,9 +15,10 @@ from typing import Any, cast
 import numpy as np
 import orjson
 
-from shardio.format.chunk import Array, Chunk, ranges
+from shardio.format.chunk import Array, Chunk
 from shardio.format.infer import Coder, infer
 from shardio.format.schema import CODES, INTS
+from shardio.kernels import ranges
 from shardio.sources.formats.json import UnparsedLines, may_hold_long_int
 from shardio.sources.parts import Records
 

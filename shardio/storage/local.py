@@ -10,9 +10,9 @@ import stat
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import starmap
 from typing import BinaryIO
 
+from shardio import kernels
 from shardio.errors import InputError
 from shardio.storage.interface import FileInfo, Folder, NewFile, PathLike, reporting
 from shardio.storage.ranges import Range, read_joined
@@ -61,10 +61,11 @@ class LocalFolder(Folder):
         with reporting("read", self.place(name)), open(self.locate(name), "rb", buffering=0) as file:
             end = os.fstat(file.fileno()).st_size
 
-            def read(offset: int, size: int) -> bytes:
-                return os.pread(file.fileno(), min(size, end - offset), offset) if offset < end else b""
+            def read_all(joined: list[Range]) -> list[bytes]:
+                within_file = [(min(offset, end), max(0, min(size, end - offset))) for offset, size in joined]
+                return kernels.read_ranges(file.fileno(), within_file)
 
-            return read_joined(ranges, lambda joined: starmap(read, joined))
+            return read_joined(ranges, read_all)
 
     @contextmanager
     def open(self, name: str, info: FileInfo, verify_unchanged: bool = True) -> Iterator[BinaryIO]:

@@ -4,27 +4,30 @@ They are not an executor's, for two reasons. An executor's threads hold up the i
 server. And Ctrl-C can leave the lock of a Future held, whereas a SimpleQueue is safe from it.
 """
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import islice
-from operator import attrgetter
 from queue import Empty, SimpleQueue
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 from shardio.parallel import cancel_io
 
 _MOST_PREFETCH_BYTES = 64 << 20
 
 
-class _HasSize(Protocol):
-    @property
-    def batch_bytes(self) -> int: ...
+class _Group(Protocol):
+    """Some batches, which can be handed over together or in parts."""
+
+    size: int
+    batch_bytes: int
+
+    def split(self, size: int) -> tuple[Self, Self]: ...
 
 
 T = TypeVar("T")
-Item = TypeVar("Item", bound=_HasSize)
+Group = TypeVar("Group", bound=_Group)
 
 
 class BackgroundThreads:
@@ -71,74 +74,67 @@ class BackgroundThreads:
 
 
 class PrefetchDepth(NamedTuple):
-    """How many items to hold ready at first and at most, and whether an item is cheap to make."""
+    """How many batches to hold ready at first and at most."""
 
     first: int
     most: int
-    items_are_cheap: bool
 
 
-class _Handover(NamedTuple, Generic[Item]):
-    """Some items for the consumer, with their bytes. The last handover may carry the error that ended the items."""
+class Prefetcher(Generic[Group]):
+    """Runs an iterator over groups of batches in a background thread, a bounded way ahead of its consumer.
 
-    items: list[Item]
-    size: int
-    is_last: bool
-    error: BaseException | None = None
-
-
-class Prefetcher(Generic[Item]):
-    """Runs an iterator in a background thread, a bounded way ahead of its consumer.
-
-    It holds about `depth` items ready, and doubles that depth whenever the consumer empties a full buffer. Waking a
-    thread costs more than making a cheap item, so those are handed over many at a time.
+    It holds about `depth` batches ready, and doubles that depth whenever the consumer empties a full buffer.
     """
 
     def __init__(self, depth: PrefetchDepth) -> None:
         self.depth = depth.first
         self.wait_seconds = 0.0
-        self._limits = depth
-        self._most_bytes = _MOST_PREFETCH_BYTES if depth.first < depth.most else float("inf")
-        self._ready: SimpleQueue[_Handover[Item]] = SimpleQueue()
+        self._most_depth = depth.most
+        self._most_bytes = _MOST_PREFETCH_BYTES if depth.first < depth.most else sys.maxsize
+        self._ready: SimpleQueue[Group | BaseException | None] = SimpleQueue()  # None or an error ends the groups.
         self._wake_producer: SimpleQueue[None] = SimpleQueue()
         # Each counter is written by one thread only, so they need no lock.
         self._made = self._made_bytes = 0
         self._taken = self._taken_bytes = 0
         self._is_sleeping = self._was_full = self._is_stopped = False
 
-    def start(self, items: Iterator[Item], threads: BackgroundThreads) -> None:
-        threads.start("shardio-prefetch", lambda: self._produce(items))
+    def start(self, groups: Iterator[Group], threads: BackgroundThreads) -> None:
+        threads.start("shardio-prefetch", lambda: self._produce(groups))
 
-    def __iter__(self) -> Iterator[Item]:
-        """Yield the items. An error is raised in its turn, after the items that were made before it."""
+    def __iter__(self) -> Iterator[Group]:
+        """Yield the groups. An error is raised in its turn, after the groups that were made before it."""
         while True:
-            if self._ready.empty() and self._was_full:
-                self.depth = min(2 * self.depth, self._limits.most)
-                self._was_full = False
-            began = time.perf_counter()
-            items, size, is_last, error = self._ready.get()
-            self.wait_seconds += time.perf_counter() - began
-            self._taken += len(items)
-            self._taken_bytes += size
+            group = self._wait() if self._ready.empty() else self._ready.get()
+            if group is None or isinstance(group, BaseException):
+                break
+            self._taken += group.size
+            self._taken_bytes += group.size * group.batch_bytes
             if self._is_sleeping and self._is_half_empty():
                 self._wake_producer.put(None)
-            yield from items
-            if error is not None and not self._is_stopped:
-                raise error
-            if is_last:
-                return
+            yield group
+        if group is not None and not self._is_stopped:
+            raise group
 
     def stop(self) -> None:
-        """Make the thread end after the items that it is making."""
+        """Make the thread end after the group that it is making."""
         self._is_stopped = True
         self._wake_producer.put(None)
 
     def discard_items(self) -> None:
-        """After `stop`, free the items that will never be taken."""
+        """After `stop`, free the groups that will never be taken."""
         with suppress(Empty):
             while True:
                 self._ready.get_nowait()
-        self._ready.put(_Handover([], 0, True))  # A consumer in another thread may be waiting.
+        self._ready.put(None)  # A consumer in another thread may be waiting.
+
+    def _wait(self) -> Group | BaseException | None:
+        if self._was_full:
+            self.depth = min(2 * self.depth, self._most_depth)
+            self._was_full = False
+        began = time.perf_counter()
+        group = self._ready.get()
+        self.wait_seconds += time.perf_counter() - began
+        return group
 
     def _is_half_empty(self) -> bool:
         return (
@@ -146,28 +142,31 @@ class Prefetcher(Generic[Item]):
             and 2 * (self._made_bytes - self._taken_bytes) <= self._most_bytes
         )
 
-    def _produce(self, source: Iterator[Item]) -> None:
-        count = 1  # The first item goes alone, so that it comes as soon as can be.
-        while not self._is_stopped:
-            items: list[Item] = []
-            error = None
-            try:
-                items.extend(islice(source, count))
-            except BaseException as caught:
-                error = caught
-            size = sum(map(attrgetter("batch_bytes"), items))
-            self._made += len(items)
-            self._made_bytes += size
-            is_full = self._made - self._taken >= self.depth or self._made_bytes - self._taken_bytes >= self._most_bytes
-            self._ready.put(_Handover(items, size, len(items) < count, error))
-            if len(items) < count:
-                return
-            if self._limits.items_are_cheap:
-                fitting = count * self._most_bytes / 8 / max(size, 1)
-                count = max(1, int(min(2 * count, self.depth / 4, fitting)))
-            if is_full:  # Sleeping until half is gone lets the thread wake seldom, and then do a longer run of work.
-                self._was_full = self._is_sleeping = True
-                while not (self._is_stopped or self._is_half_empty()):
-                    self._wake_producer.get()
-                self._is_sleeping = False
-        self._ready.put(_Handover([], 0, True))
+    def _produce(self, groups: Iterator[Group]) -> None:
+        try:
+            for group in groups:
+                # The consumer reports its progress once for each group, so a group may fill only part of the buffer.
+                while group.size > 1 and group.size > (most := self._most_in_group(group)) and not self._is_stopped:
+                    first, group = group.split(most)
+                    self._hand_over(first)
+                self._hand_over(group)
+                if self._is_stopped:
+                    break
+        except BaseException as error:
+            self._ready.put(error)
+        else:
+            self._ready.put(None)
+
+    def _most_in_group(self, group: Group) -> int:
+        return max(1, min(self.depth // 4, self._most_bytes // 8 // max(group.batch_bytes, 1)))
+
+    def _hand_over(self, group: Group) -> None:
+        self._made += group.size
+        self._made_bytes += group.size * group.batch_bytes
+        is_full = self._made - self._taken >= self.depth or self._made_bytes - self._taken_bytes >= self._most_bytes
+        self._ready.put(group)
+        if is_full:  # Sleeping until half is gone lets the thread wake seldom, and then do a longer run of work.
+            self._was_full = self._is_sleeping = True
+            while not (self._is_stopped or self._is_half_empty()):
+                self._wake_producer.get()
+            self._is_sleeping = False

@@ -1,8 +1,8 @@
 """Batch, and the cutting of padded columns into batches of tensors."""
 
 from bisect import bisect_right
-from collections.abc import Callable, ItemsView, Iterator, KeysView
-from itertools import accumulate, chain, pairwise, repeat
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping
+from itertools import accumulate, chain, islice, pairwise, repeat
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,14 +12,15 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from shardio.errors import NoColumnError, UsageError, listing
-from shardio.format.chunk import Array, ranges
+from shardio.format.chunk import Array
+from shardio.kernels import ranges
 from shardio.plan.options import PadTo, padded_widths
 from shardio.read.pad import PaddedBatches, PaddedColumn, RowMetadata
 from shardio.read.window import Origins
 
-# This many values are widened to their final type at once. They stay in the CPU's cache, and they are all the memory
-# that a kept batch holds on to.
-_VALUES_PER_BUFFER = 1 << 16
+# About this many values of a column are padded at once. They stay in the CPU's cache, and they are all the memory that
+# a kept batch holds on to.
+_VALUES_PER_BUFFER = 1 << 15
 _NUMPY_DTYPES = (torch.int64, torch.float32, torch.bool)
 
 
@@ -292,51 +293,46 @@ def _unpickle_batch(
 
 def only_batch(padded: PaddedBatches, spec: BatchSpec) -> Batch:
     """Return the batch, if just one was padded and so nothing needs cutting."""
-    values: list[Any] = []
+    values = []
     for column in padded.columns.values():
-        if isinstance(column.cells, list):
-            values.append(column.cells)
-        else:
-            shape = [axis[0] for axis in column.axes]
-            values.append(torch.from_numpy(column.cells.astype(column.dtype, copy=False).reshape(shape)))
+        cells = column.cells(0, 1)
+        values.append(cells if isinstance(cells, list) else torch.from_numpy(cells.reshape(next(column.shapes()))))
     return Batch(tuple(values), spec, padded.metadata, slice(0, padded.sizes[0]))
 
 
-def cut_batches(padded: PaddedBatches, spec: BatchSpec) -> Iterator[Batch]:
-    """Return the batches, which are made only as they are asked for.
+def cut_batches(padded: PaddedBatches, spec: BatchSpec, moved: Mapping[str, Tensor] | None = None) -> Iterator[Batch]:
+    """Return the batches, which are made only as they are asked for. `moved` has the cells that are on a device.
 
     This is the inner loop of a `Loader`. It is built from `map` and `zip`, which run no Python code for a batch.
     """
-    columns = [_cut_column(column) for column in padded.columns.values()]
+    columns = [_cut_column(column, moved.get(name) if moved else None) for name, column in padded.columns.items()]
     values = zip(*columns, strict=True) if columns else repeat(())
     bounds = [0, *accumulate(padded.sizes)]
     return map(Batch, values, repeat(spec), repeat(padded.metadata), map(slice, bounds, bounds[1:]))
 
 
-def _cut_column(column: PaddedColumn) -> Iterator[Any]:
-    cells, bounds = column.cells, column.bounds
-    if isinstance(cells, list):
-        return (cells[start:stop] for start, stop in pairwise(bounds))
-    if isinstance(cells, Tensor):
+def _cut_column(column: PaddedColumn, moved: Tensor | None) -> Iterator[Any]:
+    bounds = pairwise(column.bounds)
+    if isinstance(column.values, list):
+        return (column.values[start:stop] for start, stop in bounds)
+    if moved is not None:
         # `.data` has a version counter of its own, so a change to one batch cannot fail another's backward pass.
-        shapes = zip(*column.axes, strict=True)
         return (
-            cells[start:stop].view(shape).data for (start, stop), shape in zip(pairwise(bounds), shapes, strict=True)
+            moved[start:stop].view(shape).data for (start, stop), shape in zip(bounds, column.shapes(), strict=True)
         )
-    return map(torch.from_numpy, chain.from_iterable(_widen_in_buffers(column)))
+    return map(torch.from_numpy, chain.from_iterable(_pad_in_buffers(column)))
 
 
-def _widen_in_buffers(column: PaddedColumn) -> Iterator[Iterator[Array]]:
-    """Convert a few batches at a time to their final type, and yield an iterator over views of those batches."""
-    cells, dtype, bounds, axes = column.cells, column.dtype, column.bounds, column.axes
-    cell_values = prod(cells.shape[1:])
-    cell_bytes = cell_values * np.dtype(dtype).itemsize
+def _pad_in_buffers(column: PaddedColumn) -> Iterator[Iterator[Array]]:
+    """Pad a few batches at a time into one buffer, and yield an iterator over views of those batches."""
+    bounds, shapes = column.bounds, column.shapes()
+    cells_per_buffer = _VALUES_PER_BUFFER // max(prod(column.values.shape[1:]), 1)
     first = 0
     while first < len(bounds) - 1:
         start = bounds[first]
-        last = max(bisect_right(bounds, start + _VALUES_PER_BUFFER // max(cell_values, 1)) - 1, first + 1)
-        buffer = cells[start : bounds[last]].astype(dtype)
-        shapes = zip(*(axis[first:last] for axis in axes), strict=True)
+        last = max(bisect_right(bounds, start + cells_per_buffer) - 1, first + 1)
+        buffer = column.cells(first, last)
+        cell_bytes = prod(buffer.shape[1:]) * buffer.itemsize
         offsets = [(bound - start) * cell_bytes for bound in bounds[first:last]]
-        yield map(np.ndarray, shapes, repeat(buffer.dtype), repeat(buffer), offsets)
+        yield map(np.ndarray, islice(shapes, last - first), repeat(buffer.dtype), repeat(buffer), offsets)
         first = last

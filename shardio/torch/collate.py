@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from shardio import kernels
 from shardio.errors import ShardWarning, UsageError, listing
 from shardio.format.chunk import Chunk, objects
 from shardio.format.infer import infer
@@ -166,7 +167,10 @@ def _make_column(
     """
     if name in schema.list_only:
         return Chunk(JSON, objects(values)), Field(JSON)
-    chunk, known = infer(values), schema.fields.get(name)
+    known = schema.fields.get(name)
+    if known and known.type == INTS and name not in vocab and (flat := kernels.flatten_ints(values)):
+        return Chunk(INTS, *flat), known
+    chunk = infer(values)
     if known and chunk.type == known.type and chunk.missing is None and name not in vocab:
         return chunk, known
     if chunk.type == JSON:
@@ -202,7 +206,8 @@ def _from_arrays(values: list[Any]) -> Chunk | None:
     if flat.dtype.kind not in _ITEM_TYPES:
         return None
     width = int(np.prod(flat.shape[1:])) if flat.ndim > 1 else 0
-    return Chunk(ColumnType(_ITEM_TYPES[flat.dtype.kind], lengths is not None, width), flat, lengths)
+    column_type = ColumnType(_ITEM_TYPES[flat.dtype.kind], lengths is not None, width)
+    return Chunk(column_type, np.ascontiguousarray(flat, Field(column_type).dtype), lengths)
 
 
 def _holds_arrays(value: Any) -> bool:

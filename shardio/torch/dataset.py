@@ -359,7 +359,8 @@ class _WorkerShare:
         tasks = schedule.tasks(self._rank, steps.start, steps.step, even_examples=self._collate is None)
         if self._collate:
             for group in pipeline.batches(schedule, tasks, self._collate):
-                yield [next(group.items)]
+                for batch in group.items:
+                    yield [batch]
         else:
             examples = self._join_last_step(pipeline.examples(schedule, tasks), len(steps))
             yield next(examples)[items_done:]

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import nullcontext
 from copy import copy
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -60,16 +60,12 @@ class DeviceTransfer:
     def send_padded(self, padded: PaddedBatches, spec: BatchSpec) -> Iterator[Batch]:
         """Move many batches with one copy for each column, and return an iterator over them for the consumer."""
         tensors = {
-            name: torch.from_numpy(column.cells.astype(column.dtype))
+            name: torch.from_numpy(column.cells(0, len(padded.sizes)))
             for name, column in padded.columns.items()
-            if not isinstance(column.cells, list)
+            if not isinstance(column.values, list)
         }
-        tensors, pending = self._move(tensors)
-        columns = {
-            name: replace(column, cells=tensors.get(name, column.cells)) for name, column in padded.columns.items()
-        }
-        batches = cut_batches(replace(padded, columns=columns), spec._replace(is_pinned=self._pin))
-        return _after_copy(batches, pending)
+        moved, pending = self._move(tensors)
+        return _after_copy(cut_batches(padded, spec._replace(is_pinned=self._pin), moved), pending)
 
     def send_batch(self, batch: Any) -> Iterator[Any]:
         """Move one batch of any type, and return an iterator over just that batch for the consumer."""

@@ -5,12 +5,15 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 
 from shardio.errors import UsageError, whole_number
+from shardio.format.chunk import Array
 from shardio.plan.schedule import EpochSchedule
 from shardio.torch import checkpoint, frameworks
 from shardio.torch.background import BackgroundThreads, PrefetchDepth, Prefetcher
@@ -18,13 +21,13 @@ from shardio.torch.checkpoint import Position
 from shardio.torch.cursor import Cursor
 from shardio.torch.dataset import ShardDataset
 from shardio.torch.device import DeviceTransfer, choose_device
-from shardio.torch.pipeline import BatchGroup
+from shardio.torch.pipeline import BatchCounts, BatchGroup
 from shardio.torch.transform import CollateFunction, TransformPool
 
 # Without user code, batches come in bursts, between which a round of windows is decoded, so the buffer must be deep.
 # With it, the size of a batch is unknown, so the buffer must be shallow.
-_AUTO_DEPTH = PrefetchDepth(first=128, most=8192, items_are_cheap=True)
-_AUTO_DEPTH_WITH_USER_CODE = PrefetchDepth(first=8, most=64, items_are_cheap=False)
+_AUTO_DEPTH = PrefetchDepth(first=128, most=8192)
+_AUTO_DEPTH_WITH_USER_CODE = PrefetchDepth(first=8, most=64)
 
 
 class Loader:
@@ -104,19 +107,19 @@ class Loader:
                 cursor.finish(current)
                 return
             groups = self._start(running, schedule, rank, position.steps)
-            while position.steps < schedule.steps:
-                group = None if running.stop_reason else next(groups, None)
-                if group is None:
-                    raise UsageError(running.stop_reason)
-                batch = next(group.items)
-                examples, tokens, cells = next(group.counts)
-                running.count(examples, tokens, cells)
+            for batch in chain.from_iterable(map(running.begin_group, groups)):
+                running.delivered += 1
                 self._latest = running
                 cursor.advance(current)
                 if position.steps == schedule.steps:  # A caller that trusts len() asks for nothing after this batch.
                     cursor.finish(current)
                     running.close()
+                    yield batch
+                    return
                 yield batch
+                if running.stop_reason:
+                    break
+            raise UsageError(running.stop_reason)
         finally:
             cursor.close(current)
             running.close_when_dropped()
@@ -232,18 +235,26 @@ class _RunningPass:
         self.pool: TransformPool | None = None
         self.stop_reason: str | None = None  # This says why the pass can deliver no more, once that is so.
         self._consumer = threading.current_thread()
-        self._batches = self._examples = self._tokens = self._cells = 0
+        self.delivered = 0
+        # These are the totals of the row groups that were delivered whole, and the counts of those that were begun.
+        self._counts: tuple[Array, list[BatchCounts]] = np.zeros(3, np.int64), []
         self._began = time.perf_counter()
         self._ended: float | None = None
         self._wait_seconds = 0.0
         _all_passes.add(self)
 
-    def count(self, examples: int, tokens: int, cells: int) -> None:
-        """Add a delivered batch to the figures."""
-        self._batches += 1
-        self._examples += examples
-        self._tokens += tokens
-        self._cells += cells
+    def begin_group(self, group: BatchGroup) -> Iterable[Any]:
+        """Note a group's counts, and return its batches. The figures then need nothing more than `delivered`."""
+        if group.counts is not None:
+            totals, begun = self._counts
+            unfinished = [group.counts]
+            for counts in begun:
+                if counts.turns[-1] < self.delivered:
+                    totals = totals + counts.before(self.delivered)
+                else:
+                    unfinished.append(counts)
+            self._counts = totals, unfinished
+        return group.items
 
     def timed(self, groups: Iterator[BatchGroup]) -> Iterator[BatchGroup]:
         """Yield the groups, and count all the time that they take as waiting. This is for a pass without threads."""
@@ -255,14 +266,16 @@ class _RunningPass:
 
     def stats(self) -> dict[str, float]:
         seconds = (self._ended or time.perf_counter()) - self._began
+        (totals, begun), delivered = self._counts, self.delivered
+        examples, tokens, cells = sum((counts.before(delivered) for counts in begun), totals).tolist()
         return {
-            "batches": self._batches,
-            "examples": self._examples,
-            "tokens": self._tokens,
-            "padding": 1 - self._tokens / self._cells if self._cells else 0.0,
+            "batches": delivered,
+            "examples": examples,
+            "tokens": tokens,
+            "padding": 1 - tokens / cells if cells else 0.0,
             "seconds": seconds,
             "wait_seconds": self.prefetcher.wait_seconds if self.prefetcher else self._wait_seconds,
-            "examples_per_second": self._examples / seconds if self._examples else 0.0,
+            "examples_per_second": examples / seconds if examples else 0.0,
             "prefetch": self.prefetcher.depth if self.prefetcher else 0,
         }
 

@@ -5,7 +5,7 @@
     schedule   plan/schedule.py      WindowTask: the batches that this reader takes from one window
     fetch      read/fetch.py         Fetched: the same task, with its downloads under way
     decode     read/window.py        Rows: the task's examples in order, still in flat arrays
-    pad        read/pad.py           PaddedBatches: thousands of batches in one array for each column
+    pad        read/pad.py           PaddedBatches: the layout of thousands of batches, which are filled on demand
     transform  torch/transform.py    One batch at a time. It is skipped if the user has no code to run.
     transfer   torch/device.py       The same batches, pinned or on the device
 
@@ -17,7 +17,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, chain, count, pairwise, repeat
+from itertools import accumulate, chain, count, islice, pairwise, repeat, takewhile
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,46 +35,62 @@ from shardio.read.fetch import BlockRequest, Fetched, fetch_ahead
 from shardio.read.pad import batch_widths
 from shardio.read.window import Rows, decode_rows, read_index
 from shardio.torch.background import BackgroundThreads
-from shardio.torch.batch import cut_batches
+from shardio.torch.batch import Batch, cut_batches
 from shardio.torch.checkpoint import Position
 from shardio.torch.collate import Collate, pad_rows
 from shardio.torch.device import DeviceTransfer
 from shardio.torch.example import Example, ExampleSchema
-from shardio.torch.transform import BatchBuilder, BatchTask, BatchTransform, CollateFunction, Transform, TransformPool
+from shardio.torch.transform import (
+    BatchBuilder,
+    BatchTask,
+    BatchTransform,
+    CollateFunction,
+    Transform,
+    TransformPool,
+    UnpaddedBatch,
+)
 
-# About this many values are padded at once. A large group is faster, because it has many rows of each length, but it
-# suits only values that stay in their narrow type until the consumer takes them.
+# A group of batches has about this many values. It may be large if the values stay in their window until the consumer
+# takes each batch, and must be small if they are all copied at once.
 _LARGE_GROUP_VALUES = 1 << 22
 _SMALL_GROUP_VALUES = 1 << 19
 
 
 class BatchCounts(NamedTuple):
-    """The examples, tokens and padded cells of some batches, before any transform. Each has an entry for each batch."""
+    """How much some batches hold, before any transform."""
 
-    examples: list[int]
-    tokens: list[int]
-    cells: list[int]
+    turns: Array  # The turn of each batch, in rising order.
+    table: Array  # The examples, tokens and padded cells of each batch, as [batches, 3].
+
+    def before(self, turn: int) -> Array:
+        """Return the examples, tokens and cells of those batches whose turns come before this one."""
+        totals: Array = self.table[: self.turns.searchsorted(turn)].sum(axis=0)
+        return totals
 
 
 class RowGroup(NamedTuple):
-    """The rows of some batches from one window that are padded together, and the mean size of such a batch."""
+    """The rows of some batches from one window that are padded together."""
 
     rows: Rows
+    sizes: list[int]  # The examples in each batch.
     counts: BatchCounts
-    batch_bytes: int
+    batch_bytes: int  # The mean size of a batch.
 
 
 @dataclass(slots=True)
 class BatchGroup:
-    """Some batches that are ready to be taken one by one.
+    """Batches of consecutive turns. Each is made when it is taken, so threads pass a group on at little cost."""
 
-    The pipeline yields a group once for each of its batches, and the receiver takes the next item each time. So a
-    `Loader`'s background threads pass on references only, and each batch's tensors are made when they are needed.
-    """
-
-    items: Iterator[Any]  # The batches, or in an earlier stage their tasks.
-    counts: Iterator[tuple[int, int, int]]  # The (examples, tokens, cells) of each batch.
+    items: Iterable[Any]  # The batches, or in an earlier stage their tasks. They must be taken in order, and once.
+    size: int  # How many there are.
     batch_bytes: int  # About how much memory each takes.
+    counts: BatchCounts | None  # The counts of the `RowGroup` that begins with the first of these batches, if one does.
+
+    def split(self, size: int) -> tuple["BatchGroup", "BatchGroup"]:
+        """Return the first `size` batches and the rest."""
+        items = iter(self.items)
+        first = BatchGroup(islice(items, size), size, self.batch_bytes, self.counts)
+        return first, BatchGroup(items, self.size - size, self.batch_bytes, None)
 
 
 class BatchPipeline:
@@ -178,7 +195,7 @@ class BatchPipeline:
         pool: TransformPool | None = None,
         transfer: DeviceTransfer | None = None,
     ) -> Iterator[BatchGroup]:
-        """Carry out a reader's tasks. For each batch in turn, yield the group from which to take it.
+        """Carry out a reader's tasks, and yield their batches in groups.
 
         Args:
             schedule: The schedule that gave the tasks.
@@ -196,7 +213,7 @@ class BatchPipeline:
             if self._needs_examples(collate):
                 return _batch_tasks(group, _cut_columns(group), schedule.epoch)
             assert isinstance(collate, Collate)
-            padded, spec = pad_rows(collate, group.rows, group.counts.examples, self.columns.fields, builder.schema)
+            padded, spec = pad_rows(collate, group.rows, group.sizes, self.columns.fields, builder.schema)
             if runs_user_code:
                 return _batch_tasks(group, cut_batches(padded, spec), schedule.epoch)
             return transfer.send_padded(padded, spec) if transfer else cut_batches(padded, spec)
@@ -209,12 +226,12 @@ class BatchPipeline:
         return _transform(groups, pool or TransformPool(builder, collate, workers=0, processes=False), transfer)
 
     def examples(self, schedule: EpochSchedule, tasks: Iterable[WindowTask]) -> Iterator[list[Example]]:
-        """Carry out a reader's tasks, and yield each planned batch as a list of examples."""
+        """Carry out a reader's tasks, and return each planned batch as a list of examples."""
         builder = self.builder()
         fetched = self._fetch(schedule, tasks)
         windows = _decode_ahead(fetched, partial(self._decode, schedule, None, _SMALL_GROUP_VALUES), threads=None)
-        for group in _interleave(windows, lambda group: _batch_tasks(group, _cut_columns(group), schedule.epoch)):
-            yield builder.examples(next(group.items))
+        groups = _interleave(windows, lambda group: _batch_tasks(group, _cut_columns(group), schedule.epoch))
+        return map(builder.examples, chain.from_iterable(map(attrgetter("items"), groups)))
 
     def _needs_examples(self, collate: CollateFunction) -> bool:
         """Return whether the examples must be made, because the batches cannot be padded straight from the window."""
@@ -227,9 +244,9 @@ class BatchPipeline:
             stored = self.columns.source.stored_blocks(schedule.sample, task.blocks)
             return [BlockRequest(run.store, run.blocks, self.columns.stored_names) for run in stored]
 
-        return fetch_ahead(tasks, requests)
+        return _with_early_first_batch(fetch_ahead(tasks, requests))
 
-    def _decode(self, schedule: EpochSchedule, pad_to: PadTo, group_values: int, task: WindowTask) -> deque[RowGroup]:
+    def _decode(self, schedule: EpochSchedule, pad_to: PadTo, group_values: int, task: WindowTask) -> list[RowGroup]:
         """Decode a task's examples, and divide its batches into groups of about `group_values` values."""
         index = read_index(self.columns, schedule.sample, task.blocks)
         selection = schedule.select(task, index.lengths)
@@ -246,95 +263,106 @@ class BatchPipeline:
         # The stored bytes stand in for what cannot be counted in values, such as text and objects.
         batch_bytes = 8 * values + sizes * int(schedule.layout.bytes_per_example)
 
-        groups: deque[RowGroup] = deque()
+        groups = []
+        turns, table = np.array(task.turns), np.stack([sizes, tokens, cells], axis=1)
         firsts = np.unique((values.cumsum() - values) // group_values, return_index=True)[1].tolist()
         for first, last in pairwise([*firsts, len(sizes)]):
-            counts = BatchCounts(sizes[first:last].tolist(), tokens[first:last].tolist(), cells[first:last].tolist())
             group_rows = rows.select(slice(bounds[first], bounds[last]))
-            groups.append(RowGroup(group_rows, counts, int(batch_bytes[first:last].mean())))
+            counts = BatchCounts(turns[first:last], table[first:last])
+            groups.append(RowGroup(group_rows, sizes[first:last].tolist(), counts, int(batch_bytes[first:last].mean())))
         return groups
 
 
-class _DecodedWindow(NamedTuple):
-    """A task's turns, and its groups of rows. Each group is taken out when it is padded, so that it can be freed."""
-
-    turns: list[int]
-    groups: deque[RowGroup]
+def _with_early_first_batch(tasks: Iterator[Fetched[WindowTask]]) -> Iterator[Fetched[WindowTask]]:
+    """Give the first batch a task of its own, if its examples can lie in only a small part of its window's blocks."""
+    for task, is_downloading in islice(tasks, 1):
+        if len(task.turns) > 1 and task.sizes[0] <= len(task.blocks) // 4:
+            yield Fetched(task._replace(bounds=task.bounds[:1], turns=task.turns[:1]), is_downloading)
+            task = task._replace(bounds=task.bounds[1:], turns=task.turns[1:])
+        yield Fetched(task, is_downloading)
+    yield from tasks
 
 
 def _decode_ahead(
     tasks: Iterator[Fetched[WindowTask]],
-    decode: Callable[[WindowTask], deque[RowGroup]],
+    decode: Callable[[WindowTask], list[RowGroup]],
     threads: BackgroundThreads | None,
-) -> Iterator[_DecodedWindow]:
+) -> Iterator[list[RowGroup]]:
     """Decode each task. With threads, the next task is begun before this one is waited for, so two may run at once.
 
     Windows that are being downloaded do not overlap, since they would compete for the bytes that are needed first.
     """
-    started: deque[tuple[WindowTask, Callable[[], deque[RowGroup]]]] = deque()
+    started: deque[Callable[[], list[RowGroup]]] = deque()
     for task, is_downloading in tasks:
         if threads is None or is_downloading:
-            started.append((task, partial(decode, task)))
+            started.append(partial(decode, task))
             look_ahead = 0
         else:
-            started.append((task, threads.start("shardio-decode", partial(decode, task))))
+            started.append(threads.start("shardio-decode", partial(decode, task)))
             look_ahead = 1
         while len(started) > look_ahead:
-            earliest, result = started.popleft()
-            yield _DecodedWindow(earliest.turns, result())
-    for earliest, result in started:
-        yield _DecodedWindow(earliest.turns, result())
+            yield started.popleft()()
+    while started:
+        yield started.popleft()()
 
 
-def _interleave(windows: Iterator[_DecodedWindow], pad: Callable[[RowGroup], Iterator[Any]]) -> Iterator[BatchGroup]:
+def _interleave(windows: Iterator[list[RowGroup]], pad: Callable[[RowGroup], Iterator[Any]]) -> Iterator[BatchGroup]:
     """Let the windows of the lanes take their turns. A window or a group is only prepared when its first turn comes."""
+    waiting: dict[int, RowGroup] = {}  # These are the groups that are not padded yet, by their first turn.
+    source_by_turn: dict[int, Iterator[Any]] = {}
 
-    def prepare(groups: deque[RowGroup]) -> Iterator[Iterator[BatchGroup]]:
-        while groups:
-            counts, batch_bytes = groups[0].counts, groups[0].batch_bytes
-            ready = BatchGroup(pad(groups.popleft()), zip(*counts, strict=True), batch_bytes)
-            yield repeat(ready, len(counts.examples))
+    def begin(group: RowGroup, turn: int) -> BatchGroup:
+        """Pad a group, and return all batches from its first turn up to the first turn of some other group."""
+        source_by_turn.update(dict.fromkeys(group.counts.turns.tolist(), pad(group)))
+        sources = list(takewhile(bool, map(source_by_turn.pop, count(turn), repeat(None))))
+        return BatchGroup(map(next, sources), len(sources), group.batch_bytes, group.counts)  # type: ignore[arg-type]
 
-    window_by_turn: dict[int, Iterator[BatchGroup]] = {}
-    for turn in count():
-        if turn not in window_by_turn:
+    turn = 0
+    while True:
+        while turn not in waiting:
             window = next(windows, None)
             if window is None:
                 return
-            window_by_turn.update(dict.fromkeys(window.turns, chain.from_iterable(prepare(window.groups))))
-        yield next(window_by_turn.pop(turn))
+            waiting |= {int(group.counts.turns[0]): group for group in window}
+            del window  # Its memory must not outlast its groups.
+        batches = begin(waiting.pop(turn), turn)
+        turn += batches.size
+        yield batches
 
 
 def _transform(
     groups: Iterator[BatchGroup], pool: TransformPool, transfer: DeviceTransfer | None
 ) -> Iterator[BatchGroup]:
     """Run the user's code on each batch, and yield each result as a group of its own."""
-    in_pool: deque[BatchGroup] = deque()
+    in_pool: deque[tuple[int, BatchCounts | None]] = deque()
 
     def tasks() -> Iterator[BatchTask]:
         for group in groups:
-            in_pool.append(group)
-            yield next(group.items)
+            in_pool.append((group.batch_bytes, group.counts))
+            in_pool.extend(repeat((group.batch_bytes, None), group.size - 1))
+            yield from group.items
 
     for batch in pool.map(tasks()):
-        group = in_pool.popleft()
-        yield BatchGroup(transfer.send_batch(batch) if transfer else iter([batch]), group.counts, group.batch_bytes)
+        yield BatchGroup(transfer.send_batch(batch) if transfer else [batch], 1, *in_pool.popleft())
 
 
-def _batch_tasks(group: RowGroup, data: Iterable[Any], epoch: int) -> Iterator[BatchTask]:
-    bounds = pairwise(accumulate(group.counts.examples, initial=0))
-    origins = group.rows.origins  # The tasks must not keep the rows, which hold the whole decoded window.
-    return (BatchTask(one, origins.select(slice(*ends)), epoch) for one, ends in zip(data, bounds, strict=True))
+def _batch_tasks(group: RowGroup, data: Iterable[UnpaddedBatch | Batch], epoch: int) -> Iterator[BatchTask]:
+    first = group.rows.origins.select(np.cumsum([0, *group.sizes[:-1]]))
+    firsts = zip(first.ids.tolist(), first.sources.tolist(), first.copies.tolist(), strict=True)
+    return map(BatchTask, data, repeat(epoch), firsts)
 
 
-def _cut_columns(group: RowGroup) -> Iterator[dict[str, Any]]:
+def _cut_columns(group: RowGroup) -> Iterator[UnpaddedBatch]:
     """Return each batch's unpadded columns.
 
     Examples are made from them one batch at a time. Thousands of lists at once would set off full garbage collections.
     """
-    bounds = [0, *accumulate(group.counts.examples)]
-    columns = {name: group.rows.column(name).cut(bounds) for name in group.rows.chunks}
-    return ({name: chunks[batch] for name, chunks in columns.items()} for batch in range(len(bounds) - 1))
+    bounds = [0, *accumulate(group.sizes)]
+    chunks = {name: group.rows.column(name).cut(bounds) for name in group.rows.chunks}
+    columns = ({name: next(own) for name, own in chunks.items()} for _ in group.sizes)
+    slices = list(map(slice, bounds, bounds[1:]))
+    origins = (map(array.tolist().__getitem__, slices) for array in group.rows.origins)
+    return map(UnpaddedBatch, columns, *origins)
 
 
 def _count_values(rows: Rows, sizes: Array, packed_cells: Array | None) -> Array:

@@ -13,17 +13,17 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from shardio import kernels
 from shardio.errors import ShardError, UsageError
-from shardio.format.chunk import Chunk, fill
+from shardio.format.chunk import ABSENT, Chunk
 from shardio.parallel import explain_dead_worker, map_in_order, start_processes
 from shardio.plan.randomness import Key, hash_key, make_generator
 from shardio.read.pad import check_max_tokens
-from shardio.read.window import Origins
 from shardio.torch.batch import Batch
 from shardio.torch.example import Example, ExampleSchema
 
@@ -32,13 +32,24 @@ BatchTransform = Callable[[Any, np.random.Generator], Any]
 CollateFunction = Callable[[list[Example]], Any]
 
 
-class BatchTask(NamedTuple):
+@dataclass(slots=True)
+class UnpaddedBatch:
+    """The decoded columns of one batch, and the `Origins` of its examples as lists."""
+
+    columns: dict[str, Chunk]
+    ids: list[int]
+    sources: list[int]
+    copies: list[int]
+    is_filler: list[bool]
+
+
+@dataclass(slots=True)
+class BatchTask:
     """One batch before the user's code has run on it."""
 
-    # Its decoded columns, or the padded batch if no code of the user's needs its examples.
-    data: dict[str, Chunk] | Batch
-    origins: Origins  # Where its examples come from.
+    data: UnpaddedBatch | Batch  # It is padded already if no code of the user's needs its examples.
     epoch: int  # The epoch, which its random numbers depend on.
+    first: tuple[int, int, int]  # The id, source and copy of its first example, with which no other batch begins.
 
 
 @dataclass(frozen=True)
@@ -52,18 +63,16 @@ class BatchBuilder:
 
     def examples(self, task: BatchTask) -> list[Example]:
         """Return the task's examples, after the transform."""
-        assert not isinstance(task.data, Batch)
-        ids, schema = task.origins.ids.tolist(), self.schema
-        if schema.batch_size not in (None, len(ids)):  # The plan made this batch short, so Collate must not warn.
+        data, schema = task.data, self.schema
+        assert isinstance(data, UnpaddedBatch)
+        if schema.batch_size not in (None, len(data.ids)):  # The plan made this batch short, so Collate must not warn.
             schema = replace(schema, batch_size=None)
-        examples = []
-        for origin in zip(ids, task.origins.is_filler.tolist(), task.origins.sources.tolist(), repeat(schema)):
-            example = Example()
-            example.origin = origin
-            examples.append(example)
-        for name, chunk in task.data.items():
-            fill(examples, name, chunk)
-        return self._transform_examples(self.transform, examples, task, schema) if self.transform else examples
+        origins = zip(data.ids, data.is_filler, data.sources, repeat(schema))
+        columns = {name: chunk.to_python() for name, chunk in data.columns.items()}
+        examples = kernels.make_examples(Example, origins, columns, ABSENT)
+        if self.transform is None:
+            return examples
+        return self._transform_examples(self.transform, examples, data.copies, task.epoch, schema)
 
     def batch(self, collate: CollateFunction, task: BatchTask) -> Any:
         """Return the task's batch, after both transforms."""
@@ -73,7 +82,8 @@ class BatchBuilder:
         try:
             result = self.batch_transform(batch, make_generator(("batch", *self.batch_key(task))))
         except Exception as error:
-            first = f"example {task.origins.ids[0]} of {self.dataset_names[task.origins.sources[0]]}"
+            example_id, source, _ = task.first
+            first = f"example {example_id} of {self.dataset_names[source]}"
             error.add_note(f"in the transform of the batch that begins with {first}")
             raise
         if result is None:
@@ -81,19 +91,18 @@ class BatchBuilder:
         return result
 
     def batch_key(self, task: BatchTask) -> Key:
-        """Return the key of a batch's random numbers. No other batch of the epoch begins with the same example."""
-        ids, sources, copies, _ = task.origins
-        return self.schema.plan.seed, task.epoch, int(ids[0]), int(sources[0]), int(copies[0])
+        """Return the key of a batch's random numbers."""
+        return self.schema.plan.seed, task.epoch, *task.first
 
     def _transform_examples(
-        self, transform: Transform, examples: list[Example], task: BatchTask, schema: ExampleSchema
+        self, transform: Transform, examples: list[Example], copies: list[int], epoch: int, schema: ExampleSchema
     ) -> list[Example]:
         results = []
         replaced: set[str] = set()
-        for example, copy in zip(examples, task.origins.copies.tolist(), strict=True):
+        for example, copy in zip(examples, copies, strict=True):
             example_id, _, source, _ = example.origin
             before = {name: example.get(name) for name in schema.list_only} if schema.list_only else None
-            rng = make_generator(("transform", schema.plan.seed, task.epoch, example_id, source, copy))
+            rng = make_generator(("transform", schema.plan.seed, epoch, example_id, source, copy))
             try:
                 result = transform(example, rng)
             except Exception as error:

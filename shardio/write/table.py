@@ -119,7 +119,7 @@ class ExampleTable:
 
     def cut(self, bounds: Sequence[int]) -> Iterator["ExampleTable"]:
         """The examples between each two neighbouring bounds."""
-        dense = {number: chunk.cut(bounds) for number, chunk in self.dense.items()}
+        dense = {number: list(chunk.cut(bounds)) for number, chunk in self.dense.items()}
         sparse = [cells.cut(bounds) for cells in self.sparse]
         for index, (start, stop) in enumerate(pairwise(bounds)):
             yield ExampleTable(

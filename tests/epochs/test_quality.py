@@ -39,9 +39,9 @@ def by_length(tmp_path_factory):
 @pytest.fixture
 def decoded(monkeypatch):
     """How often each block is decoded."""
-    counts, decode = Counter(), Store.chunks
+    counts, decode = Counter(), Store.column
     monkeypatch.setattr(
-        Store, "chunks", lambda store, blocks, *rest: counts.update(blocks.tolist()) or decode(store, blocks, *rest)
+        Store, "column", lambda store, blocks, *rest: counts.update(blocks.tolist()) or decode(store, blocks, *rest)
     )
     return counts
 

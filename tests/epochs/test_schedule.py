@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardio.format.chunk import ranges
+from shardio.kernels import ranges
 from shardio.plan.layout import EpochLayout, LengthIndex
 from shardio.plan.options import PlanOptions
 from shardio.plan.schedule import EpochSchedule, RankPeriod

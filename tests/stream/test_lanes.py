@@ -126,8 +126,8 @@ def long(tmp_path_factory):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    blocks, chunks = [], Store.chunks
-    monkeypatch.setattr(Store, "chunks", lambda *call: blocks.extend(call[1].tolist()) or chunks(*call))
+    blocks, column = [], Store.column
+    monkeypatch.setattr(Store, "column", lambda *call: blocks.extend(call[1].tolist()) or column(*call))
     return blocks
 
 
