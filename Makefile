@@ -5,18 +5,23 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 DEMO := build/demo
 OLDEST := build/oldest
+SANITIZED := build/sanitized
 KERNEL_SOURCES := $(wildcard shardio/kernels/*.[ch])
 
-.PHONY: demo test integration test-oldest lint benchmark benchmark-peers benchmark-release clean
+.PHONY: demo test integration test-reference test-sanitized test-oldest lint benchmark benchmark-peers benchmark-release clean
 
 # torch goes in first and by its exact version, so that no other package chooses a larger build of it.
-$(VENV)/.installed: pyproject.toml setup.py $(KERNEL_SOURCES)
+$(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) torch==2.13.0
 	$(PIP) --editable .
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.installed
+$(VENV)/.kernel: $(VENV)/.installed setup.py $(KERNEL_SOURCES)
+	$(PIP) --no-deps --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.installed | $(VENV)/.kernel
 	$(PIP) --editable '.[dev]'
 	touch $@
 
@@ -32,7 +37,7 @@ $(OLDEST)/.installed: pyproject.toml
 		--editable '.[arrow,dask,http,s3,subwords,dev]' 'aiobotocore[boto3]' build 'moto[s3,server]'
 	touch $@
 
-demo: $(VENV)/.installed
+demo: $(VENV)/.kernel
 	mkdir -p $(DEMO)
 ifndef CORPUS
 	$(BIN)/python tools/make_corpus.py $(DEMO)/corpus.jsonl
@@ -46,8 +51,23 @@ endif
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -m 'not integration' --numprocesses 2 --dist loadfile
 
-integration: $(VENV)/.integration
+integration: $(VENV)/.integration test-sanitized test-reference
 	$(BIN)/python -m pytest -m integration
+
+# The quick tests of all that the kernel takes part in, without the kernel.
+test-reference: $(VENV)/.dev
+	SHARDIO_KERNEL=off $(BIN)/python -m pytest -m 'not integration' --numprocesses 2 --dist loadfile \
+		tests/loading tests/release tests/sources/test_json.py tests/storage/test_damage.py tests/storage/test_round_trip.py
+
+# The kernel's tests on a copy that is built with AddressSanitizer and UBSan, and with warnings as errors. Needs gcc.
+test-sanitized: $(VENV)/.dev
+	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED)
+	cp -R shardio tests tools pyproject.toml $(SANITIZED)
+	gcc -std=c11 -O2 -g -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all -shared -fPIC \
+		-I "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+		$(filter %.c,$(KERNEL_SOURCES)) -o $(SANITIZED)/shardio/kernels/_compiled.abi3.so
+	cd $(SANITIZED) && LD_PRELOAD="$$(gcc -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
+		SHARDIO_KERNEL=on $(abspath $(BIN))/python -m pytest --capture=sys tests/kernels
 
 # Every test but those of the training frameworks, which are no dependencies.
 test-oldest: $(OLDEST)/.installed
@@ -68,10 +88,10 @@ benchmark: $(VENV)/.integration
 	$(BIN)/python -m benchmarks.remote $(if $(CORPUS),"$(CORPUS)")
 	$(BIN)/python -m benchmarks.sources
 
-benchmark-peers: $(VENV)/.installed
+benchmark-peers: $(VENV)/.kernel
 	$(BIN)/python -m benchmarks.peers $(if $(CORPUS),"$(CORPUS)")
 
-benchmark-release: $(VENV)/.installed
+benchmark-release: $(VENV)/.kernel
 	$(BIN)/python -m benchmarks.release $(if $(CORPUS),"$(CORPUS)") $(if $(COMMIT),--commit "$(COMMIT)")
 
 clean:

@@ -11,7 +11,7 @@ from typing import Any
 import click
 import orjson
 
-from shardio import __version__
+from shardio import __version__, kernels
 from shardio.cli import options
 from shardio.cli.text import counted, printable
 from shardio.errors import InputError, ShardError, UsageError
@@ -42,7 +42,7 @@ class _ReportingGroup(click.Group):
 
 
 @click.group(cls=_ReportingGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__, prog_name="shardio")
+@click.version_option(__version__, message=f"shardio, version %(version)s ({kernels.DESCRIPTION})")
 def main() -> None:
     """Store token/tag sequences as compressed shards, for fast training with PyTorch."""
 

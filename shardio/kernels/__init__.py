@@ -5,24 +5,27 @@ return plain arrays and lists, and make no decisions. `SHARDIO_KERNEL=off` force
 """
 
 import os
+from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from shardio.kernels import reference
 
 IS_COMPILED = os.environ.get("SHARDIO_KERNEL") != "off" and find_spec("shardio.kernels._compiled") is not None
+DESCRIPTION = "compiled kernel" if IS_COMPILED else "numpy reference, no compiled kernel"
 
-if IS_COMPILED and not TYPE_CHECKING:
-    import shardio.kernels._compiled as _loading
-else:
-    _loading = reference
+_loading = reference
+if IS_COMPILED and not TYPE_CHECKING:  # mypy takes the signatures from the reference.
+    _loading = import_module("shardio.kernels._compiled")
 
 checksums = _loading.checksums
 flatten_ints = _loading.flatten_ints
 gather_rows = _loading.gather_rows
 make_examples = _loading.make_examples
 make_lists = _loading.make_lists
+pad_ints = _loading.pad_ints
 pad_rows = _loading.pad_rows
+read_origins = _loading.read_origins
 read_ranges = _loading.read_ranges
 seed_state = _loading.seed_state
 

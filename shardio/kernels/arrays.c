@@ -90,11 +90,23 @@ void close_array(Array *array)
     PyBuffer_Release(&array->buffer);
 }
 
-PyObject *new_int64_array(Py_ssize_t length, Array *array)
+/* Make and open an array of this shape. The shape's reference is taken over, and may be NULL after an error. */
+static PyObject *new_array(PyObject *shape, Array *array)
 {
-    PyObject *object = PyObject_CallFunction(numpy_empty, "nO", length, int64_dtype);
+    PyObject *object = shape == NULL ? NULL : PyObject_CallFunctionObjArgs(numpy_empty, shape, int64_dtype, NULL);
+    Py_XDECREF(shape);
     if (object != NULL && !open_output(object, array)) {
         Py_CLEAR(object);
     }
     return object;
+}
+
+PyObject *new_int64_array(Py_ssize_t length, Array *array)
+{
+    return new_array(PyLong_FromSsize_t(length), array);
+}
+
+PyObject *new_int64_table(Py_ssize_t rows, Py_ssize_t columns, Array *array)
+{
+    return new_array(Py_BuildValue("nn", rows, columns), array);
 }

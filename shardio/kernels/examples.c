@@ -11,6 +11,8 @@
 #define SHARED_INTS (1 << 18)
 static PyObject *shared_ints[SHARED_INTS];
 
+/* An example's origin is a tuple that begins with this many ints. */
+#define ORIGIN_NUMBERS 3
 static PyObject *origin_name;
 
 static inline PyObject *int_object(int64_t value)
@@ -120,6 +122,9 @@ static PyObject *make_examples(PyObject *Py_UNUSED(module), PyObject *args)
     if (!PyArg_ParseTuple(args, "O!OO!O:make_examples", &PyType_Type, &type, &origins, &PyDict_Type, &columns, &absent)) {
         return NULL;
     }
+    if (!PyType_IsSubtype((PyTypeObject *)type, &PyDict_Type)) {
+        return PyErr_Format(PyExc_TypeError, "examples must be dicts");
+    }
     PyObject *examples = PySequence_List(origins); /* Each origin is replaced by its example. */
     for (Py_ssize_t row = 0; examples != NULL && row < PyList_Size(examples); row++) {
         PyObject *example = PyObject_CallNoArgs(type);
@@ -142,68 +147,86 @@ static PyObject *make_examples(PyObject *Py_UNUSED(module), PyObject *args)
     return examples;
 }
 
-/* Return the number of items in all rows, or -1 if some row is not a plain list. */
-static Py_ssize_t count_items(PyObject *rows)
+/* Return the greatest length among the rows, and their sum in `total`. Return -1 if some row is not a plain list. */
+static Py_ssize_t measure_rows(PyObject *rows, Py_ssize_t *total)
 {
-    Py_ssize_t total = 0;
-    for (Py_ssize_t row = 0; row < PyTuple_Size(rows); row++) {
+    const Py_ssize_t count = PyTuple_Size(rows);
+    Py_ssize_t longest = 0;
+    *total = 0;
+    for (Py_ssize_t row = 0; row < count; row++) {
         PyObject *list = PyTuple_GetItem(rows, row);
-        if (!PyList_CheckExact(list) || PyList_Size(list) > PY_SSIZE_T_MAX - total) {
+        const Py_ssize_t length = PyList_CheckExact(list) ? PyList_Size(list) : -1;
+        if (length < 0 || length > PY_SSIZE_T_MAX / count) {
             return -1;
         }
-        total += PyList_Size(list);
+        *total += length;
+        longest = length > longest ? length : longest;
     }
-    return total;
+    return longest;
 }
 
-/* Copy the items of plain lists into `values`. Return false unless they are plain ints within int64, and fill it.
+/* Copy the items of a list. Return false unless all are plain ints within int64. */
+static bool copy_ints(PyObject *list, Py_ssize_t length, int64_t *out)
+{
+    for (Py_ssize_t i = 0; i < length; i++) {
+        PyObject *item = PyList_GetItem(list, i);
+        if (!PyLong_CheckExact(item)) {
+            return false;
+        }
+        int has_overflowed;
+        out[i] = PyLong_AsLongLongAndOverflow(item, &has_overflowed);
+        if (has_overflowed) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Copy rows into `values`, end to end if that is flat, and otherwise each padded into a row of its own.
  *
- * The lists may have changed since they were counted, because allocating an array can run the garbage collector.
+ * The lists may have changed since they were measured, because allocating an array can run the garbage collector.
  */
-static bool copy_ints(PyObject *rows, const Array *values, const Array *lengths)
+static bool copy_rows(PyObject *rows, int64_t pad, const Array *values, const Array *lengths)
 {
     int64_t *out = values->buffer.buf;
-    Py_ssize_t copied = 0;
+    Py_ssize_t room = values->length * values->entry_items;
     for (Py_ssize_t row = 0; row < lengths->length; row++) {
         PyObject *list = PyTuple_GetItem(rows, row);
         const Py_ssize_t length = PyList_Size(list);
-        if (length > values->length - copied) {
+        const Py_ssize_t width = values->buffer.ndim == 1 ? length : values->entry_items;
+        if (length > width || width > room || !copy_ints(list, length, out)) {
             return false;
         }
-        ((int64_t *)lengths->buffer.buf)[row] = length;
-        for (Py_ssize_t i = 0; i < length; i++) {
-            PyObject *item = PyList_GetItem(list, i);
-            if (!PyLong_CheckExact(item)) {
-                return false;
-            }
-            int has_overflowed;
-            out[copied++] = PyLong_AsLongLongAndOverflow(item, &has_overflowed);
-            if (has_overflowed) {
-                return false;
-            }
+        for (Py_ssize_t i = length; i < width; i++) {
+            out[i] = pad;
         }
+        ((int64_t *)lengths->buffer.buf)[row] = length;
+        out += width;
+        room -= width;
     }
-    return copied == values->length;
+    return room == 0;
 }
 
-static PyObject *flatten_ints(PyObject *Py_UNUSED(module), PyObject *given)
+/* Return (values, lengths) for some lists of ints, or None for anything else. Without `pad`, the values are flat. */
+static PyObject *read_int_lists(PyObject *given, const int64_t *pad)
 {
     PyObject *rows = PySequence_Tuple(given);
     if (rows == NULL) {
         return NULL;
     }
-    const Py_ssize_t total = count_items(rows);
-    if (total < 0) {
+    Py_ssize_t total;
+    const Py_ssize_t count = PyTuple_Size(rows), longest = measure_rows(rows, &total);
+    if (longest < 0) {
         Py_DECREF(rows);
         Py_RETURN_NONE;
     }
     Array values = {0}, lengths = {0};
-    PyObject *values_object = new_int64_array(total, &values);
-    PyObject *lengths_object = values_object == NULL ? NULL : new_int64_array(PyTuple_Size(rows), &lengths);
+    PyObject *values_object = pad == NULL ? new_int64_array(total, &values) : new_int64_table(count, longest, &values);
+    PyObject *lengths_object = values_object == NULL ? NULL : new_int64_array(count, &lengths);
     PyObject *result = NULL;
     if (lengths_object != NULL) {
-        result = copy_ints(rows, &values, &lengths) ? PyTuple_Pack(2, values_object, lengths_object)
-                                                    : Py_NewRef(Py_None);
+        bool are_ints = copy_rows(rows, pad == NULL ? 0 : *pad, &values, &lengths);
+        result = are_ints ? PyTuple_Pack(2, values_object, lengths_object) : Py_NewRef(Py_None);
     }
     close_array(&values);
     close_array(&lengths);
@@ -213,12 +236,68 @@ static PyObject *flatten_ints(PyObject *Py_UNUSED(module), PyObject *given)
     return result;
 }
 
+static PyObject *flatten_ints(PyObject *Py_UNUSED(module), PyObject *rows)
+{
+    return read_int_lists(rows, NULL);
+}
+
+static PyObject *pad_ints(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *rows;
+    long long given_pad;
+    if (!PyArg_ParseTuple(args, "OL:pad_ints", &rows, &given_pad)) {
+        return NULL;
+    }
+    const int64_t pad = given_pad;
+    return read_int_lists(rows, &pad);
+}
+
+/* Copy the first items of a tuple, which must be ints, into one column of a table. */
+static bool copy_origin(PyObject *origin, const Array *table, Py_ssize_t column)
+{
+    if (!PyTuple_CheckExact(origin)) {
+        PyErr_SetString(PyExc_TypeError, "an origin must be a tuple");
+        return false;
+    }
+    for (Py_ssize_t row = 0; row < table->length; row++) {
+        PyObject *item = PyTuple_GetItem(origin, row);
+        const int64_t value = item == NULL ? -1 : PyLong_AsLongLong(item);
+        if (value == -1 && PyErr_Occurred()) {
+            return false;
+        }
+        ((int64_t *)table->buffer.buf)[row * table->entry_items + column] = value;
+    }
+    return true;
+}
+
+static PyObject *read_origins(PyObject *Py_UNUSED(module), PyObject *given)
+{
+    PyObject *examples = PySequence_Tuple(given);
+    if (examples == NULL) {
+        return NULL;
+    }
+    Array table = {0};
+    PyObject *result = new_int64_table(ORIGIN_NUMBERS, PyTuple_Size(examples), &table);
+    for (Py_ssize_t i = 0; result != NULL && i < table.entry_items; i++) {
+        PyObject *origin = PyObject_GetAttr(PyTuple_GetItem(examples, i), origin_name);
+        if (origin == NULL || !copy_origin(origin, &table, i)) {
+            Py_CLEAR(result);
+        }
+        Py_XDECREF(origin);
+    }
+    close_array(&table);
+    Py_DECREF(examples);
+    return result;
+}
+
 int add_example_functions(PyObject *module)
 {
     static PyMethodDef functions[] = {
         {"flatten_ints", flatten_ints, METH_O, NULL},
         {"make_examples", make_examples, METH_VARARGS, NULL},
         {"make_lists", make_lists, METH_VARARGS, NULL},
+        {"pad_ints", pad_ints, METH_VARARGS, NULL},
+        {"read_origins", read_origins, METH_O, NULL},
         {NULL, NULL, 0, NULL},
     };
     origin_name = PyUnicode_InternFromString("origin");

@@ -35,7 +35,8 @@ bool open_output(PyObject *object, Array *array);
 bool open_counts(PyObject *object, Array *array); /* It must be a flat array of int64. */
 void close_array(Array *array);
 
-/* Make an uninitialised, flat numpy array of int64, and open it for writing. Return NULL if that fails. */
+/* These make an uninitialised numpy array of int64, and open it for writing. They return NULL if that fails. */
 PyObject *new_int64_array(Py_ssize_t length, Array *array);
+PyObject *new_int64_table(Py_ssize_t rows, Py_ssize_t columns, Array *array);
 
 #endif

@@ -98,6 +98,21 @@ def flatten_ints(rows: Sequence[Any], /) -> tuple[Array, Array] | None:
         return None
 
 
+def pad_ints(rows: Sequence[Any], pad: int, /) -> tuple[Array, Array] | None:
+    """Like `flatten_ints`, but the items come as a table whose rows are padded to the longest."""
+    if (flat := flatten_ints(rows)) is None:
+        return None
+    items, lengths = flat
+    table = np.full((len(rows), lengths.max(initial=0)), pad, np.int64)
+    table[np.arange(table.shape[1]) < lengths[:, None]] = items
+    return table, lengths
+
+
+def read_origins(examples: Sequence[Any], /) -> Array:
+    """Return the first three numbers of each example's `origin`, as int64 of shape [3, examples]."""
+    return np.array([example.origin[:3] for example in examples], np.int64).reshape(-1, 3).T
+
+
 # Seeds: seeds.c
 
 

@@ -1,8 +1,8 @@
 """The pad stage: from rows to padded batches, with no Python step for each example.
 
-`pad_batches` is the only place where padding is decided. `Collate` calls it for one batch of examples, and the pipeline
-calls it for thousands of batches at a time, straight from a decoded window. It copies no lists. `PaddedColumn.cells`
-does that for a few batches at a time, just before they are used, so that they are still in the CPU's cache.
+`pad_batches` makes every choice about padding. The pipeline calls it for thousands of batches at a time, straight from
+a decoded window, and `Collate` calls it for one batch unless there is nothing to choose. It copies no lists.
+`PaddedColumn.cells` does that for a few batches at a time, just before their use, so that they stay in the CPU's cache.
 """
 
 from collections.abc import Iterator, Mapping

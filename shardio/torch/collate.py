@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, repeat
 from numbers import Real
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
@@ -18,12 +19,12 @@ from shardio import kernels
 from shardio.errors import ShardWarning, UsageError, listing
 from shardio.format.chunk import Chunk, objects
 from shardio.format.infer import infer
-from shardio.format.schema import EMPTY, INTS, JSON, LABEL_PAD, STRINGS, ColumnType, is_label_name
+from shardio.format.schema import EMPTY, INTS, JSON, LABEL_PAD, STRINGS, ColumnType, is_label_name, pick_length_column
 from shardio.format.vocab import Vocab
 from shardio.plan.options import parse_pad_to
 from shardio.read.columns import Field
 from shardio.read.ids import check_vocabs
-from shardio.read.pad import PaddedBatches, PadOptions, pad_batches
+from shardio.read.pad import PaddedBatches, PadOptions, RowMetadata, pad_batches
 from shardio.read.window import Origins, Rows, Spans
 from shardio.torch.batch import Batch, BatchSpec, only_batch
 from shardio.torch.example import Example, ExampleSchema
@@ -83,17 +84,53 @@ class Collate:
                 ShardWarning,
                 stacklevel=2,
             )
+        values_by_name = _values_by_name(examples, schema)
+        if schema.pads_need_no_choices and self._has_default_options():
+            batch = _pad_directly(values_by_name, origins, schema)
+            if batch is not None:
+                return batch
+
         chunks, fields, spans = {}, {}, {}
         spans_by_lengths: dict[bytes, Spans] = {}
-        for name, values in _values_by_name(examples, schema).items():
+        for name, values in values_by_name.items():
             chunk, fields[name] = _make_column(name, values, schema, self.vocab)
             chunks[name] = chunk
             if chunk.lengths is not None:
                 spans[name] = spans_by_lengths.setdefault(chunk.lengths.tobytes(), Spans(None, chunk.lengths))
-        if get_worker_info():
-            _require_picklable(chunks)
         rows = Rows(chunks, np.arange(size), spans, origins)
         return only_batch(*pad_rows(self, rows, [size], fields, schema))
+
+    def _has_default_options(self) -> bool:
+        return self.batch_first and self.pad is None and self.pad_to is None and not self.sort and not self.vocab
+
+
+def _pad_directly(values_by_name: dict[str, list[Any]], origins: Origins, schema: ExampleSchema) -> Batch | None:
+    """Pad each list column to its longest row with one call to the kernel, as `pad_batches` would in twice the time.
+
+    This is what a bare DataLoader runs. It returns None if the examples are no longer as their schema says.
+    """
+    if values_by_name.keys() != schema.fields.keys():
+        return None
+    columns: list[Any] = []
+    lengths = {}
+    for name, field in schema.fields.items():
+        if field.type.is_list:
+            padded = kernels.pad_ints(values_by_name[name], int(field.pad))
+            if padded is None:
+                return None
+            columns.append(torch.from_numpy(padded[0]))
+            lengths[name] = padded[1]
+        else:
+            chunk, found = _make_column(name, values_by_name[name], schema, {})
+            if chunk.lengths is not None:
+                return None
+            is_tensor = found.is_tensor
+            columns.append(
+                torch.from_numpy(chunk.values.astype(found.dtype)) if is_tensor else chunk.to_python(absent=None)
+            )
+    length_column = schema.length_column if schema.length_column in lengths else pick_length_column(lengths)
+    spec = BatchSpec(tuple(schema.fields), length_column, True, None, None, True, not schema.plan.shuffle)
+    return Batch(tuple(columns), spec, RowMetadata(origins, lengths, None), slice(0, len(origins.ids)))
 
 
 def pad_rows(
@@ -129,19 +166,13 @@ def _read_origins(examples: Sequence[Any]) -> tuple[Sequence[Any], Origins, Exam
         raise UsageError("Collate takes a list of examples; with ds.batches(), give the DataLoader batch_size=None")
     zeros = np.zeros(len(examples), np.uint8)
     try:
-        ids, fillers, sources, schemas = zip(*map(attrgetter("origin"), examples), strict=True)
+        numbers = kernels.read_origins(examples)
     except AttributeError:
         if other_types := {type(example).__name__ for example in examples if not isinstance(example, Mapping)}:
             hint = "; with ds.batches(), give the DataLoader batch_size=None" if "Batch" in other_types else ""
             raise UsageError(f"Collate takes examples that are dicts, not {other_types.pop()}{hint}") from None
         return [dict(example) for example in examples], Origins(zeros, zeros, zeros, zeros), _PLAIN_DICTS
-    origins = Origins(
-        ids=np.fromiter(ids, np.int64, len(ids)),
-        sources=np.array(sources) if any(sources) else zeros,
-        copies=zeros,
-        is_filler=np.array(fillers) if any(fillers) else zeros,
-    )
-    return examples, origins, schemas[-1]
+    return examples, Origins(numbers[0], numbers[2], zeros, numbers[1]), examples[-1].origin[3]
 
 
 def _values_by_name(examples: Sequence[Any], schema: ExampleSchema) -> dict[str, list[Any]]:
@@ -166,15 +197,18 @@ def _make_column(
     A transform may have changed them, so the values decide the type. The schema settles only what they leave open.
     """
     if name in schema.list_only:
+        _require_picklable(name, values)
         return Chunk(JSON, objects(values)), Field(JSON)
     known = schema.fields.get(name)
     if known and known.type == INTS and name not in vocab and (flat := kernels.flatten_ints(values)):
         return Chunk(INTS, *flat), known
     chunk = infer(values)
-    if known and chunk.type == known.type and chunk.missing is None and name not in vocab:
-        return chunk, known
     if chunk.type == JSON:
         chunk = _from_arrays(values) or chunk
+    if chunk.type == JSON:
+        _require_picklable(name, values)
+    if known and chunk.type == known.type and chunk.missing is None and name not in vocab:
+        return chunk, known
     if chunk.type.item == "none" and known and known.type.is_list:
         chunk = chunk.cast(known.type)
 
@@ -216,14 +250,13 @@ def _holds_arrays(value: Any) -> bool:
     return isinstance(value, np.ndarray | np.generic | Tensor)
 
 
-def _require_picklable(chunks: Mapping[str, Chunk]) -> None:
+def _require_picklable(name: str, values: list[Any]) -> None:
     """Fail now if a batch cannot leave its worker. The DataLoader would only print the error, and lose the batch."""
-    for name, chunk in chunks.items():
-        if chunk.type == JSON:
-            try:
-                pickle.dumps(chunk.values)
-            except Exception as error:
-                raise UsageError(f"field {name!r} cannot be sent from a worker process: {error}") from error
+    if get_worker_info():
+        try:
+            pickle.dumps(values)
+        except Exception as error:
+            raise UsageError(f"field {name!r} cannot be sent from a worker process: {error}") from error
 
 
 def _default_collate(examples: Sequence[Any], *, collate_fn_map: object = None) -> Batch:

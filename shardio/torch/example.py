@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from inspect import Signature
 from typing import Any
 
+from shardio.format.schema import INTS
 from shardio.format.vocab import Vocab
 from shardio.plan.options import PlanOptions
 from shardio.read.columns import Field
@@ -20,6 +22,14 @@ class ExampleSchema:
     batch_size: int | None = None  # How many examples a batch of these must hold, or None if any number will do.
     vocabs: Mapping[str, Vocab] = field(default_factory=dict)  # The vocabularies that gave the ids.
     list_only: tuple[str, ...] = ()  # Columns that a batch holds as a list, even if its own values would fit a tensor.
+
+    @cached_property
+    def pads_need_no_choices(self) -> bool:
+        """Whether there is no budget to keep, and the list columns are plain lists of ints that every example has."""
+        lists = [field for field in self.fields.values() if field.type.is_list]
+        return (
+            bool(lists) and not self.plan.budget and all(field.type == INTS and not field.optional for field in lists)
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the vocabularies out, or every example that leaves a worker would take them along."""

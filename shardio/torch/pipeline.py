@@ -54,6 +54,7 @@ from shardio.torch.transform import (
 # takes each batch, and must be small if they are all copied at once.
 _LARGE_GROUP_VALUES = 1 << 22
 _SMALL_GROUP_VALUES = 1 << 19
+_INDEX_BYTES_PER_EXAMPLE = 48  # A decoded window also has each example's id, place, length and so on.
 
 
 class BatchCounts(NamedTuple):
@@ -207,7 +208,7 @@ class BatchPipeline:
         """
         builder = self.builder()
         runs_user_code = self.runs_user_code(collate)
-        group_values = _SMALL_GROUP_VALUES if runs_user_code or transfer else _LARGE_GROUP_VALUES
+        is_copied_early = runs_user_code or transfer is not None
 
         def pad(group: RowGroup) -> Iterator[Any]:
             if self._needs_examples(collate):
@@ -219,7 +220,7 @@ class BatchPipeline:
             return transfer.send_padded(padded, spec) if transfer else cut_batches(padded, spec)
 
         fetched = self._fetch(schedule, tasks)
-        windows = _decode_ahead(fetched, partial(self._decode, schedule, _pad_to(collate), group_values), threads)
+        windows = _decode_ahead(fetched, partial(self._decode, schedule, _pad_to(collate), is_copied_early), threads)
         groups = _interleave(windows, pad)
         if not runs_user_code:
             return groups
@@ -229,7 +230,7 @@ class BatchPipeline:
         """Carry out a reader's tasks, and return each planned batch as a list of examples."""
         builder = self.builder()
         fetched = self._fetch(schedule, tasks)
-        windows = _decode_ahead(fetched, partial(self._decode, schedule, None, _SMALL_GROUP_VALUES), threads=None)
+        windows = _decode_ahead(fetched, partial(self._decode, schedule, None, True), threads=None)
         groups = _interleave(windows, lambda group: _batch_tasks(group, _cut_columns(group), schedule.epoch))
         return map(builder.examples, chain.from_iterable(map(attrgetter("items"), groups)))
 
@@ -246,8 +247,13 @@ class BatchPipeline:
 
         return _with_early_first_batch(fetch_ahead(tasks, requests))
 
-    def _decode(self, schedule: EpochSchedule, pad_to: PadTo, group_values: int, task: WindowTask) -> list[RowGroup]:
-        """Decode a task's examples, and divide its batches into groups of about `group_values` values."""
+    def _decode(
+        self, schedule: EpochSchedule, pad_to: PadTo, is_copied_early: bool, task: WindowTask
+    ) -> list[RowGroup]:
+        """Decode a task's examples, and divide its batches into groups.
+
+        `is_copied_early` says that the values leave the window before the consumer asks for them, a group at a time.
+        """
         index = read_index(self.columns, schedule.sample, task.blocks)
         selection = schedule.select(task, index.lengths)
         rows = decode_rows(self.columns, index, selection.rows, self.options.truncate_at, task.is_filler)
@@ -261,7 +267,10 @@ class BatchPipeline:
             cells = sizes * batch_widths(selection.lengths, sizes.tolist(), pad_to)
         values = _count_values(rows, sizes, cells if pack_to else None)
         # The stored bytes stand in for what cannot be counted in values, such as text and objects.
-        batch_bytes = 8 * values + sizes * int(schedule.layout.bytes_per_example)
+        batch_bytes = sizes * (int(schedule.layout.bytes_per_example) + _INDEX_BYTES_PER_EXAMPLE)
+        if is_copied_early:
+            batch_bytes += 8 * values
+        group_values = _SMALL_GROUP_VALUES if is_copied_early else _LARGE_GROUP_VALUES
 
         groups = []
         turns, table = np.array(task.turns), np.stack([sizes, tokens, cells], axis=1)
