@@ -8,8 +8,10 @@ import numpy as np
 import torch
 
 from benchmarks.common import arguments, workspace, write
-from shardio import Collate, Loader, ShardDataset
+from shardio import Loader, ShardDataset
 from shardio.format import frames
+from shardio.plan.randomness import make_generator
+from shardio.read.files import DatasetFiles
 from shardio.read.window import decode_rows, read_index
 from shardio.torch.checkpoint import Position
 from tools.make_corpus import make_corpus
@@ -21,27 +23,25 @@ def steps(dataset: ShardDataset) -> dict[str, Callable[[], object]]:
     """Each does all that the one before it does, and one thing more."""
     pipeline = dataset._pipeline
     (store,) = pipeline.columns.source.stores
+    files = DatasetFiles(store.folder, cache=False)
     schedule = pipeline.schedule(Position(epoch=0, world_size=1))
 
     def decompress() -> None:
-        for blocks in store.batches_of_blocks():
-            for name in COLUMNS:
-                frames.decompress([found[name] for found in store.block_frames(blocks, [name])])
+        for name in COLUMNS:
+            number = store.frame_number(name)
+            for shard, run in files.runs_to_decode(np.arange(len(store.table.examples)), number):
+                frames.decompress(files.read_frames(shard, run, number))
 
     def decode() -> None:
         for task in schedule.tasks(rank=0):
             index = read_index(pipeline.columns, schedule.sample, task.blocks)
             decode_rows(pipeline.columns, index, schedule.select(task, index.lengths).rows, None, task.is_filler)
 
-    def pad() -> None:
-        for _ in pipeline.batches(schedule, schedule.tasks(rank=0), Collate()):
-            pass
-
     def deliver() -> None:
         for token, _tag in Loader(dataset, workers=0):
             token.shape  # noqa: B018 - the least that a loop does
 
-    return {"read, check, decompress": decompress, "parse, shuffle, bucket": decode, "pad": pad, "tensors": deliver}
+    return {"read, check, decompress": decompress, "parse, shuffle, bucket": decode, "pad, make tensors": deliver}
 
 
 def bare_tensors(dataset: ShardDataset) -> Callable[[], object]:
@@ -57,19 +57,34 @@ def bare_tensors(dataset: ShardDataset) -> Callable[[], object]:
     return make
 
 
+def bare_generators(dataset: ShardDataset) -> Callable[[], object]:
+    """The least that a `batch_transform` adds: a generator of its own for each batch."""
+    batches = len(Loader(dataset))
+
+    def make() -> None:
+        for number in range(batches):
+            make_generator(("batch", 0, 0, number, 0, 0))
+
+    return make
+
+
 def profile(what: str, shards: Path, size: int, repeats: int) -> None:
     dataset = ShardDataset(shards, columns=COLUMNS, batch_size=size)
-    work = steps(dataset) | {"bare": bare_tensors(dataset)}
+    floors = {
+        "two bare tensors a batch, alone": bare_tensors(dataset),
+        "a generator a batch, alone": bare_generators(dataset),
+    }
+    work = steps(dataset) | floors
     best = dict.fromkeys(work, float("inf"))
     for _ in range(repeats):
         for name, step in work.items():
             began = time.process_time()
             step()
             best[name] = min(best[name], time.process_time() - began)
-    bare = best.pop("bare")
-    whole, shares = best["tensors"], np.diff([0, *best.values()])
+    alone = {name: best.pop(name) for name in floors}
+    whole, shares = best["pad, make tensors"], np.diff([0, *best.values()])
     print(f"{what}, batch {size}: {whole:.2f} s, {len(dataset) / whole:,.0f} examples a second")
-    for name, share in (*zip(best, shares, strict=True), ("two bare tensors a batch, alone", bare)):
+    for name, share in (*zip(best, shares, strict=True), *alone.items()):
         print(f"  {name:<36} {share:.3f} s {share / whole:4.0%}")
 
 

@@ -37,6 +37,23 @@ def pad_lists(examples: list[dict[str, Any]]) -> list[torch.Tensor]:
     return [pad_sequence([torch.tensor(x[name]) for x in examples], batch_first=True) for name in COLUMNS]
 
 
+class Numbers(Dataset[int]):
+    """Examples that cost nothing to load, which shows what a DataLoader's workers cost by themselves."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> int:
+        return index
+
+
+def as_empty_batch(examples: list[int]) -> list[Any]:
+    return [np.empty((len(examples), 0)), None]
+
+
 class FlatArrays:
     """Uncompressed arrays already in memory, with one vectorised gather for each batch."""
 
@@ -102,24 +119,34 @@ def main() -> None:
             loader, arrays = partial(open_loader, shards, size), partial(flat.batches, size)
             took |= timed({f"Loader, batch {size}": loader, f"flat arrays, batch {size}": arrays}, 4 * args.repeats)
         write_files(corpus, scratch / "files")
-        collated = {
-            "DataLoader with Collate, batch 24": lambda: DataLoader(dataset(batch_size=24), 24, collate_fn=Collate())
+        # This trial finds the better number of workers, and brings all the files into the page cache.
+        trial = timed({f"JSON files, {n} workers": partial(files, num_workers=n) for n in (2, 0)}, 1)
+        workers = 2 if trial["JSON files, 2 workers"] < trial["JSON files, 0 workers"] else 0
+        rivals: dict[str, Callable[[], Iterable[Any]]] = {
+            "Loader": partial(open_loader, shards, 24),
+            "bare DataLoader": lambda: DataLoader(dataset(), 24),
+            "DataLoader with Collate": lambda: DataLoader(dataset(batch_size=24), 24, collate_fn=Collate()),
         }
-        took |= timed(dict(collated), args.repeats)
-        slow = timed({f"JSON files, {n} workers": partial(files, num_workers=n) for n in (0, 2)}, 1)
+        took |= timed({"JSON files": partial(files, num_workers=workers), **rivals}, args.repeats)
+        in_workers: dict[str, Callable[[], Iterable[Any]]] = {
+            "bare DataLoader, 2 workers": lambda: DataLoader(dataset(), 24, num_workers=2),
+            "torch's workers alone, with no data": lambda: DataLoader(
+                Numbers(examples), 24, num_workers=2, collate_fn=as_empty_batch
+            ),
+        }
+        took |= timed(in_workers, 1)
 
     print()
-    for name, times in (took | slow).items():
+    for name, times in took.items():
         print(f"{name:<48} {examples / median(times):12,.0f} examples a second")
     print()
-    (best_files,) = min(slow.values())
     met = [
-        verdict(f"{name} against JSON files", best_files / median(took[name]), least=least)
-        for name, least in (("Loader, batch 24", 100), ("DataLoader with Collate, batch 24", 12))
+        verdict(f"{name} against JSON files, batch 24", paired_ratio(took["JSON files"], took[name]), least=least)
+        for name, least in zip(rivals, (150, 12, 12), strict=True)
     ]
-    for size, least in ((24, 2.5), (256, 1.5)):
+    for size in (24, 256):
         ratio = paired_ratio(took[f"flat arrays, batch {size}"], took[f"Loader, batch {size}"])
-        met.append(verdict(f"Loader against flat arrays, batch {size}", ratio, least=least))
+        met.append(verdict(f"Loader against flat arrays, batch {size}", ratio, least=6))
     raise SystemExit(not all(met))
 
 

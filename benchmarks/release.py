@@ -1,7 +1,8 @@
 """The time that the working tree takes to load and to write, over that of a git commit. Under 1 is faster.
 
 The two take turns, each time in a new process. An epoch includes its start-up, but not the imports. A write is the
-whole command. Both read the same dataset, which the commit wrote.
+whole command. Both read the same dataset, which the commit wrote. The first batch is timed on documents of 1,000
+tokens. The commit runs without a compiled kernel.
 """
 
 import json
@@ -18,11 +19,13 @@ from typing import NamedTuple
 
 from benchmarks import timed_epoch
 from benchmarks.common import arguments, verdict, workspace
+from tools.make_corpus import make_corpus
 
 ROOT = Path(__file__).parent.parent
 RELEASE = "26b085b"
-MEASURES = [*timed_epoch.WAYS_TO_LOAD, "write"]
-MOST_RATIO = 1.05  # The margin allows for noise.
+MEASURES = [*timed_epoch.WAYS_TO_LOAD, timed_epoch.FIRST_BATCH, "write"]
+# These are the most time that a measure may take, over the release's. Any other must be no slower.
+TARGETS = {"transform": 1 / 2, "batch-transform": 1 / 3, timed_epoch.FIRST_BATCH: 1 / 4}
 
 
 class Timing(NamedTuple):
@@ -93,6 +96,11 @@ def main() -> None:
         for name in args.measures:
             if name == "write":
                 measure = partial(time_write, corpus, scratch / "written")
+            elif name == timed_epoch.FIRST_BATCH:
+                make_corpus(scratch / "documents.jsonl", 30_000, mean_length=1000)
+                write = ["write", scratch / "documents.jsonl", scratch / "documents", "--fields", "token_idx,tag_idx"]
+                run_python(trees[0], "-m", "shardio", *write)
+                measure = partial(time_epoch, name, scratch / "documents")
             else:
                 measure = partial(time_epoch, name, shards)
             old, new = medians_in_turns(measure, trees, args.repeats)
@@ -104,7 +112,11 @@ def main() -> None:
             ratios[name] = getattr(new, args.clock) / getattr(old, args.clock)
 
     print()
-    met = [verdict(f"{name}, {args.clock} time over {args.commit}", r, most=MOST_RATIO) for name, r in ratios.items()]
+    targets = TARGETS if args.commit == RELEASE else {}
+    met = [
+        verdict(f"{name}, {args.clock} time over {args.commit}", ratio, most=targets.get(name, 1))
+        for name, ratio in ratios.items()
+    ]
     raise SystemExit(not all(met))
 
 

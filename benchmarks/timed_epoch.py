@@ -47,6 +47,7 @@ WAYS_TO_LOAD: dict[str, Callable[[str], Iterable[Any]]] = {
     "transform": partial(loader, batch_size=24, transform=unchanged),
     "batch-transform": partial(loader, batch_size=24, batch_transform=unchanged),
 }
+FIRST_BATCH = "first-batch"  # This measure stops after one batch of 24.
 
 
 def cpu_seconds() -> float:
@@ -56,6 +57,12 @@ def cpu_seconds() -> float:
 
 
 def main(way: str, shards: str) -> None:
+    if way == FIRST_BATCH:  # It is timed once, since only the first time in a process is a start.
+        wall_start, cpu_start = time.perf_counter(), cpu_seconds()
+        batches = iter(loader(shards, batch_size=24))
+        next(batches)
+        print(json.dumps({"wall": time.perf_counter() - wall_start, "cpu": cpu_seconds() - cpu_start}))
+        return
     examples = len(shardio.ShardReader(shards))
     wall: list[float] = []
     cpu: list[float] = []

@@ -132,8 +132,8 @@ def main() -> None:
     (args.out / "peers.md").write_text(report.tables(results))
     (args.out / "peers.svg").write_text(report.chart(results))
     print(f"\n{report.tables(results)}\nThe figures, these tables and a chart are in {args.out}\n")
-    met = [lead(sentences, "24", LIBRARIES, 20, "sentences"), lead(sentences, "256", ["lance"], 4, "sentences")]
-    met += [lead(documents, size, others, 2, "documents") for size in report.SIZES]
+    met = [lead(sentences, "24", LIBRARIES, 25, "sentences"), lead(sentences, "256", ["lance"], 3, "sentences")]
+    met += [lead(documents, size, others, 2.5, "documents") for size in report.SIZES]
     raise SystemExit(not all(met))
 
 

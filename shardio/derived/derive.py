@@ -148,7 +148,7 @@ class Derivation:
 
     def run(self, block: int) -> Iterable[tuple[Any, Place]]:
         """Returns the new records that one block of the source gives."""
-        store, rows = self.source.store, self.source.rows(block)
+        store, rows = self.source.store, self.source.rows(np.array([block]))
         records = RecordDecoder(store, self.columns).in_block(block, rows)
         positions = (store.table.starts[block] + rows).tolist()
         return self.function(records, [Place(store.folder.label, position, "example") for position in positions])

@@ -3,7 +3,7 @@
 #include "kernel.h"
 
 /* The rows are scattered over a window that is larger than the cache, so each is requested this many rows early. */
-#define PREFETCH_ROWS 8
+#define PREFETCH_ROWS 24
 
 typedef union {
     int64_t as_int64;
@@ -80,8 +80,10 @@ static bool write_rows(const RowCopy *copy, RowWriter *write, PadValue pad)
         }
         if (copy->has_starts && row + PREFETCH_ROWS < rows) {
             const uint64_t later_start = (uint64_t)starts[row + PREFETCH_ROWS];
-            if (later_start < (uint64_t)value_count) {
+            const uint64_t later_last = later_start + (uint64_t)lengths[row + PREFETCH_ROWS] - 1;
+            if (later_start < (uint64_t)value_count && later_last < (uint64_t)value_count) {
                 __builtin_prefetch(values + later_start * value_bytes);
+                __builtin_prefetch(values + later_last * value_bytes);
             }
         }
         const char *source = values + (size_t)start * value_bytes;

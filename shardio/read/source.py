@@ -4,6 +4,7 @@ The planner sees only a list of blocks. For a whole dataset those are the stored
 blocks (see mixture.py), and this module maps them back to the rows of stored ones.
 """
 
+from collections import Counter
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +19,9 @@ from shardio.read.store import FrameCache, Store
 from shardio.read.subset import OpenSubset, Subset
 from shardio.storage.folder import open_folder
 from shardio.storage.interface import PathLike, StorageOptions
+
+# The reads of one block fall into different windows, so only a cache can spare a mixture from repeating them.
+_REPEATED_FRAME_BYTES = 64 << 20
 
 
 class StoredBlocks(NamedTuple):
@@ -63,7 +67,12 @@ class DataSource:
         mixture = data if isinstance(data, Mixture) else Mixture((Subset.of(data),))
         paths = dict.fromkeys(subset.path for subset in mixture.members)
         stores = {path: Store(open_folder(path, storage_options), frame_cache) for path in paths}
-        return cls([OpenSubset(stores[subset.path], subset) for subset in mixture.members], mixture)
+        source = cls([OpenSubset(stores[subset.path], subset) for subset in mixture.members], mixture)
+        if frame_cache is None:
+            repeated_frames = FrameCache(_REPEATED_FRAME_BYTES)
+            for store in source._stores_read_repeatedly():
+                store.frame_cache = repeated_frames
+        return source
 
     @classmethod
     def from_store(cls, store: Store) -> "DataSource":
@@ -152,10 +161,12 @@ class DataSource:
         rows_of: dict[tuple[int, int], Array] = {}
         start = 0
         for member, store, stored in self.stored_blocks(sample, blocks):
-            for block, size in zip(stored.tolist(), store.table.examples[stored].tolist(), strict=True):
-                rows_of[member, block] = self.members[member].rows(block) + start
-                start += size
-        rows, copies = [], []
+            subset = self.members[member]
+            by_block = np.split(subset.rows(stored) + start, subset.sizes(stored).cumsum()[:-1])
+            rows_of.update(((member, block), own) for block, own in zip(stored.tolist(), by_block, strict=True))
+            start += store.table.examples[stored].sum()
+        rows: list[Array] = []  # This has an entry for each copy of a block, or sample of one.
+        copies: list[int] = []
         planned = (field[blocks].tolist() for field in self._planned_blocks(sample))
         for member, block, examples, first_copy, sample_start in zip(*planned, strict=True):
             own = rows_of[member, block]
@@ -163,9 +174,16 @@ class DataSource:
                 shuffled = permutation(len(own), ("sample", member, block))
                 own = own[np.sort(shuffled[(sample_start + np.arange(examples)) % len(own)])]
             repeats = examples // len(own)
-            rows.append(np.tile(own, repeats))
-            copies.append(first_copy + np.arange(repeats).repeat(len(own)))
-        return np.concatenate(rows), np.concatenate(copies)
+            rows += [own] * repeats
+            copies += range(first_copy, first_copy + repeats)
+        return np.concatenate(rows), np.repeat(copies, list(map(len, rows)))
+
+    def _stores_read_repeatedly(self) -> list[Store]:
+        """Return the datasets whose blocks an epoch reads more than once, for several members or several copies."""
+        reads: Counter[Store] = Counter()
+        for member, quota in zip(self.members, self.quotas, strict=True):
+            reads[member.store] += -(-quota // max(member.examples, 1))
+        return [store for store, count in reads.items() if count > 1]
 
     def _estimate_tokens(self, column: str | None) -> int:
         """Return about how many tokens an epoch has, from the block tables alone."""

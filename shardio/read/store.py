@@ -59,7 +59,7 @@ class Store:
 
     def __init__(self, folder: Folder, frame_cache: FrameCache | None = None, *, cache: bool = True) -> None:
         self._files = DatasetFiles(folder, cache)
-        self._frame_cache = frame_cache
+        self.frame_cache = frame_cache
         self.folder = folder
         self.manifest = self._files.manifest
         self.columns = {column.name: column for column in self.manifest.columns}
@@ -251,7 +251,7 @@ class Store:
 
     def _read_values(self, file: File, blocks: Array, number: int) -> list[Any]:
         """The msgpack value of one frame of each block, through the frame cache. Call it under `decoding`."""
-        cache = self._frame_cache
+        cache = self.frame_cache
         if cache is None:
             return frames.unpack(self._read_frames(file, blocks, number))
         keys = self._cache_keys(blocks, number)
@@ -278,9 +278,9 @@ class Store:
 
     def _uncached(self, blocks: Array, number: int) -> Array:
         """Those blocks whose frame of this number is not in the frame cache."""
-        if self._frame_cache is None:
+        if self.frame_cache is None:
             return blocks
-        return blocks[[self._frame_cache.get(key) is None for key in self._cache_keys(blocks, number)]]
+        return blocks[[self.frame_cache.get(key) is None for key in self._cache_keys(blocks, number)]]
 
 
 def _decode(values: list[Any], column: Column, examples: list[int], lengths: Array | None) -> Chunk:

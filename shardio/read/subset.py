@@ -11,6 +11,7 @@ import numpy as np
 from shardio.errors import UsageError, whole_number
 from shardio.format.chunk import Array
 from shardio.format.index import LengthHistogram
+from shardio.kernels import ranges
 from shardio.plan.randomness import splitmix64
 from shardio.read.fetch import fetch_blocks_ahead
 from shardio.read.store import Store
@@ -170,16 +171,21 @@ class OpenSubset:
         subset = Subset.of(path)
         return cls(Store(open_folder(subset.path, storage_options)), subset)
 
-    def sizes(self) -> Array:
-        """Return how many of the subset's examples each stored block holds."""
-        return np.diff(self.subset.count_before(self.store.table.starts))
+    def sizes(self, blocks: Array | slice = slice(None)) -> Array:
+        """Return how many of the subset's examples each stored block holds, or each of these."""
+        starts = self.store.table.starts
+        sizes: Array = self.subset.count_before(starts[1:][blocks]) - self.subset.count_before(starts[:-1][blocks])
+        return sizes
 
-    def rows(self, block: int) -> Array:
-        """Return the rows of a stored block that belong to the subset."""
-        start, stop = self.store.table.starts[block : block + 2].tolist()
+    def rows(self, blocks: Array) -> Array:
+        """Return the rows that belong to the subset, in some stored blocks laid end to end."""
+        sizes = self.store.table.examples[blocks]
         if self.is_whole:
-            return np.arange(stop - start)
-        return np.flatnonzero(np.diff(self.subset.count_before(np.arange(start, stop + 1))))
+            return np.arange(sizes.sum())
+        # The count rises after each example of the subset. It is taken at every example, and at each block's end.
+        counts = self.subset.count_before(ranges(self.store.table.starts[blocks], sizes + 1))
+        rises = np.delete(counts[1:] != counts[:-1], (sizes + 1).cumsum()[:-1] - 1)
+        return np.flatnonzero(rises)
 
     def items(self, name: str) -> Array:
         """Return how many list items of a column each stored block holds for the subset."""
@@ -187,8 +193,8 @@ class OpenSubset:
         counts = self.store.items(name) * (sizes > 0)
         partly_held = np.flatnonzero((counts > 0) & (sizes < self.store.table.examples))
         for blocks in self._fetch_pages(partly_held):
-            for block, page in zip(blocks.tolist(), self.store.pages(blocks, [name]), strict=True):
-                counts[block] = page[name][self.rows(block)].sum()
+            lengths = self.store.joined_pages(blocks, [name])[name].take(self.rows(blocks))
+            counts[blocks] = np.add.reduceat(lengths, sizes[blocks].cumsum() - sizes[blocks])
         return counts
 
     def histogram(self, name: str | None) -> LengthHistogram:
@@ -199,10 +205,7 @@ class OpenSubset:
             known = self.store.histogram(name).lengths
             counts = np.zeros_like(known)
             for blocks in self._fetch_pages(np.flatnonzero(self.sizes())):
-                sizes = self.store.table.examples[blocks]
-                starts = sizes.cumsum() - sizes
-                rows = [self.rows(block) + start for block, start in zip(blocks.tolist(), starts, strict=True)]
-                lengths = self.store.lengths(blocks, name).take(np.concatenate(rows))
+                lengths = self.store.lengths(blocks, name).take(self.rows(blocks))
                 counts += np.bincount(known.searchsorted(lengths), minlength=len(known))
             self._histograms[name] = LengthHistogram(known[counts > 0], counts[counts > 0])
         return self._histograms[name]

@@ -110,8 +110,9 @@ class TokenText:
 
     def _decode(self, blocks: Array) -> Iterator[tuple[int, Array]]:
         store, name = self.store, self.column.name
-        for block, page in zip(blocks.tolist(), store.pages(blocks, [name]), strict=True):
-            chunk = store.column(np.array([block]), name, page[name])
-            if not self.data.is_whole:
-                chunk = chunk.take(self.data.rows(block))
-            yield block, self._conversion.apply(store, chunk).values
+        chunk = store.column(blocks, name, store.joined_pages(blocks, [name])[name])
+        if not self.data.is_whole:
+            chunk = chunk.take(self.data.rows(blocks))
+        bounds = [0, *self.data.sizes(blocks).cumsum().tolist()]
+        for block, own in zip(blocks.tolist(), self._conversion.apply(store, chunk).cut(bounds), strict=True):
+            yield block, own.values.copy()  # A view would keep the other blocks alive.

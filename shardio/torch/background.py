@@ -4,7 +4,6 @@ They are not an executor's, for two reasons. An executor's threads hold up the i
 server. And Ctrl-C can leave the lock of a Future held, whereas a SimpleQueue is safe from it.
 """
 
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +13,8 @@ from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 from shardio.parallel import cancel_io
 
-_MOST_PREFETCH_BYTES = 64 << 20
+_CHEAP_BATCH_SECONDS = 10e-6
+_MOST_BATCHES_AWAITED = 32
 
 
 class _Group(Protocol):
@@ -74,10 +74,11 @@ class BackgroundThreads:
 
 
 class PrefetchDepth(NamedTuple):
-    """How many batches to hold ready at first and at most."""
+    """How many batches to hold ready at first and at most, and how many bytes they may take."""
 
     first: int
     most: int
+    most_bytes: int = 64 << 20
 
 
 class Prefetcher(Generic[Group]):
@@ -90,7 +91,7 @@ class Prefetcher(Generic[Group]):
         self.depth = depth.first
         self.wait_seconds = 0.0
         self._most_depth = depth.most
-        self._most_bytes = _MOST_PREFETCH_BYTES if depth.first < depth.most else sys.maxsize
+        self._most_bytes = depth.most_bytes
         self._ready: SimpleQueue[Group | BaseException | None] = SimpleQueue()  # None or an error ends the groups.
         self._wake_producer: SimpleQueue[None] = SimpleQueue()
         # Each counter is written by one thread only, so they need no lock.
@@ -132,6 +133,8 @@ class Prefetcher(Generic[Group]):
             self.depth = min(2 * self.depth, self._most_depth)
             self._was_full = False
         began = time.perf_counter()
+        # Waking up for each single batch would cost more than a cheap batch does, so a few get time to arrive first.
+        time.sleep(min(self.depth, _MOST_BATCHES_AWAITED) * _CHEAP_BATCH_SECONDS)
         group = self._ready.get()
         self.wait_seconds += time.perf_counter() - began
         return group

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 import threading
 import time
 import weakref
@@ -24,9 +25,11 @@ from shardio.torch.device import DeviceTransfer, choose_device
 from shardio.torch.pipeline import BatchCounts, BatchGroup
 from shardio.torch.transform import CollateFunction, TransformPool
 
-# Without user code, batches come in bursts, between which a round of windows is decoded, so the buffer must be deep.
-# With it, the size of a batch is unknown, so the buffer must be shallow.
-_AUTO_DEPTH = PrefetchDepth(first=128, most=32768)
+# Batches come in bursts, between which a round of windows is decoded, so the buffer must reach into the next round.
+# Memory on a device is scarcer, so there the buffer grows only as needed. With user code the size of a batch is
+# unknown, so the buffer must be shallow.
+_AUTO_DEPTH = PrefetchDepth(first=16384, most=16384)
+_AUTO_DEPTH_ON_DEVICE = PrefetchDepth(first=128, most=8192)
 _AUTO_DEPTH_WITH_USER_CODE = PrefetchDepth(first=8, most=64)
 
 
@@ -195,14 +198,14 @@ class Loader:
     def _start(self, running: "_RunningPass", schedule: EpochSchedule, rank: int, step: int) -> Iterator[BatchGroup]:
         """Start the workers of a pass, and return its batches from this step on."""
         pipeline, collate = self._pipeline, self._batches.collate
-        depth = _AUTO_DEPTH
+        transfer = DeviceTransfer(self.device, self.pin_memory) if self.device or self.pin_memory else None
+        depth = _AUTO_DEPTH if transfer is None else _AUTO_DEPTH_ON_DEVICE
         if pipeline.runs_user_code(collate):
             running.pool = TransformPool(pipeline.builder(), collate, self.workers, self.processes)
             depth = _AUTO_DEPTH_WITH_USER_CODE
         if self._prefetch:
-            depth = depth._replace(first=self._prefetch, most=self._prefetch)
+            depth = PrefetchDepth(first=self._prefetch, most=self._prefetch, most_bytes=sys.maxsize)
         threads = running.threads = BackgroundThreads() if self.workers else None
-        transfer = DeviceTransfer(self.device, self.pin_memory) if self.device or self.pin_memory else None
         tasks = schedule.tasks(rank, step)
         groups = pipeline.batches(schedule, tasks, collate, threads=threads, pool=running.pool, transfer=transfer)
         if threads is None:

@@ -128,6 +128,15 @@ def test_drop_last_drops_examples_of_any_length(shards, records):
     assert 13 < np.mean([len(records[id]["token"]) for id in dropped[0]]) < 20
 
 
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_the_first_batch_decodes_only_the_blocks_of_its_examples(by_label, decoded, lanes):
+    dataset = ShardDataset(by_label, columns="token_idx", batch_size=8, lanes=lanes)
+    batches = iter(Loader(dataset, workers=0))
+    ids = next(batches).ids.tolist()
+    assert 1 < decoded.total() <= 8
+    assert sorted(ids + [number for batch in batches for number in batch.ids.tolist()]) == list(range(COUNT))
+
+
 def peak_memory(path, **options):
     loader = Loader(ShardDataset(path, **options), workers=0)
     tracemalloc.start()

@@ -2,12 +2,14 @@ import copy
 import pickle
 from collections.abc import Mapping
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 
 from shardio import Collate, Loader, ShardDataset, ShardError, Vocab
-from tests.loading.ways import BATCHES, LOADER, load, plain
+from tests.loading.ways import BATCHES, LOADER, WAYS, load, plain
+from tests.support import write
 
 EXAMPLES = [
     {"token": [4], "tag": [1]},
@@ -160,3 +162,48 @@ def test_changing_lengths_or_ids_in_place_changes_nothing_else(shards, options, 
     for tensor in views(changed):
         tensor.fill_(1)
     assert all(map(torch.equal, views(changed), views(untouched)))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        *[{"token": token} for token in ([], [True], [1.5], (1, 2), [2**70], np.arange(3), [np.int8(1)], ["a"], None)],
+        *[{"label": label} for label in (None, 1.5, "x", [1, 2], np.int32(3))],
+        *[{"name": name} for name in (3, [3])],
+        {"new": [1]},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("changed", [1, 5])
+def test_options_that_change_nothing_give_the_default_batch(tmp_path, change, changed):
+    """The default options take a shorter way through Collate."""
+    records = [{"tag": ["B"] * n, "label": n, "token": [n] * n, "name": f"n{n}", "weight": n / 2} for n in range(5)]
+    examples = list(ShardDataset(write(tmp_path / "data", records), shuffle=False))
+    for example in examples[:changed]:
+        example.update(change)
+    default, general = Collate()(examples), Collate(pad={})(examples)
+    assert repr(default) == repr(general) and default.ids.tolist() == general.ids.tolist() == [0, 1, 2, 3, 4]
+    for found, expected in zip([*default, default.mask], [*general, general.mask], strict=True):
+        assert repr(found) == repr(expected) and getattr(found, "dtype", None) == getattr(expected, "dtype", None)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("run_bytes", [1, 10_000, 1 << 30])
+def test_blocks_that_are_stored_in_unlike_types_join_without_loss(tmp_path, monkeypatch, way, run_bytes):
+    monkeypatch.setattr("shardio.read.files._BATCH_BYTES", run_bytes)
+    stretches = [
+        {"ints": [200, 1], "floats": [0.5], "number": 1},
+        {"ints": [-3], "floats": [0.1, 2], "number": 300},
+        {"ints": [60_000, 0, 5], "number": -1},
+        {"ints": [2**32 - 1], "floats": None, "number": 2**40},
+        {"ints": [], "floats": [1e30], "number": 0},
+    ]
+    records = [record for record in stretches for _ in range(1500)]
+    for batch in load(way, write(tmp_path / "data", records), 500):
+        for row, number in enumerate(batch.ids.tolist()):
+            record = records[number]
+            assert batch["number"][row] == record["number"]
+            for name in ("ints", "floats"):
+                expected = torch.tensor(record.get(name) or [], dtype=batch[name].dtype).tolist()
+                assert batch[name][row].tolist() == expected + [0] * (batch[name].shape[1] - len(expected))

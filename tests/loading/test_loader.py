@@ -183,6 +183,22 @@ def test_stats(shards, records):
     assert stats["padding"] == pytest.approx(1 - tokens / cells) and 0 <= stats["wait_seconds"] <= stats["seconds"]
 
 
+@pytest.mark.parametrize("options", [{}, {"workers": 0}, {"prefetch": 5}, {"collate": lambda x: Collate()(x)}])
+@pytest.mark.parametrize("start", [0, 37])
+def test_stats_are_exact_at_every_step(shards, options, start):
+    loader = Loader(ShardDataset(shards, batch_size=7, window=100, lanes=3), **options)
+    for _ in zip(range(start), loader, strict=False):
+        pass
+    loader.load_state_dict(loader.state_dict())
+    examples = tokens = cells = 0
+    for batches, batch in enumerate(loader, 1):
+        examples, tokens, cells = examples + batch.size, tokens + int(batch.lengths.sum()), cells + batch.mask.numel()
+        stats = loader.stats()
+        assert (stats["batches"], stats["examples"], stats["tokens"]) == (batches, examples, tokens)
+        assert stats["padding"] == pytest.approx(1 - tokens / cells)
+    assert batches == len(loader) - start
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_without_a_gpu_it_works_and_does_not_pin(shards):
     dataset = ShardDataset(shards, batch_size=500)

@@ -1,11 +1,12 @@
 """Several datasets read as one."""
 
 import pickle
+import shutil
 from collections import Counter
 
 import pytest
 
-from shardio import InputError, Loader, ShardDataset, ShardError, ShardWarning, Vocab, head, mix, split
+from shardio import CorruptError, InputError, Loader, ShardDataset, ShardError, ShardWarning, Vocab, head, mix, split
 from tests.epochs.runs import SOURCE, keys, seen, take
 from tests.loading.ways import WAYS, load
 from tests.support import sentences, write
@@ -182,3 +183,19 @@ def test_a_state_of_other_weights_is_refused(shards, other):
 def test_bad_mixtures_are_refused(shards, other, make, told):
     with pytest.raises(ShardError, match=told):
         make(shards, other)
+
+
+@pytest.mark.parametrize("repeats", ["copies", "members", None])
+def test_only_a_dataset_that_an_epoch_reads_repeatedly_is_kept_in_memory(shards, other, tmp_path, repeats):
+    copy = shutil.copytree(other, tmp_path / "copy")
+    mixtures = {"copies": mix([shards, copy], [1, 9]), "members": mix(split(copy, 0.5, 0.5)), None: mix([shards, copy])}
+    loader = Loader(ShardDataset(mixtures[repeats], columns="token", batch_size=100))
+    loader.set_epoch(0)
+    first = [batch["token"].tolist() for batch in loader]
+    for file in copy.glob("*.shard"):
+        file.write_bytes(b"")
+    if repeats:
+        assert [batch["token"].tolist() for batch in loader] == first
+    else:
+        with pytest.raises(CorruptError):
+            list(loader)

@@ -1,4 +1,5 @@
 import multiprocessing
+import pickle
 import random
 
 import numpy as np
@@ -85,3 +86,18 @@ def test_the_users_own_generators_are_left_alone(path):
     data = ShardDataset(path, batch_size=4, transform=lambda example, rng: {"x": rng.random()})
     assert len(list(data)) == 40 and len(list(Loader(data, workers=2))) == 10
     assert states() == before
+
+
+def test_the_generator_is_in_every_way_that_of_its_seed(path):
+    def check(batch, rng):
+        same = np.random.default_rng(rng.bit_generator.seed_seq.entropy)
+        for use in (
+            lambda each: pickle.loads(pickle.dumps(each)).random(),
+            lambda each: each.integers(2**62, size=3).tolist(),
+            lambda each: [child.random() for child in each.spawn(2) + each.spawn(1)],
+            lambda each: each.bit_generator.seed_seq.generate_state(5).tolist(),
+        ):
+            assert use(rng) == use(same)
+        return batch
+
+    assert len(list(Loader(ShardDataset(path, batch_size=4, batch_transform=check)))) == 10
