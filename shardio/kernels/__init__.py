@@ -30,3 +30,6 @@ read_ranges = _loading.read_ranges
 seed_state = _loading.seed_state
 
 ranges = reference.ranges  # No profile names this one, so it has no compiled version.
+
+if IS_COMPILED:  # The reference of this one is parsing each line with orjson, as sources/scan.py explains.
+    from shardio.kernels._compiled import JsonLinesScanner as JsonLinesScanner

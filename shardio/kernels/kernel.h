@@ -15,6 +15,7 @@
 int prepare_arrays(void);
 int add_example_functions(PyObject *module);
 int add_frame_functions(PyObject *module);
+int add_json_lines(PyObject *module);
 int add_row_functions(PyObject *module);
 int add_seed_functions(PyObject *module);
 

@@ -7,6 +7,7 @@ static int add_contents(PyObject *module)
     bool has_failed = prepare_arrays() < 0
                       || add_example_functions(module) < 0
                       || add_frame_functions(module) < 0
+                      || add_json_lines(module) < 0
                       || add_row_functions(module) < 0
                       || add_seed_functions(module) < 0;
     return has_failed ? -1 : 0;

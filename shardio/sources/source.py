@@ -9,6 +9,7 @@ from typing import Any
 
 from shardio.errors import InputError, UsageError, listing
 from shardio.sources.discover import find_files, total_size
+from shardio.sources.formats.json import UnparsedLines
 from shardio.sources.formats.tables import class_label_names, hugging_face_parts
 from shardio.sources.objects import object_parts
 from shardio.sources.options import SourceOptions
@@ -136,7 +137,11 @@ class _SelectedFields:
         return repr((self.part.key(), self.options))
 
     def read(self) -> Iterator[Records]:
-        return (replace(run, records=list(map(self._select, run.records))) for run in self.part.read())
+        for run in self.part.read():
+            if isinstance(run.records, UnparsedLines):
+                yield replace(run, records=replace(run.records, select=self._select))
+            else:
+                yield replace(run, records=list(map(self._select, run.records)))
 
     def _select(self, record: Any) -> Any:
         if not isinstance(record, dict):

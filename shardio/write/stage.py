@@ -26,9 +26,11 @@ from shardio.format.infer import Coder, infer
 from shardio.format.manifest import Column
 from shardio.format.schema import CODES, JSON, join
 from shardio.format.vocab import Vocab
+from shardio.kernels import IS_COMPILED
 from shardio.parallel import map_in_order, process_pool
 from shardio.read.store import Store
 from shardio.read.verify import check_file
+from shardio.sources.formats.json import UnparsedLines
 from shardio.sources.parts import Part, Place, Records, subparts
 from shardio.sources.scan import ColumnScanner
 from shardio.storage.interface import Folder
@@ -37,7 +39,7 @@ from shardio.write.commit import Output
 from shardio.write.executors import RunTasks, task_runner
 from shardio.write.options import Observer, WriteOptions
 from shardio.write.shards import DataFile, DatasetBuilder, IndexEntries
-from shardio.write.table import Cells, ExampleTable, encode_blocks, is_sparse
+from shardio.write.table import MANY_COLUMNS, Cells, ExampleTable, encode_blocks, is_sparse
 from shardio.write.unify import explain_mixed_types
 from shardio.write.validate import BadRecordError, Fault, KnownShape, ShapeClash, Shapes
 
@@ -220,25 +222,22 @@ class PartBuilder:
         self.report = PartReport()
         self._options = options
         self._sizes: list[int] = []
-        self._coders: defaultdict[str, Coder] = defaultdict(Coder)
+        self._coders: dict[str, Coder] = {}
+        self._scanner = ColumnScanner(MANY_COLUMNS) if IS_COMPILED else None  # With more, some may be sparse.
         self._columns: dict[str, _ColumnBuffer] = {}
 
     def add_runs(self, runs: Iterable[Records]) -> None:
-        """Add runs, up to the first with a fault that ends the write. Uniform JSON lines come ready as columns."""
-        for batch, chunks in ColumnScanner(self._coders.__getitem__).batches(runs):
-            if chunks is not None and validate.columns_are_valid(chunks, {}, batch, self.report.shapes):
-                self._keep(dict(chunks), [size for run in batch for size in run.sizes], sum(run.lines for run in batch))
-                continue
-            for run in batch:
-                self.add_run(run)
-                if self.report.faults and not self._options.skip_bad:
-                    return
+        """Add runs, up to the first with a fault that ends the write."""
+        for run in runs:
+            self.add_run(run)
+            if self.report.faults and not self._options.skip_bad:
+                return
 
     def add_run(self, run: Records) -> None:
         """Add the good records of a run, and report the others."""
-        records, sizes = list(run.records), run.sizes
-        fields = self._split_fields(records, run) if set(map(type, records)) == {dict} else None
+        fields, sizes = self._all_fields(run), run.sizes
         if fields is None or not self._are_valid(fields, run):
+            records = list(run.records)
             validate.learn_shapes(run, self.report.shapes)
             faults = [validate.find_fault(record, self.report.shapes) for record in records]
             self.report.faults += [(run.place(index), fault) for index, fault in enumerate(faults) if fault]
@@ -274,15 +273,29 @@ class PartBuilder:
         shards = [shard.publish_shard(0, examples, len(entries.examples))]
         folder.write(manifest.NAME, dataset.finish(shards, vocabs).encode())
 
+    def _all_fields(self, run: Records) -> _Fields | None:
+        """The records of a run by field, or None unless all are objects. JSON lines are scanned, if they can be."""
+        if self._scanner and isinstance(run.records, UnparsedLines):
+            chunks = self._scanner.scan(run.records, partial(self._coder, run))
+            if chunks is not None:
+                return dict(chunks)
+        records = list(run.records)
+        return self._split_fields(records, run) if set(map(type, records)) == {dict} else None
+
+    def _coder(self, run: Records, name: str) -> Coder:
+        """The dictionary of a field that this run has."""
+        if name not in self._coders:
+            validate.limit_columns(len(self._coders) + 1, name, run.place(0).source)
+            self._coders[name] = Coder()
+        return self._coders[name]
+
     def _split_fields(self, records: list[dict[str, Any]], run: Records) -> _Fields:
         """The records by field, in the order of first appearance. Rare values have their rows in the part."""
         fields: _Fields = {}
         rare: dict[str, _RareValues] = {}
         counts = Counter(chain.from_iterable(records))
         for name, count in counts.items():
-            if name not in self._coders:
-                validate.limit_columns(len(self._coders) + 1, name, run.place(0).source)
-            coder = self._coders[name]
+            coder = self._coder(run, name)
             if is_sparse(count, len(records), len(counts)):
                 fields[name] = rare[name] = _RareValues([], [])
             else:
@@ -297,7 +310,7 @@ class PartBuilder:
     def _are_valid(self, fields: _Fields, run: Records) -> bool:
         chunks = {name: found for name, found in fields.items() if isinstance(found, Chunk)}
         rare = {name: found.values for name, found in fields.items() if isinstance(found, _RareValues)}
-        return validate.columns_are_valid(chunks, rare, [run], self.report.shapes)
+        return validate.columns_are_valid(chunks, rare, run, self.report.shapes)
 
     def _keep(self, fields: _Fields, sizes: Sequence[int], lines: int) -> None:
         for name, found in fields.items():

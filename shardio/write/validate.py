@@ -5,7 +5,7 @@ good input that work.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,10 +92,8 @@ def learn_shapes(run: Records, shapes: Shapes) -> None:
         shapes[name] = KnownShape(winner, run.place(first))
 
 
-def columns_are_valid(
-    chunks: Mapping[str, Chunk], rare: Mapping[str, list[Any]], runs: Sequence[Records], shapes: Shapes
-) -> bool:
-    """True only if `find_fault` would pass every record of the runs. In that case, new shapes are added too.
+def columns_are_valid(chunks: Mapping[str, Chunk], rare: Mapping[str, list[Any]], run: Records, shapes: Shapes) -> bool:
+    """True only if `find_fault` would pass every record of the run. In that case, new shapes are added too.
 
     The records' fields are given as `chunks`, or for those that few records have, as lists of their `rare` values.
     """
@@ -111,8 +109,7 @@ def columns_are_valid(
         return False
     for name, shape in found.items():
         if name not in shapes:
-            places = (run.place(at) for run in runs for at, row in enumerate(run.records) if _shape(row.get(name)))
-            shapes[name] = KnownShape(shape, next(places))
+            shapes[name] = KnownShape(shape, run.place(_first_row_with_shape(aligned[name])))
     return True
 
 
@@ -188,6 +185,13 @@ def _chunk_shape(chunk: Chunk) -> str:
     if chunk.type.is_text:
         return _STRINGS
     return _OTHER_LIST if chunk.type.width or chunk.type.item == "bool" else _NUMBERS
+
+
+def _first_row_with_shape(chunk: Chunk) -> int:
+    """The position of the first value that is neither null nor an empty list. There must be one."""
+    if chunk.lengths is not None:
+        return int(np.argmax(chunk.lengths > 0))
+    return 0 if chunk.missing is None else int(np.argmax(chunk.missing == 0))
 
 
 def _json_name(value: Any) -> str:

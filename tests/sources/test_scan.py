@@ -1,71 +1,94 @@
-"""Scanning JSON lines into columns gives the same records as parsing each line."""
+"""Scanning JSON lines into columns gives the same dataset, and the same errors, as parsing each line."""
 
 import json
 import random
-from collections import defaultdict
 
 import pytest
 
 from shardio import InputError, ShardReader, write_shards
-from shardio.format.infer import Coder
-from shardio.sources import scan
-from shardio.sources.formats.json import JsonLinesParser
+from shardio.kernels import IS_COMPILED
+from shardio.sources.formats import json as json_format
+from shardio.write import stage
+from tests.sources.support import save
+from tests.support import cli
+from tools.fuzz_json_lines import INTS, WORDS, damage
 
-WORDS = ["", "a", ",", '"', "\\", '","', '\\"', "],", '],"n":[', "]}\n", "\0", "é", "北京", "😀", "1"]
-WORDS += ["x" * size + end for size in (5, 6, 7, 8, 22, 23, 24, 40) for end in ("", "y", '"', "\\")]
-NUMBERS = [0, 1, -1, 12, 1234567, 12345678, 123456789, 2**31 - 1, -(2**31)]
-DAMAGE = [b"", b" ", b"\0", b"\xff", b"\t", b"null", b"true", b"9" * 10, b"9" * 20, b'"x"', b',"n":[]', b"\\ud800"]
-DAMAGE += [bytes([byte]) for byte in b'"\\,:[]{}0-.e']
-ROUNDS = 150
 STYLES = [{"separators": (",", ":"), "ensure_ascii": False}, {}]
+SELECTIONS = [{}, {"fields": ["late", "id", "token"]}, {"rename": {"token": "word", "id": "token_id"}}]
+needs_kernel = pytest.mark.skipif(not IS_COMPILED, reason="the kernel is not built, or SHARDIO_KERNEL is off")
 
 
-def record(rng, least=0):
-    size = rng.randint(least, 4)
-    other = rng.choice([1, 2.5, None, "a,b", {"k": [1]}]) if not least else 0
-    return {"w": rng.choices(WORDS, k=size), "n": rng.choices(NUMBERS, k=size), "id": other}
+def record(rng, number):
+    """Keys come in any order, and may be missing or null. One field begins late, and one changes its type."""
+    size = rng.randint(0, 4)
+    fields = {
+        "token": rng.choices(WORDS, k=size),
+        "tag_idx": rng.choices(INTS, k=size),
+        "id": rng.choice([1, 2.5, "a,b", {"k": [1]}]),
+        "score": number if number < 1000 else number / 2,
+    }
+    if number > 5:
+        fields["late"] = [f"word {rng.randrange(500)}"]
+    names = rng.sample(list(fields), len(fields) - rng.randint(0, 1))
+    return {name: fields[name] if rng.random() < 0.9 else None for name in names}
 
 
-def lines(rng, count, style, end="\n"):
-    return [(json.dumps(record(rng, int(not at)), **style) + end).encode() for at in range(count)]
+def lines(style, end="\n"):
+    """More than a MiB of them, since a smaller file is bundled with its neighbours and is not scanned."""
+    rng = random.Random(0)
+    texts = [(json.dumps(record(rng, number), **style) + end).encode() for number in range(12_000)]
+    assert sum(map(len, texts)) > 1 << 20
+    return texts
 
 
-def scanned(scanner, coders, texts):
-    ((_, chunks),) = scanner.batches(JsonLinesParser().parse(b"".join(texts), "text"))
-    columns = {name: chunk.to_python(coders[name].words()) for name, chunk in (chunks or {}).items()}
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+def files(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
+@pytest.mark.parametrize("selection", SELECTIONS)
 @pytest.mark.parametrize("style", STYLES)
-@pytest.mark.parametrize("slot_bits", [2, 10])
-def test_a_damaged_line_is_left_to_the_parser_or_read_as_it_would(monkeypatch, style, slot_bits):
-    monkeypatch.setattr(scan, "_MIN_BYTES", 0)
-    monkeypatch.setattr(scan, "_SLOT_BITS", slot_bits)
-    rng, taken = random.Random(slot_bits), 0
-    for _ in range(ROUNDS):
-        coders = defaultdict(Coder)
-        scanner, texts = scan.ColumnScanner(coders.__getitem__), lines(rng, 6, style, rng.choice(["\n", "\r\n"]))
-        assert scanned(scanner, coders, texts) == list(map(json.loads, texts))
-        for row in rng.choices(range(6), k=rng.randint(1, 2)):
-            at = rng.randrange(1, len(texts[row]) - 2)
-            texts[row] = texts[row][:at] + rng.choice(DAMAGE) + texts[row][at + rng.randint(0, 1) :]
-        if found := scanned(scanner, coders, texts):
-            assert repr(found) == repr([json.loads(text.decode()) for text in texts])
-            taken += 1
-    assert 0 < taken < ROUNDS
+def test_the_dataset_is_the_same_without_scanning(tmp_path, monkeypatch, style, selection):
+    texts = lines(style)
+    texts[1500:1500] = [b"\n", b'{"tag_idx": [1.5], "more": true}\n']
+    texts[2000:2000] = [b'{"id": 1, "id": 2}\n']
+    source = save(tmp_path / "in.jsonl", b"".join(texts))
+    write_shards(source, tmp_path / "scanned", shard_size="4KB", **selection)
+    monkeypatch.setattr(stage, "IS_COMPILED", False)
+    write_shards(source, tmp_path / "parsed", shard_size="4KB", **selection)
+    assert files(tmp_path / "scanned") == files(tmp_path / "parsed")
+
+    records = [json.loads(text) for text in texts if text.strip()]
+    kept, rename = selection.get("fields"), selection.get("rename", {})
+    wanted = [{rename.get(name, name): row[name] for name in row if not kept or name in kept} for row in records]
+    assert list(ShardReader(tmp_path / "scanned")) == wanted
 
 
-@pytest.mark.parametrize("style", STYLES)
-def test_the_dataset_is_the_same_without_scanning(tmp_path, monkeypatch, style):
-    texts = lines(random.Random(0), 4000, style)
-    texts[1024], texts[2048] = texts[0], texts[0]
-    texts[3500:3500] = [b"\n", b'{"n": [1.5], "more": true}\n']
-    (source := tmp_path / "in.jsonl").write_bytes(b"".join(texts))
-    write_shards(source, tmp_path / "scanned")
-    monkeypatch.setattr(scan, "_MAX_FIELDS", 0)
-    write_shards(source, tmp_path / "parsed")
-    assert (tmp_path / "scanned/manifest.json").read_bytes() == (tmp_path / "parsed/manifest.json").read_bytes()
-    assert list(ShardReader(tmp_path / "scanned")) == [json.loads(text) for text in texts if text.strip()]
+@pytest.mark.parametrize("options", [[], ["--fields", "token,late"], ["--rename", "id=late"]])
+def test_the_same_lines_are_skipped_without_scanning(tmp_path, monkeypatch, options):
+    """A fault counts also in a field that is left out."""
+    rng, texts = random.Random(1), lines({})
+    for at in range(300, len(texts), 300):
+        texts[at] = damage(rng, texts[at])
+    source = save(tmp_path / "in.jsonl", b"".join(texts))
+    scanned = cli("write", source, tmp_path / "scanned", "--skip-bad", *options)
+    monkeypatch.setattr(stage, "IS_COMPILED", False)
+    parsed = cli("write", source, tmp_path / "parsed", "--skip-bad", *options)
+    assert scanned.stderr.count("skipped") > 10
+    assert scanned.stderr == parsed.stderr
+    assert files(tmp_path / "scanned") == files(tmp_path / "parsed")
+
+
+@needs_kernel
+@pytest.mark.parametrize("selection", SELECTIONS)
+def test_only_the_run_of_an_odd_line_is_parsed_line_by_line(tmp_path, monkeypatch, selection):
+    texts = lines({}, "\r\n")
+    texts[1000] = b'{"id": 1, "id": 2}\r\n'
+    parsed, parse_lines = [], json_format._parse_lines
+    monkeypatch.setattr(json_format, "_parse_lines", lambda text: parsed.append(text) or parse_lines(text))
+    write_shards(save(tmp_path / "in.jsonl", b"".join(texts)), tmp_path / "out", workers=1, **selection)
+    if selection:  # The first run is searched for the fields that were named.
+        assert parsed.pop(0).startswith(texts[0])
+    assert [texts[1000] in text for text in parsed] == [True]
 
 
 @pytest.mark.parametrize(
@@ -78,6 +101,13 @@ def test_the_dataset_is_the_same_without_scanning(tmp_path, monkeypatch, style):
 )
 def test_a_bad_line_among_like_ones_is_named(tmp_path, bad, reason):
     good = json.dumps({"token": ["a"] * 20, "tag_idx": [1] * 20}, separators=(",", ":"))
-    (source := tmp_path / "in.jsonl").write_text("\n".join([*[good] * 1500, bad, *[good] * 1500]))
+    (source := tmp_path / "in.jsonl").write_text("\n".join([*[good] * 1500, bad, *[good] * 7000]))
     with pytest.raises(InputError, match=f"line 1501: .*{reason}"):
         write_shards(source, tmp_path / "out")
+
+
+@pytest.mark.parametrize(("first", "shape"), [('["a"]', "a list of strings"), ("7", "not a list")])
+def test_a_clash_names_the_first_line_that_had_a_shape(tmp_path, first, shape):
+    texts = ["{}", '{"tag": null}', "", *[f'{{"tag": {first}, "text": "{"a" * 2000}"}}'] * 600, '{"tag": [1]}']
+    with pytest.raises(InputError, match=f"line 604: .* but {shape} at .*, line 4$"):
+        write_shards(save(tmp_path / "in.jsonl", "\n".join(texts)), tmp_path / "out")

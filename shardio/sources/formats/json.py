@@ -5,19 +5,19 @@ import json
 import math
 import re
 import string
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from io import BytesIO
 from itertools import pairwise
-from operator import itemgetter
 from typing import Any, Literal
 
 import numpy as np
 import orjson
 
 from shardio.errors import InputError
+from shardio.format.chunk import Array
 from shardio.sources.content import SAMPLE_BYTES, Content, explain_bad_byte, is_mostly_utf8, suffix
 from shardio.sources.formats.base import Fit, InputFormat, ReadContext, data_parts
 from shardio.sources.parts import (
@@ -80,7 +80,7 @@ def _parse_finite_float(text: str) -> float:
     return value
 
 
-def may_hold_long_int(data: bytes) -> bool:
+def _may_hold_long_int(data: bytes) -> bool:
     """Whether the data may hold an int beyond 64 bits, which orjson would silently round to a float."""
     # Its 19 or more digits fill some aligned 8 bytes, and looking for those is far cheaper than the exact search.
     words = np.frombuffer(data, np.uint64, len(data) // 8)
@@ -141,37 +141,55 @@ class JsonLinesParser(Parser):
     """Cuts JSON Lines into runs of `UnparsedLines`."""
 
     def parse(self, data: bytes, source: str) -> Iterator[Records]:
-        lines = BytesIO(data).readlines()  # This splits on LF alone, and leaves U+2028 inside a string.
-        sizes = list(map(len, lines))
+        bounds = _line_bounds(data)
+        sizes = np.diff(bounds)
+        may_be_blank = np.frombuffer(data, np.uint8)[bounds[:-1]] != ord("{")
         for start, stop in _run_bounds(sizes):
-            run, run_sizes = lines[start:stop], sizes[start:stop]
+            text: bytes | memoryview = memoryview(data)[bounds[start] : bounds[stop]]
             indices: Sequence[int] = range(start, stop)
-            if set(map(itemgetter(0), run)) != {ord("{")}:  # Some lines may be blank.
-                indices = [at for at in indices if lines[at].removeprefix(codecs.BOM_UTF8).strip(_BLANK)]
-                run, run_sizes = [lines[at] for at in indices], [sizes[at] for at in indices]
-            yield Records(UnparsedLines(run), run_sizes, partial(_line_place, source, indices), stop - start)
+            run_sizes = sizes[start:stop].tolist()
+            if may_be_blank[start:stop].any():
+                lines = enumerate(BytesIO(text), start)
+                filled = {at: line for at, line in lines if line.removeprefix(codecs.BOM_UTF8).strip(_BLANK)}
+                text, indices, run_sizes = b"".join(filled.values()), list(filled), list(map(len, filled.values()))
+            records = UnparsedLines(text, len(indices))
+            yield Records(records, run_sizes, partial(_line_place, source, indices), stop - start)
+
+
+def _line_bounds(data: bytes) -> Array:
+    """Where each line starts, and then where the last one stops. Only LF ends a line, and not U+2028 in a string."""
+    later_starts = np.flatnonzero(np.frombuffer(data, np.uint8)[:-1] == ord("\n")) + 1
+    return np.concatenate([[0], later_starts, [len(data)]]) if data else np.zeros(1, np.int64)
 
 
 def _line_place(source: str, line_indices: Sequence[int], index: int) -> Place:
     return Place(source, line_indices[index] + 1)
 
 
-def _run_bounds(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
+def _run_bounds(sizes: Array) -> Iterator[tuple[int, int]]:
     """The start and stop of each run of lines with these sizes, found with no Python work for each line."""
-    shares = np.maximum(np.asarray(sizes) / RUN_BYTES, 1 / RUN_RECORDS)
+    shares = np.maximum(sizes / RUN_BYTES, 1 / RUN_RECORDS)
     run_numbers = (shares.cumsum() - shares).astype(np.int64)
     _, starts = np.unique(run_numbers, return_index=True)
     return pairwise([*starts.tolist(), len(sizes)])
 
 
+@dataclass(frozen=True)
 class UnparsedLines(Sequence[Any]):
-    """Records that are parsed only when one is asked for, so that `ColumnScanner` can take their `texts` instead."""
+    """Records that are parsed only when one is asked for, so that `ColumnScanner` can take their text instead.
 
-    def __init__(self, texts: list[bytes]) -> None:
-        self.texts = texts
+    Attributes:
+        text: The lines, none of which is blank.
+        lines: How many there are.
+        select: Applies --fields and --rename to a record, if they are given.
+    """
+
+    text: bytes | memoryview
+    lines: int
+    select: Callable[[Any], Any] | None = None
 
     def __len__(self) -> int:
-        return len(self.texts)
+        return self.lines
 
     def __getitem__(self, index: Any) -> Any:
         return self._records[index]
@@ -181,10 +199,16 @@ class UnparsedLines(Sequence[Any]):
 
     @cached_property
     def _records(self) -> list[Any]:
-        if not may_hold_long_int(b"".join(self.texts)):
-            with suppress(orjson.JSONDecodeError):
-                return list(map(orjson.loads, self.texts))
-        return list(map(parse_json, self.texts))
+        records = _parse_lines(bytes(self.text))
+        return list(map(self.select, records)) if self.select else records
+
+
+def _parse_lines(text: bytes) -> list[Any]:
+    lines = BytesIO(text).readlines()
+    if not _may_hold_long_int(text):
+        with suppress(orjson.JSONDecodeError):
+            return list(map(orjson.loads, lines))
+    return list(map(parse_json, lines))
 
 
 # JSON in any other layout. A file of any size is split without being parsed whole.
