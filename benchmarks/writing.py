@@ -1,4 +1,4 @@
-"""Size and time of a write, against pyarrow writing Parquet with zstd at level 3, and the cost of sparse fields.
+"""Size and time of a write, against DuckDB and pyarrow writing Parquet with zstd, and the cost of sparse fields.
 
 Every write is timed as a whole process.
 """
@@ -17,9 +17,10 @@ from pathlib import Path
 
 import msgpack
 import numpy as np
+import orjson
 import zstandard
 
-from benchmarks.common import arguments, in_turns, paired_ratio, workspace, write
+from benchmarks.common import arguments, in_turns, paired_ratio, verdict, workspace, write
 from benchmarks.scaling import peak
 from shardio.read.store import Store
 from shardio.storage.folder import open_folder
@@ -28,6 +29,12 @@ PARQUET = """
 import sys, pyarrow.json, pyarrow.parquet
 table = pyarrow.json.read_json(sys.argv[1])
 pyarrow.parquet.write_table(table.select(sys.argv[3].split(",")), sys.argv[2], compression="zstd", compression_level=3)
+"""
+DUCKDB = """
+import sys, duckdb
+source, out, columns = sys.argv[1:]
+query = f"COPY (SELECT {columns} FROM read_json($source)) TO $out (FORMAT parquet, COMPRESSION zstd)"
+duckdb.execute(query, {"source": source, "out": out})
 """
 # What any write costs that makes Python objects of the records.
 PARSE = """
@@ -42,6 +49,26 @@ SPARSE_VALUES = {"ints": 7, "strings": "seven", "lists of strings": ["seven", "e
 
 def parquet(corpus: Path, out: Path, columns: str) -> Path:
     subprocess.run([sys.executable, "-c", PARQUET, corpus, out, columns], check=True)
+    return out
+
+
+def duckdb_parquet(corpus: Path, out: Path, columns: str = "*") -> None:
+    subprocess.run([sys.executable, "-c", DUCKDB, corpus, out, columns], check=True, stdout=subprocess.DEVNULL)
+
+
+def with_uneven_keys(corpus: Path, out: Path) -> Path:
+    """A copy whose keys are in random order. A fifth of its records lack `tag_idx`, and half have a `note`."""
+    rng = random.Random(0)
+    with corpus.open("rb") as lines, out.open("wb") as file:
+        for number, line in enumerate(lines):
+            record = orjson.loads(line)
+            if rng.random() < 0.2:
+                del record["tag_idx"]
+            if rng.random() < 0.5:
+                record["note"] = rng.choice([None, f"sentence {number}"])
+            members = list(record.items())
+            rng.shuffle(members)
+            file.write(orjson.dumps(dict(members), option=orjson.OPT_APPEND_NEWLINE))
     return out
 
 
@@ -93,32 +120,56 @@ def sparse_writes(scratch: Path) -> None:
     sparse_write(scratch, 1900, "lists of strings")
 
 
+def compare_speeds(scratch: Path, corpus: Path, repeats: int) -> bool:
+    """Print the speed of a write against the others. Returns whether it meets its target."""
+    shards, table = scratch / "shards", scratch / "table.parquet"
+    writes: dict[str, Callable[[], object]] = {
+        "shardio write": partial(write, corpus, shards, "--overwrite"),
+        "DuckDB": partial(duckdb_parquet, corpus, table),
+        "pyarrow": partial(parquet, corpus, table, ALL),
+    }
+    ours, duckdb, pyarrow = in_turns(writes, repeats).values()
+    is_met = verdict("speed against DuckDB", paired_ratio(duckdb, ours), least=1.5)
+    print(f"speed against pyarrow: {paired_ratio(pyarrow, ours):.2f}x")
+    writes["orjson.loads alone"] = partial(subprocess.run, [sys.executable, "-c", PARSE, corpus], check=True)
+    for name, work in writes.items():
+        print(f"{name}: {cpu_seconds(work):.1f} s of CPU")
+
+    uneven = with_uneven_keys(corpus, scratch / "uneven.jsonl")
+    cases = {f"--fields {WORDS}": (corpus, ["--fields", WORDS], WORDS), "uneven keys": (uneven, [], "*")}
+    for case, (source, options, columns) in cases.items():
+        writes = {
+            f"shardio write, {case}": partial(write, source, shards, "--overwrite", *options),
+            f"DuckDB, {case}": partial(duckdb_parquet, source, table, columns),
+        }
+        ours, duckdb = in_turns(writes, repeats).values()
+        print(f"speed against DuckDB, {case}: {paired_ratio(duckdb, ours):.2f}x")
+    return is_met
+
+
+def compare_sizes(scratch: Path, corpus: Path) -> None:
+    for columns in (ALL, WORDS):
+        other = parquet(corpus, scratch / "table.parquet", columns).stat().st_size
+        for shard_size in ("64MB", "100KB"):
+            shards = write(corpus, scratch / "shards", "--overwrite", "--fields", columns, "--shard-size", shard_size)
+            size = sum(file.stat().st_size for file in shards.iterdir())
+            print(f"{columns} in shards of {shard_size}: {size:,} bytes, {size / other:.3f}x Parquet's {other:,}")
+
+
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--only-sparse", action="store_true", help="skip the comparison with pyarrow")
+    only = parser.add_mutually_exclusive_group()
+    only.add_argument("--only-sparse", action="store_true", help="skip the comparisons with DuckDB and pyarrow")
+    only.add_argument("--skip-sparse", action="store_true", help="run only those comparisons")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="shardio-benchmark-") as folder:
-        sparse_writes(Path(folder))
-    if args.only_sparse:
-        return
-    with workspace(args) as (scratch, corpus):
-        shards, table = scratch / "shards", scratch / "table.parquet"
-        writes: dict[str, Callable[[], object]] = {
-            "shardio write": partial(write, corpus, shards, "--overwrite"),
-            "pyarrow": partial(parquet, corpus, table, ALL),
-        }
-        ours, theirs = in_turns(writes, args.repeats).values()
-        print(f"speed against pyarrow: {paired_ratio(theirs, ours):.2f}x")
-        writes["orjson.loads alone"] = partial(subprocess.run, [sys.executable, "-c", PARSE, corpus], check=True)
-        for name, work in writes.items():
-            print(f"{name}: {cpu_seconds(work):.1f} s of CPU")
-
-        for columns in (ALL, WORDS):
-            other = parquet(corpus, table, columns).stat().st_size
-            for shard_size in ("64MB", "100KB"):
-                write(corpus, shards, "--overwrite", "--fields", columns, "--shard-size", shard_size)
-                size = sum(file.stat().st_size for file in shards.iterdir())
-                print(f"{columns} in shards of {shard_size}: {size:,} bytes, {size / other:.3f}x Parquet's {other:,}")
+    if not args.skip_sparse:
+        with tempfile.TemporaryDirectory(prefix="shardio-benchmark-") as folder:
+            sparse_writes(Path(folder))
+    if not args.only_sparse:
+        with workspace(args) as (scratch, corpus):
+            is_met = compare_speeds(scratch, corpus, args.repeats)
+            compare_sizes(scratch, corpus)
+        raise SystemExit(not is_met)
 
 
 if __name__ == "__main__":

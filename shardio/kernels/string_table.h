@@ -71,7 +71,7 @@ static inline uint64_t load_first_bytes(const uint8_t *bytes, size_t count)
  * It is only a cache. A search gives up after MAX_PROBES slots, and the string then gets a further number as if it
  * were new. So colliding hashes cost a bounded time for each string, and never give a wrong result.
  */
-#define MAX_PROBES 32
+#define MAX_PROBES 64
 #define FIRST_SLOT_BITS 8
 #define HASH_FACTOR UINT64_C(0x9E3779B97F4A7C15)
 
@@ -83,7 +83,7 @@ typedef struct {
 
 /* A table that is all zeros is empty. */
 typedef struct {
-    StringSlot *slots; /* Open addressing with linear probing. At most a quarter are in use. */
+    StringSlot *slots; /* Open addressing with linear probing. At most half are in use. */
     unsigned slot_bits;
     int32_t count;
     ByteBuffer text; /* All strings by number, each in quotes and followed by a comma. */
@@ -146,7 +146,7 @@ static inline bool table_grow(StringTable *table)
 /* Gives a string the next number, and returns that, or -1 if there is no memory. */
 static inline int32_t table_add(StringTable *table, uint64_t key, const uint8_t *string, size_t size)
 {
-    bool is_full = table->slots == NULL || (size_t)table->count >= (size_t)1 << (table->slot_bits - 2);
+    bool is_full = table->slots == NULL || (size_t)table->count >= (size_t)1 << (table->slot_bits - 1);
     if (is_full && !table_grow(table))
         return -1;
     StringSlot entry = {.key = key, .offset = (uint32_t)table->text.size + 1, .number = table->count};

@@ -27,7 +27,6 @@ from shardio.write.shards import IndexEntries, Segment, write_scratch, write_seg
 from shardio.write.table import MANY_COLUMNS, Cells, ExampleTable, is_oversize, is_sparse, split_block
 
 SECTION_BYTES = 16 << 20  # Uncompressed.
-_MANY_WORDS = 200_000
 
 
 @dataclass(frozen=True)
@@ -221,19 +220,19 @@ class Recoder:
 
 
 def _lookup(vocab: Vocab) -> Callable[[Sequence[str]], Array]:
-    """`vocab.lookup`, or for a large vocabulary a search among hashes, since a dict takes 70 bytes for each word.
+    """A search among hashes that gives what `vocab.lookup` would, faster, and without a dict's 70 bytes for each word.
 
     Hashes suffice if no two are equal, because every word that is in use is in the vocabulary.
     """
-    if len(vocab) < _MANY_WORDS:
-        return vocab.lookup
     known = hashes(vocab.words)[vocab.first :]
     ids = known.argsort() + vocab.first
     known.sort()
-    return vocab.lookup if has_ties(known) else partial(_search_hashes, known, ids, vocab.unknown)
+    return vocab.lookup if has_ties(known) or not len(known) else partial(_search_hashes, known, ids, vocab.unknown)
 
 
 def _search_hashes(known: Array, ids: Array, unknown: int, words: Sequence[str]) -> Array:
     wanted = hashes(words)
-    positions = known[:-1].searchsorted(wanted)
+    order = wanted.argsort()  # A search in rising order is much faster.
+    positions = np.empty_like(order)
+    positions[order] = known[:-1].searchsorted(wanted[order])
     return np.where(known[positions] == wanted, ids[positions], unknown)

@@ -25,7 +25,7 @@ from shardio.format.chunk import ABSENT, Array, Chunk, concat
 from shardio.format.infer import Coder, infer
 from shardio.format.manifest import Column
 from shardio.format.schema import CODES, JSON, join
-from shardio.format.vocab import Vocab
+from shardio.format.vocab import UNKNOWN, Vocab
 from shardio.kernels import IS_COMPILED
 from shardio.parallel import map_in_order, process_pool
 from shardio.read.store import Store
@@ -366,12 +366,17 @@ class _ColumnBuffer:
 
 def _code_by_frequency(chunk: Chunk, words: Array, are_labels: bool) -> tuple[Vocab, Chunk]:
     """A column's vocabulary, commonest first, and its codes in that. Words of skipped records alone are dropped."""
-    counts = np.bincount(chunk.values, minlength=len(words))
+    old_codes = chunk.values.astype(np.intp)  # Otherwise both bincount and take would convert them.
+    counts = np.bincount(old_codes, minlength=len(words))
     used = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
     if are_labels:  # Ties go by spelling, as in a whole dataset, since an order that all parts share is kept.
         used = np.array(sorted(used.tolist(), key=lambda code: (-counts[code], words[code])), np.int64)
     vocab = Vocab(words[used].tolist(), kind="labels" if are_labels else "words", counts=counts[used])
-    return vocab, replace(chunk, values=vocab.lookup(words).astype(np.int32).take(chunk.values))
+    if not are_labels:  # The ids of words begin with padding, and then <unk>, wherever its count would put it.
+        used = used[np.argsort(words[used] != UNKNOWN, kind="stable")]
+    new_codes = np.zeros(len(words), np.min_scalar_type(len(vocab)))
+    new_codes[used] = np.arange(len(vocab) - len(used), len(vocab))
+    return vocab, replace(chunk, values=new_codes.take(old_codes))
 
 
 def _mixed_kinds(chunk: Chunk) -> list[str]:

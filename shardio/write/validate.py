@@ -159,7 +159,9 @@ def _why_unstorable(values: list[Any]) -> str | None:
 def _lengths_agree(chunks: list[Chunk]) -> bool:
     """Whether, in each row, all of these lists that are not missing are equally long."""
     lists = [(chunk.lengths, chunk.missing) for chunk in chunks if chunk.lengths is not None]
-    longest = np.max([lengths for lengths, _ in lists], axis=0, initial=0)
+    if len({lengths.tobytes() for lengths, _ in lists}) <= 1:  # This is usual, and far cheaper than calls to numpy.
+        return True
+    longest = np.max([lengths for lengths, _ in lists], axis=0)
     for lengths, missing in lists:
         differs = lengths != longest
         if np.any(differs if missing is None else differs & (missing == 0)):

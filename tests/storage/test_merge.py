@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from shardio import ShardReader
@@ -131,10 +132,10 @@ def test_a_damaged_or_missing_input_is_named_and_nothing_is_committed(tmp_path):
     assert shard.name in refusal("merge", a, tmp_path / "out") and not (tmp_path / "out").exists()
 
 
-def test_a_large_dictionary_gives_the_same_ids(tmp_path, monkeypatch):
+def test_words_whose_hashes_are_equal_get_the_same_ids_as_otherwise(tmp_path, monkeypatch):
     first = write(tmp_path / "a", [{"token": ["<pad>", "a", "<unk>", "b", "b"], "tag": list("XYXYZ")}])
     second = write(tmp_path / "b", tagged("Z", "Z", "A"))
-    run("merge", first, second, tmp_path / "small")
-    monkeypatch.setattr(recode, "_MANY_WORDS", 0)
-    run("merge", first, second, tmp_path / "large")
-    assert files(tmp_path / "large") == files(tmp_path / "small") != {}
+    run("merge", first, second, tmp_path / "distinct")
+    monkeypatch.setattr(recode, "hashes", lambda words: np.array([len(word) for word in words]))
+    run("merge", first, second, tmp_path / "equal")
+    assert files(tmp_path / "equal") == files(tmp_path / "distinct") != {}

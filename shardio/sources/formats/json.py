@@ -158,8 +158,10 @@ class JsonLinesParser(Parser):
 
 def _line_bounds(data: bytes) -> Array:
     """Where each line starts, and then where the last one stops. Only LF ends a line, and not U+2028 in a string."""
-    later_starts = np.flatnonzero(np.frombuffer(data, np.uint8)[:-1] == ord("\n")) + 1
-    return np.concatenate([[0], later_starts, [len(data)]]) if data else np.zeros(1, np.int64)
+    codes = np.frombuffer(data, np.uint8)[:-1]
+    slices = range(0, len(data), RUN_BYTES)  # The comparison of one slice stays in the CPU's cache.
+    later_starts = [np.flatnonzero(codes[at : at + RUN_BYTES] == ord("\n")) + (at + 1) for at in slices]
+    return np.concatenate([[0], *later_starts, [len(data)]]) if data else np.zeros(1, np.int64)
 
 
 def _line_place(source: str, line_indices: Sequence[int], index: int) -> Place:
