@@ -1,4 +1,4 @@
-"""Where the tasks of a write run: in this process, or on the user's executor, such as a Dask cluster.
+"""Where the tasks of a write run: on this machine, or on the user's executor, such as a Dask cluster.
 
 Any task may run twice, and tasks hand examples to each other only through files.
 """
@@ -34,11 +34,19 @@ class RunTasks(Protocol):
 
 
 @contextmanager
-def task_runner(executor: Executor | None, workers: int, work: Folder) -> Iterator[RunTasks]:
-    """Run tasks on the executor, or else on threads. Leaving waits for them, so that their files can be deleted."""
+def task_runner(
+    executor: Executor | None, processes: Executor | None, workers: int, work: Folder
+) -> Iterator[RunTasks]:
+    """Run tasks on the user's executor, or else on a local pool of processes, or else on threads.
+
+    Leaving waits for them, so that their files can be deleted. Only for `processes` is that left to their owner.
+    """
     if executor is not None:
         with explain_lost_workers(), _run_on_executor(executor, workers, work) as run:
             yield run
+        return
+    if processes is not None:
+        yield partial(map_in_order, processes, ahead=workers + 1)
         return
     threads = ThreadPoolExecutor(workers)
     try:

@@ -13,11 +13,12 @@ from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 from shardio.errors import InputError, UsageError, listing, whole_number
 from shardio.format.manifest import STAGING, Manifest, ShardFile
-from shardio.parallel import cores, map_on_threads
+from shardio.parallel import cores, map_on_threads, process_pool
 from shardio.read.files import read_manifest
 from shardio.read.store import Store
 from shardio.sources.options import SourceOptions
@@ -58,25 +59,33 @@ def write_dataset(
     if shuffle_seed is not None:
         shuffle_seed = whole_number("the seed", shuffle_seed, None)
 
-    # Validate the records, and stage each part as a small dataset. From here on, a write is the same as a merge.
-    if parts is not None:
-        datasets = stage_parts(parts, output, options, workers, executor, observer)
-    inputs = _open_inputs(datasets)
+    # The processes that stage the parts also encode the blocks, since threads would mostly wait for the GIL.
+    process_count = 0
+    if parts is not None and executor is None and output.staging.visible_to_other_processes:
+        process_count, parts = _count_up_to(workers, iter(parts))
 
-    # An earlier run of this write may have been stopped after its commit.
-    if not output.detects_rivals:
-        observer.risk(f"{output.folder.label} does not enforce create-if-absent, so never write to it twice at once")
-    write_id = _write_id(inputs, output, options, shuffle_seed)
-    if (manifest := output.finish_earlier_run(write_id)) is not None:
-        observer.already_committed()
-        return manifest
+    with process_pool(process_count) as processes:
+        # Validate the records, and stage each part as a small dataset. From here on, a write is the same as a merge.
+        if parts is not None:
+            with task_runner(executor, processes, workers if executor or processes else 1, output.work) as run:
+                datasets = stage_parts(parts, output, options, observer, run)
+        inputs = _open_inputs(datasets)
 
-    threads = workers if _is_worth_threads(inputs, output) else 1
-    with task_runner(executor, threads, output.work) as run:
-        # Unify the inputs' columns and dictionaries.
-        schema = unify_schemas(inputs, output.base, options, observer, run)
-        # Write the shards, the dictionaries and the index. No reader sees them yet.
-        manifest = _write_data_files(inputs, schema, output, options.shard_size, shuffle_seed, observer, run)
+        # An earlier run of this write may have been stopped after its commit.
+        if not output.detects_rivals:
+            label = output.folder.label
+            observer.risk(f"{label} does not enforce create-if-absent, so never write to it twice at once")
+        write_id = _write_id(inputs, output, options, shuffle_seed)
+        if (manifest := output.finish_earlier_run(write_id)) is not None:
+            observer.already_committed()
+            return manifest
+
+        is_parallel = processes is not None or _is_worth_threads(inputs, output)
+        with task_runner(executor, processes, workers if is_parallel else 1, output.work) as run:
+            # Unify the inputs' columns and dictionaries.
+            schema = unify_schemas(inputs, output.base, options, observer, run)
+            # Write the shards, the dictionaries and the index. No reader sees them yet.
+            manifest = _write_data_files(inputs, schema, output, options.shard_size, shuffle_seed, observer, run)
 
     # Commit: publish the manifest, and delete what it replaces.
     output.commit(manifest, write_id)
@@ -129,6 +138,13 @@ def _write_data_files(
     blocks = index_and_yield_blocks()
     shards += write_shard_files(blocks, shard_size, work, output.folder, output.first_number + len(shards), run)
     return builder.finish(shards, schema.vocabs)
+
+
+def _count_up_to(limit: int, parts: Iterator[Part]) -> tuple[int, Iterator[Part]]:
+    """Count the first parts, so that a small input starts no needless processes. Also returns all parts again."""
+    first = list(islice(parts, limit))
+    # Each part is dropped from the list when it is taken, since it may hold its data.
+    return len(first), chain((first.pop(0) for _ in range(len(first))), parts)
 
 
 def _open_inputs(folders: Sequence[Folder]) -> list[Store]:

@@ -7,12 +7,10 @@ import hashlib
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Executor
-from contextlib import ExitStack
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
-from itertools import chain, islice, repeat
+from itertools import chain, repeat
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -27,7 +25,6 @@ from shardio.format.manifest import Column
 from shardio.format.schema import CODES, JSON, join
 from shardio.format.vocab import UNKNOWN, Vocab
 from shardio.kernels import IS_COMPILED
-from shardio.parallel import map_in_order, process_pool
 from shardio.read.store import Store
 from shardio.read.verify import check_file
 from shardio.sources.formats.json import UnparsedLines
@@ -36,7 +33,7 @@ from shardio.sources.scan import ColumnScanner
 from shardio.storage.interface import Folder
 from shardio.write import validate
 from shardio.write.commit import Output
-from shardio.write.executors import RunTasks, task_runner
+from shardio.write.executors import RunTasks
 from shardio.write.options import Observer, WriteOptions
 from shardio.write.shards import DataFile, DatasetBuilder, IndexEntries
 from shardio.write.table import MANY_COLUMNS, Cells, ExampleTable, encode_blocks, is_sparse
@@ -74,39 +71,27 @@ class PartReport:
 
 
 def stage_parts(
-    parts: Iterable[Part],
-    output: Output,
-    options: WriteOptions,
-    workers: int,
-    executor: Executor | None,
-    observer: Observer,
+    parts: Iterable[Part], output: Output, options: WriteOptions, observer: Observer, run: RunTasks
 ) -> list[Folder]:
     """Stage the parts in parallel, and return the folders of those that hold examples, in order."""
-    staging, parts = output.staging, iter(parts)
+    staging = output.staging
     leftovers: defaultdict[int, set[str]] = defaultdict(set)
     for name in filter(_PART_NAME.fullmatch, output.earlier_staged_names()):
         leftovers[int(name.partition("-")[0])].add(name)
     reviewer = _ReportReviewer(options, observer)
     staged, resumed = [], []
-    with ExitStack() as stack:
-        run: RunTasks
-        if executor is not None:
-            run = stack.enter_context(task_runner(executor, workers, output.work))
-        else:
-            count, parts = _count_up_to(workers if staging.visible_to_other_processes else 0, parts)
-            run = partial(map_in_order, stack.enter_context(process_pool(count)), ahead=workers + 1)
-        tasks = ((part, number, staging, options) for number, part in enumerate(parts))
-        for number, reports in enumerate(run(_stage_part, tasks)):
-            for report in reports:
-                reviewer.review(report)
-                observer.parsed(report.size, report.examples)
-                if report.examples:
-                    staged.append(staging.scratch(report.name))
-                if report.resumed:
-                    resumed.append(report.examples)
-            # What an earlier run staged from another input is deleted as its replacement arrives.
-            for name in leftovers.pop(number, set()) - {report.name for report in reports}:
-                staging.scratch(name).remove_all()
+    tasks = ((part, number, staging, options) for number, part in enumerate(parts))
+    for number, reports in enumerate(run(_stage_part, tasks)):
+        for report in reports:
+            reviewer.review(report)
+            observer.parsed(report.size, report.examples)
+            if report.examples:
+                staged.append(staging.scratch(report.name))
+            if report.resumed:
+                resumed.append(report.examples)
+        # What an earlier run staged from another input is deleted as its replacement arrives.
+        for name in leftovers.pop(number, set()) - {report.name for report in reports}:
+            staging.scratch(name).remove_all()
     for name in chain.from_iterable(leftovers.values()):
         staging.scratch(name).remove_all()
     if resumed:
@@ -114,13 +99,6 @@ def stage_parts(
     if not staged:  # A producer that failed upstream of a pipe must not replace a dataset with nothing.
         raise InputError("the input holds no examples, so nothing was written")
     return staged
-
-
-def _count_up_to(limit: int, parts: Iterator[Part]) -> tuple[int, Iterator[Part]]:
-    """Count the first parts, so that a small input starts no needless processes. Also returns all parts again."""
-    first = list(islice(parts, limit))
-    # Each part is dropped from the list when it is taken, since it may hold its data.
-    return len(first), chain((first.pop(0) for _ in range(len(first))), parts)
 
 
 class _ReportReviewer:
