@@ -157,7 +157,7 @@ static inline int32_t table_add(StringTable *table, uint64_t key, const uint8_t 
 }
 
 /* Whether the slot holds this string. The closing quotes are compared too, so a longer string does not match. */
-static inline bool table_slot_holds(const StringTable *table, const StringSlot *slot, const uint8_t *string, size_t size)
+static inline bool slot_holds(const StringTable *table, const StringSlot *slot, const uint8_t *string, size_t size)
 {
     return size < table->text.size - slot->offset && memcmp(table->text.data + slot->offset, string, size + 1) == 0;
 }
@@ -171,7 +171,7 @@ static inline int32_t table_number(StringTable *table, const uint8_t *string, si
     uint64_t key = string_key(string, size);
     for (size_t probes = 0; table->slots != NULL && probes < MAX_PROBES; probes++) {
         const StringSlot *slot = table_probe(table, key, probes);
-        if (slot->key == key && (size < 8 || table_slot_holds(table, slot, string, size)))
+        if (slot->key == key && (size < 8 || slot_holds(table, slot, string, size)))
             return slot->number;
         if (slot->key == 0)
             break;
