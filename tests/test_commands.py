@@ -172,3 +172,8 @@ main(["write", "--help"], standalone_mode=False)
 print(sorted({"fsspec", "numpy", "rich"} & set(sys.modules)))
 """
     assert python("-c", script).stdout.endswith("\n[]\n")
+
+
+def test_the_version_says_when_the_reference_is_in_use(monkeypatch):
+    monkeypatch.setenv("SHARDIO_KERNEL", "off")
+    assert python("-m", "shardio", "--version").stdout.endswith(" (numpy reference, no compiled kernel)\n")

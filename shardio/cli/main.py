@@ -11,7 +11,7 @@ from typing import Any
 import click
 import orjson
 
-from shardio import __version__, kernels
+from shardio import __version__
 from shardio.cli import options
 from shardio.cli.text import counted, printable
 from shardio.errors import InputError, ShardError, UsageError
@@ -41,8 +41,24 @@ class _ReportingGroup(click.Group):
                 raise click.ClickException(f"cannot write the output: {error.strerror or error}") from error
 
 
+def _show_version(context: click.Context, _: click.Parameter, is_asked: bool) -> None:
+    if is_asked:
+        from shardio.kernels import IS_COMPILED
+
+        kernel = "compiled kernel" if IS_COMPILED else "numpy reference, no compiled kernel"
+        click.echo(f"shardio, version {__version__} ({kernel})")
+        context.exit()
+
+
 @click.group(cls=_ReportingGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__, message=f"shardio, version %(version)s ({kernels.DESCRIPTION})")
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_show_version,
+    help="Show the version and the kernel in use, and exit.",
+)
 def main() -> None:
     """Store token/tag sequences as compressed shards, for fast training with PyTorch."""
 

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from shardio.kernels import reference
 
 IS_COMPILED = os.environ.get("SHARDIO_KERNEL") != "off" and find_spec("shardio.kernels._compiled") is not None
-DESCRIPTION = "compiled kernel" if IS_COMPILED else "numpy reference, no compiled kernel"
 
 _loading = reference
 if IS_COMPILED and not TYPE_CHECKING:  # mypy takes the signatures from the reference.
