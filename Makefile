@@ -6,6 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet
 DEMO := build/demo
 OLDEST := build/oldest
 SANITIZED := build/sanitized
+KERNEL := shardio/kernels/_compiled.abi3.so
 KERNEL_SOURCES := $(wildcard shardio/kernels/*.[ch])
 
 .PHONY: demo test integration test-reference test-sanitized test-oldest lint benchmark benchmark-peers benchmark-release clean
@@ -17,8 +18,11 @@ $(VENV)/.installed: pyproject.toml
 	$(PIP) --editable .
 	touch $@
 
+# pip hides a failed build of the optional kernel, so the old one is removed first. test-sanitized insists on a build.
 $(VENV)/.kernel: $(VENV)/.installed setup.py $(KERNEL_SOURCES)
+	rm -f $(KERNEL)
 	$(PIP) --no-deps --editable .
+	@test -e $(KERNEL) || echo "The kernel was not built, so its tests will skip. pip install -v -e . says why." >&2
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed | $(VENV)/.kernel
@@ -65,7 +69,7 @@ test-sanitized: $(VENV)/.dev
 	cp -R shardio tests tools pyproject.toml $(SANITIZED)
 	gcc -std=c11 -O2 -g -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all -shared -fPIC \
 		-I "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
-		$(filter %.c,$(KERNEL_SOURCES)) -o $(SANITIZED)/shardio/kernels/_compiled.abi3.so
+		$(filter %.c,$(KERNEL_SOURCES)) -o $(SANITIZED)/$(KERNEL)
 	cd $(SANITIZED) && LD_PRELOAD="$$(gcc -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
 		SHARDIO_KERNEL=on $(abspath $(BIN))/python -m pytest --capture=sys tests/kernels
 

@@ -1,5 +1,6 @@
 """Builds the kernel. It is optional: without a C compiler the install succeeds, and shardio uses the reference."""
 
+import sysconfig
 from glob import glob
 
 from setuptools import Extension, setup
@@ -13,4 +14,7 @@ kernel = Extension(
     optional=True,
 )
 
-setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+if sysconfig.get_config_var("Py_GIL_DISABLED"):  # A free-threaded Python has no stable ABI.
+    setup()
+else:
+    setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp311"}})

@@ -53,13 +53,11 @@ def column_value(chunk: Chunk) -> dict[str, Any] | None:
     return value
 
 
-def decode_column(value: Any, type: ColumnType, rows: int, lengths: Array | None) -> Chunk:
-    """Check the msgpack value of a column's frame, and turn it into a chunk. Call it under `frames.decoding`."""
-    return _decode_alike([value], type, [rows], lengths)
-
-
 def decode_columns(values: Sequence[Any], type: ColumnType, rows: Sequence[int], lengths: Array | None) -> Chunk:
-    """Like `decode_column` for several blocks, which it joins. `lengths` has those of all blocks, end to end."""
+    """Check the msgpack values of one column's frames in some blocks, and join them. Call it under `frames.decoding`.
+
+    `rows` has the examples in each block, and `lengths` those of a list column in all blocks, end to end.
+    """
     chunks = []
     first = first_row = 0
     for _, run in groupby(values, lambda value: None if value is None else tuple(value)):

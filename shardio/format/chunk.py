@@ -191,12 +191,3 @@ def _with_joined_values(chunks: Sequence[Chunk], values: Array) -> Chunk:
 def objects(items: Sequence[Any]) -> Array:
     """A flat array of Python objects. `np.array` would turn nested lists into further dimensions."""
     return np.fromiter(items, object, len(items))
-
-
-def fill(records: Sequence[dict[str, Any]], name: str, chunk: Chunk, words: Array | None = None) -> None:
-    """Set one field of each record from a chunk. Only the records that have the field cost any Python work."""
-    if chunk.missing is not None:
-        present = chunk.present_rows()
-        records, chunk = [records[row] for row in present.tolist()], chunk.take(present)
-    for record, value in zip(records, chunk.to_python(words), strict=True):
-        record[name] = value

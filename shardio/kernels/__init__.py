@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from shardio.kernels import reference
 
-IS_COMPILED = os.environ.get("SHARDIO_KERNEL") != "off" and find_spec("shardio.kernels._compiled") is not None
+_IS_OFF = os.environ.get("SHARDIO_KERNEL", "").lower() in ("off", "0", "false", "no", "none")
+IS_COMPILED = not _IS_OFF and find_spec("shardio.kernels._compiled") is not None
 
 _loading = reference
 if IS_COMPILED and not TYPE_CHECKING:  # mypy takes the signatures from the reference.

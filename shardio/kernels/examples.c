@@ -218,7 +218,7 @@ static PyObject *read_int_lists(PyObject *given, const int64_t *pad)
     const Py_ssize_t count = PyTuple_Size(rows), longest = measure_rows(rows, &total);
     if (longest < 0) {
         Py_DECREF(rows);
-        Py_RETURN_NONE;
+        return Py_NewRef(Py_None); /* In newer headers, Py_RETURN_NONE takes no reference, which 3.11 needs. */
     }
     Array values = {0}, lengths = {0};
     PyObject *values_object = pad == NULL ? new_int64_array(total, &values) : new_int64_table(count, longest, &values);

@@ -24,7 +24,7 @@ def hash_key(key: Key) -> int:
 
 
 def make_generator(key: Key) -> np.random.Generator:
-    """Return a generator for the user's code. It is `default_rng(hash_key(key))`, made in a quicker way."""
+    """Return a generator for the user's code. It has the stream of `default_rng(hash_key(key))`."""
     return np.random.Generator(np.random.PCG64(_LazySeedSequence(_digest(key))))
 
 

@@ -180,8 +180,12 @@ def _with_pad_values(fields: Mapping[str, Field], pad: float | Mapping[str, floa
     if unknown := [name for name in pad if name not in fields]:
         raise UsageError(f"pad names {listing(unknown)}, but the batch's columns are {listing(fields, 40)}")
     for name, value in pad.items():
-        if fields[name].type.is_list and fields[name].type.item == "int" and not float(value).is_integer():
+        field = fields[name]
+        is_int64 = -(2**63) <= value < 2**63 and float(value).is_integer()
+        if field.type.is_list and field.type.item == "int" and not is_int64:
             raise UsageError(f"column {name!r} holds ints and cannot be padded with {value}")
+        if field.type.item == "none" and not is_int64:  # The column has no values of its own that could call for it.
+            pad = {**pad, name: field.pad}
     return {name: field._replace(pad=pad.get(name, field.pad)) for name, field in fields.items()}
 
 

@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex, overload
 import numpy as np
 
 from shardio.errors import UsageError
-from shardio.format.chunk import Array, Chunk, fill
+from shardio.format.chunk import Array, Chunk
 from shardio.format.schema import JSON
 from shardio.read.fetch import fetch_blocks_ahead
 from shardio.read.store import Store, Vocabs
@@ -130,7 +130,7 @@ class RecordDecoder:
             if chunk.type == JSON:  # Only this type holds mutable objects. The other lists are built for each row.
                 for repeat in (np.flatnonzero(rows[1:] == rows[:-1]) + 1).tolist():
                     chunk.values[repeat] = deepcopy(chunk.values[repeat])
-            fill(records, name, chunk, self._store.words(name))
+            _fill(records, name, chunk, self._store.words(name))
         return records
 
     def _fetched(self, blocks: Array) -> Iterator[int]:
@@ -154,3 +154,12 @@ class RecordDecoder:
         if all(chunk.type != JSON for chunk in chunks.values()):
             self._latest = block, chunks
         return chunks
+
+
+def _fill(records: Sequence[Record], name: str, chunk: Chunk, words: Array | None) -> None:
+    """Set one field of each record from a chunk. Only the records that have the field cost any Python work."""
+    if chunk.missing is not None:
+        present = chunk.present_rows()
+        records, chunk = [records[row] for row in present.tolist()], chunk.take(present)
+    for record, value in zip(records, chunk.to_python(words), strict=True):
+        record[name] = value

@@ -13,9 +13,6 @@ from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 from shardio.parallel import cancel_io
 
-_CHEAP_BATCH_SECONDS = 10e-6
-_MOST_BATCHES_AWAITED = 32
-
 
 class _Group(Protocol):
     """Some batches, which can be handed over together or in parts."""
@@ -133,8 +130,6 @@ class Prefetcher(Generic[Group]):
             self.depth = min(2 * self.depth, self._most_depth)
             self._was_full = False
         began = time.perf_counter()
-        # Waking up for each single batch would cost more than a cheap batch does, so a few get time to arrive first.
-        time.sleep(min(self.depth, _MOST_BATCHES_AWAITED) * _CHEAP_BATCH_SECONDS)
         group = self._ready.get()
         self.wait_seconds += time.perf_counter() - began
         return group

@@ -98,7 +98,7 @@ class Collate:
             if chunk.lengths is not None:
                 spans[name] = spans_by_lengths.setdefault(chunk.lengths.tobytes(), Spans(None, chunk.lengths))
         rows = Rows(chunks, np.arange(size), spans, origins)
-        return only_batch(*pad_rows(self, rows, [size], fields, schema))
+        return only_batch(*pad_with_options(self, rows, [size], fields, schema))
 
     def _has_default_options(self) -> bool:
         return self.batch_first and self.pad is None and self.pad_to is None and not self.sort and not self.vocab
@@ -133,7 +133,7 @@ def _pad_directly(values_by_name: dict[str, list[Any]], origins: Origins, schema
     return Batch(tuple(columns), spec, RowMetadata(origins, lengths, None), slice(0, len(origins.ids)))
 
 
-def pad_rows(
+def pad_with_options(
     collate: Collate, rows: Rows, sizes: list[int], fields: Mapping[str, Field], schema: ExampleSchema
 ) -> tuple[PaddedBatches, BatchSpec]:
     """Pad rows into batches of these sizes with the options of a `Collate`."""

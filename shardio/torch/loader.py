@@ -34,7 +34,7 @@ _AUTO_DEPTH_WITH_USER_CODE = PrefetchDepth(first=8, most=64)
 
 
 class Loader:
-    """Iterates over the batches of a `ShardDataset`, which it decodes and pads in the background.
+    """Iterates over the batches of a `ShardDataset`, which it decodes in the background.
 
     It is the fastest way to load, and it can resume at any step. It is not a `DataLoader`.
 
@@ -178,8 +178,8 @@ class Loader:
 
         Returns:
             The `batches`, `examples` and `tokens` delivered, the share of `padding`, the `seconds` of the pass, the
-            loop's `wait_seconds`, `examples_per_second`, and the depth of `prefetch`. Tokens and padding are counted
-            before any transform.
+            loop's `wait_seconds` for decoding and transforms, `examples_per_second`, and the depth of `prefetch`.
+            Tokens and padding are counted before any transform.
         """
         return (self._latest or _RunningPass()).stats()
 
@@ -260,7 +260,7 @@ class _RunningPass:
         return group.items
 
     def timed(self, groups: Iterator[BatchGroup]) -> Iterator[BatchGroup]:
-        """Yield the groups, and count all the time that they take as waiting. This is for a pass without threads."""
+        """Yield the groups, and count the time to decode them as waiting. This is for a pass without threads."""
         began = time.perf_counter()
         for group in groups:
             self._wait_seconds += time.perf_counter() - began

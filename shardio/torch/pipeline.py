@@ -37,7 +37,7 @@ from shardio.read.window import Rows, decode_rows, read_index
 from shardio.torch.background import BackgroundThreads
 from shardio.torch.batch import Batch, cut_batches
 from shardio.torch.checkpoint import Position
-from shardio.torch.collate import Collate, pad_rows
+from shardio.torch.collate import Collate, pad_with_options
 from shardio.torch.device import DeviceTransfer
 from shardio.torch.example import Example, ExampleSchema
 from shardio.torch.transform import (
@@ -214,7 +214,7 @@ class BatchPipeline:
             if self._needs_examples(collate):
                 return _batch_tasks(group, _cut_columns(group), schedule.epoch)
             assert isinstance(collate, Collate)
-            padded, spec = pad_rows(collate, group.rows, group.sizes, self.columns.fields, builder.schema)
+            padded, spec = pad_with_options(collate, group.rows, group.sizes, self.columns.fields, builder.schema)
             if runs_user_code:
                 return _batch_tasks(group, cut_batches(padded, spec), schedule.epoch)
             return transfer.send_padded(padded, spec) if transfer else cut_batches(padded, spec)
@@ -267,10 +267,14 @@ class BatchPipeline:
             cells = sizes * batch_widths(selection.lengths, sizes.tolist(), pad_to)
         values = _count_values(rows, sizes, cells if pack_to else None)
         # The stored bytes stand in for what cannot be counted in values, such as text and objects.
-        batch_bytes = sizes * (int(schedule.layout.bytes_per_example) + _INDEX_BYTES_PER_EXAMPLE)
+        stored_bytes = schedule.layout.bytes_per_example
         if is_copied_early:
-            batch_bytes += 8 * values
-        group_values = _SMALL_GROUP_VALUES if is_copied_early else _LARGE_GROUP_VALUES
+            batch_bytes, group_values = 8 * values + sizes * stored_bytes, _SMALL_GROUP_VALUES
+        else:  # These batches keep their whole window in memory, with the examples of other ranks too.
+            decoded_bytes = sum(chunk.values.nbytes for chunk in rows.chunks.values())
+            window_bytes = max(decoded_bytes, len(index.lengths) * stored_bytes)
+            batch_bytes = window_bytes / len(sizes) + sizes * _INDEX_BYTES_PER_EXAMPLE
+            group_values = _LARGE_GROUP_VALUES
 
         groups = []
         turns, table = np.array(task.turns), np.stack([sizes, tokens, cells], axis=1)
@@ -323,6 +327,7 @@ def _interleave(windows: Iterator[list[RowGroup]], pad: Callable[[RowGroup], Ite
     def begin(group: RowGroup, turn: int) -> BatchGroup:
         """Pad a group, and return all batches from its first turn up to the first turn of some other group."""
         source_by_turn.update(dict.fromkeys(group.counts.turns.tolist(), pad(group)))
+        # This pops the turns from here on until one is missing, with no Python step for each of them.
         sources = list(takewhile(bool, map(source_by_turn.pop, count(turn), repeat(None))))
         return BatchGroup(map(next, sources), len(sources), group.batch_bytes, group.counts)  # type: ignore[arg-type]
 

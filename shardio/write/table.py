@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from shardio.format import frames
-from shardio.format.blocks import Block, column_value, decode_column, encode_column
+from shardio.format.blocks import Block, column_value, decode_columns, encode_column
 from shardio.format.chunk import Array, Chunk, concat
 from shardio.format.frames import NO_FRAME, Frame
 from shardio.format.manifest import Column
@@ -202,4 +202,6 @@ def _pack_chunk(chunk: Chunk) -> list[Any]:
 
 
 def _unpack_chunk(value: Any, type: list[Any], rows: int, lengths: Any) -> Chunk:
-    return decode_column(value, ColumnType(*type), rows, None if lengths is None else frames.unpack_counts(lengths))
+    return decode_columns(
+        [value], ColumnType(*type), [rows], None if lengths is None else frames.unpack_counts(lengths)
+    )

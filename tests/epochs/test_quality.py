@@ -9,7 +9,9 @@ import pytest
 
 from shardio import Loader, ShardDataset
 from shardio.read.store import Store
+from shardio.torch.background import PrefetchDepth
 from tests.epochs.runs import loaders, seen, take
+from tests.loading.test_loader import settled
 from tests.support import cli, english_lengths, write
 
 COUNT = 320_000
@@ -158,6 +160,16 @@ def test_memory_is_bounded_in_bytes_where_long_examples_lie_together(tmp_path, m
     path = write_lengths(tmp_path / "data", [2] * 60_000 + [20_000] * 200, [0] * 60_200)
     options = {"max_tokens": 20_000, "shuffle": shuffle}
     assert peak_memory(path, **options) < peak_memory(path, window=60_200, **options) / 3
+
+
+def test_prefetching_counts_the_windows_that_a_rank_shares_with_others(by_label, decoded, monkeypatch):
+    monkeypatch.setattr("shardio.torch.loader._AUTO_DEPTH", PrefetchDepth(16384, 16384, most_bytes=500_000))
+    dataset = ShardDataset(by_label, columns="token_idx", batch_size=8, window=10_000, lanes=1, rank=0, world_size=32)
+    with Loader(dataset) as loader:
+        batches = iter(loader)
+        next(batches)
+        early = settled(lambda: len(decoded))
+        assert len(list(batches)) == len(loader) - 1 and early < len(decoded) / 4
 
 
 def test_a_pickled_dataset_is_small(by_label):

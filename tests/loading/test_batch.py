@@ -207,3 +207,11 @@ def test_blocks_that_are_stored_in_unlike_types_join_without_loss(tmp_path, monk
             for name in ("ints", "floats"):
                 expected = torch.tensor(record.get(name) or [], dtype=batch[name].dtype).tolist()
                 assert batch[name][row].tolist() == expected + [0] * (batch[name].shape[1] - len(expected))
+
+
+@pytest.mark.parametrize("pad", [1e30, 2**63, float("nan"), 0.5])
+def test_a_pad_value_that_is_no_int64_names_its_column(pad):
+    with pytest.raises(ShardError, match="'token' holds ints and cannot be padded"):
+        Collate(pad={"token": pad})(EXAMPLES)
+    batch = Collate(pad=pad, pad_to=2)([{"score": [0.5], "empty": []}])
+    assert batch["empty"].shape[0] == 1 and batch["score"][0, 0] == 0.5
