@@ -17,8 +17,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, chain, count, islice, pairwise, repeat, takewhile
-from operator import attrgetter
+from itertools import accumulate, count, islice, pairwise, repeat, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -227,12 +226,14 @@ class BatchPipeline:
         return _transform(groups, pool or TransformPool(builder, collate, workers=0, processes=False), transfer)
 
     def examples(self, schedule: EpochSchedule, tasks: Iterable[WindowTask]) -> Iterator[list[Example]]:
-        """Carry out a reader's tasks, and return each planned batch as a list of examples."""
+        """Carry out a reader's tasks, and yield each planned batch as a list of examples."""
         builder = self.builder()
         fetched = self._fetch(schedule, tasks)
         windows = _decode_ahead(fetched, partial(self._decode, schedule, None, True), threads=None)
         groups = _interleave(windows, lambda group: _batch_tasks(group, _cut_columns(group), schedule.epoch))
-        return map(builder.examples, chain.from_iterable(map(attrgetter("items"), groups)))
+        for group in groups:
+            for task in group.items:
+                yield builder.examples(task)  # Under `map`, a StopIteration from the transform would end the epoch.
 
     def _needs_examples(self, collate: CollateFunction) -> bool:
         """Return whether the examples must be made, because the batches cannot be padded straight from the window."""

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from shardio import Collate, CorruptError, Loader, ShardDataset, ShardError, head, mix
-from tests.loading.ways import COLLATE, LOADER, load, plain
+from tests.loading.ways import BATCHES, COLLATE, LOADER, WAYS, load, plain
 from tests.support import python, write
 
 POOLS = [{"workers": 0}, {"workers": 3}, {"workers": 2, "processes": True}]
@@ -172,3 +172,25 @@ def test_what_user_code_changes_in_place_does_not_reach_the_cache(tmp_path):
     path = write(tmp_path / "data", [{"x": [1], "notes": {"seen": []}}] * 3)
     loader = Loader(ShardDataset(path, batch_size=3, transform=spoil, memory_cache="1MB"), collate=Collate())
     assert [batch["notes"] for _ in range(2) for batch in loader] == [[{"seen": [1]}] * 3] * 2
+
+
+def stop_at_example_70(example, rng):
+    return next(iter([] if example.id == 70 else [example]))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("way", WAYS)
+def test_a_stop_iteration_in_a_transform_does_not_pass_for_the_end(shards, way, workers):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(load(way, shards, 24, workers, transform=stop_at_example_70))
+
+
+@pytest.mark.parametrize("workers", [0, 1, 2])
+@pytest.mark.parametrize("way", [BATCHES, LOADER])
+def test_nor_does_one_in_the_code_for_a_batch(shards, way, workers):
+    def stop(*arguments):
+        raise StopIteration
+
+    for options in ({"batch_transform": stop}, {"collate": stop}):
+        with pytest.raises(RuntimeError, match="StopIteration"):
+            list(load(way, shards, 24, workers, **options))
