@@ -59,7 +59,7 @@ def test_from_s3_to_s3(cluster, s3, sources, tmp_path):
     assert servers.SECRET not in cluster.log.read_text()
 
 
-@pytest.mark.parametrize("phase", ["parsed", "combined"])
+@pytest.mark.parametrize("phase", ["parsed", "encoded"])
 def test_a_worker_is_killed_part_way(cluster, client, tmp_path, phase):
     victim = cluster.workers.pop(0)
 
