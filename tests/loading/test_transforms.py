@@ -178,16 +178,14 @@ def stop_at_example_70(example, rng):
     return next(iter([] if example.id == 70 else [example]))
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("way", "workers"), [*((way, 0) for way in WAYS), (LOADER, 1), (LOADER, 2)])
 def test_a_stop_iteration_in_a_transform_does_not_pass_for_the_end(shards, way, workers):
     with pytest.raises(RuntimeError, match="StopIteration"):
         list(load(way, shards, 24, workers, transform=stop_at_example_70))
 
 
-@pytest.mark.parametrize("workers", [0, 1, 2])
-@pytest.mark.parametrize("way", [BATCHES, LOADER])
-def test_nor_does_one_in_the_code_for_a_batch(shards, way, workers):
+@pytest.mark.parametrize(("way", "workers"), [(BATCHES, 0), (LOADER, 0), (LOADER, 1), (LOADER, 2)])
+def test_a_stop_iteration_in_the_code_for_a_batch_does_not_pass_for_the_end(shards, way, workers):
     def stop(*arguments):
         raise StopIteration
 
