@@ -35,7 +35,7 @@ from shardio.write.recode import cut_sections, load_ahead, plan_recoding, recode
 from shardio.write.shards import DatasetBuilder, ScratchBlock, Segment, write_shard_files
 from shardio.write.shuffle import shuffle_examples
 from shardio.write.stage import stage_parts
-from shardio.write.unify import UnifiedSchema, unify_schemas
+from shardio.write.unify import InputTally, UnifiedSchema, unify_schemas
 
 _MIN_BYTES_FOR_THREADS = 1 << 20
 
@@ -66,10 +66,15 @@ def write_dataset(
 
     with process_pool(process_count) as processes:
         # Validate the records, and stage each part as a small dataset. From here on, a write is the same as a merge.
-        if parts is not None:
+        tally = InputTally(output.base, options)
+        if parts is None:
+            tally.add(_open_inputs(datasets))
+        else:
             with task_runner(executor, processes, workers if executor or processes else 1, output.work) as run:
-                datasets = stage_parts(parts, output, options, observer, run)
-        inputs = _open_inputs(datasets)
+                staged = stage_parts(parts, output, options, observer, run)
+                while folders := list(islice(staged, output.staging.concurrency)):
+                    tally.add(_open_inputs(folders))
+        inputs = tally.inputs
 
         # An earlier run of this write may have been stopped after its commit.
         if not output.detects_rivals:
@@ -83,7 +88,7 @@ def write_dataset(
         is_parallel = processes is not None or _is_worth_threads(inputs, output)
         with task_runner(executor, processes, workers if is_parallel else 1, output.work) as run:
             # Unify the inputs' columns and dictionaries.
-            schema = unify_schemas(inputs, output.base, options, observer, run)
+            schema = unify_schemas(tally, options, observer, run)
             # Write the shards, the dictionaries and the index. No reader sees them yet.
             manifest = _write_data_files(inputs, schema, output, options.shard_size, shuffle_seed, observer, run)
 

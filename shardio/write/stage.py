@@ -7,7 +7,7 @@ import hashlib
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from itertools import chain, repeat
@@ -72,21 +72,22 @@ class PartReport:
 
 def stage_parts(
     parts: Iterable[Part], output: Output, options: WriteOptions, observer: Observer, run: RunTasks
-) -> list[Folder]:
-    """Stage the parts in parallel, and return the folders of those that hold examples, in order."""
+) -> Iterator[Folder]:
+    """Stage the parts in parallel, and yield the folders of those that hold examples, in order."""
     staging = output.staging
     leftovers: defaultdict[int, set[str]] = defaultdict(set)
     for name in filter(_PART_NAME.fullmatch, output.earlier_staged_names()):
         leftovers[int(name.partition("-")[0])].add(name)
     reviewer = _ReportReviewer(options, observer)
-    staged, resumed = [], []
+    examples, resumed = 0, []
     tasks = ((part, number, staging, options) for number, part in enumerate(parts))
     for number, reports in enumerate(run(_stage_part, tasks)):
         for report in reports:
             reviewer.review(report)
             observer.parsed(report.size, report.examples)
+            examples += report.examples
             if report.examples:
-                staged.append(staging.scratch(report.name))
+                yield staging.scratch(report.name)
             if report.resumed:
                 resumed.append(report.examples)
         # What an earlier run staged from another input is deleted as its replacement arrives.
@@ -96,9 +97,8 @@ def stage_parts(
         staging.scratch(name).remove_all()
     if resumed:
         observer.resumed(len(resumed), sum(resumed))
-    if not staged:  # A producer that failed upstream of a pipe must not replace a dataset with nothing.
+    if not examples:  # A producer that failed upstream of a pipe must not replace a dataset with nothing.
         raise InputError("the input holds no examples, so nothing was written")
-    return staged
 
 
 class _ReportReviewer:

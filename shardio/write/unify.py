@@ -30,18 +30,37 @@ class UnifiedSchema(NamedTuple):
     vocabs: dict[str, Vocab]
 
 
-def unify_schemas(
-    inputs: Sequence[Store], base: Store | None, options: WriteOptions, observer: Observer, run: RunTasks
-) -> UnifiedSchema:
-    """Join the inputs' columns and dictionaries. `base`, the dataset that they are appended to, keeps its ids."""
-    stores = [base, *inputs] if base else inputs
-    tallies: dict[str, _ColumnTally] = {}
-    for store in load_ahead(stores, tables=False, dictionaries=True):
-        for name, column in store.columns.items():
-            if name not in tallies:
-                limit_columns(len(tallies) + 1, name, "the input")
-                tallies[name] = _ColumnTally(name, options.is_labels(name))
-            tallies[name].add(store, column)
+class InputTally:
+    """The inputs of a write so far, and what each of their columns holds.
+
+    Counting words is the driver's longest job, so inputs can be added one by one, while later ones are still staged.
+
+    Args:
+        base: The dataset that the inputs are appended to, if there is one. It is counted first, and keeps its ids.
+    """
+
+    def __init__(self, base: Store | None, options: WriteOptions) -> None:
+        self.base = base
+        self.inputs: list[Store] = []
+        self.columns: dict[str, _ColumnTally] = {}
+        self._options = options
+
+    def add(self, inputs: Sequence[Store]) -> None:
+        """Count the next inputs. The base waits for the first call, so that workers are forked without its words."""
+        stores = [self.base, *inputs] if self.base and not self.inputs else inputs
+        self.inputs += inputs
+        for store in load_ahead(stores, tables=False, dictionaries=True):
+            for name, column in store.columns.items():
+                if name not in self.columns:
+                    limit_columns(len(self.columns) + 1, name, "the input")
+                    self.columns[name] = _ColumnTally(name, self._options.is_labels(name))
+                self.columns[name].add(store, column)
+
+
+def unify_schemas(counted: InputTally, options: WriteOptions, observer: Observer, run: RunTasks) -> UnifiedSchema:
+    """Join the columns and dictionaries of all inputs."""
+    base, tallies = counted.base, counted.columns
+    stores = [base, *counted.inputs] if base else counted.inputs
     if unknown := [name for name in options.labels if name not in tallies]:
         fields = listing(tallies, 40)
         raise InputError(f"there is no field {listing(unknown)} to take as labels; the fields are {fields}")
