@@ -119,7 +119,7 @@ static bool set_field(PyObject *examples, PyObject *column, PyObject *absent)
 static PyObject *make_examples(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *type, *origins, *columns, *absent;
-    if (!PyArg_ParseTuple(args, "O!OO!O:make_examples", &PyType_Type, &type, &origins, &PyDict_Type, &columns, &absent)) {
+    if (!PyArg_ParseTuple(args, "O!OO!O", &PyType_Type, &type, &origins, &PyDict_Type, &columns, &absent)) {
         return NULL;
     }
     if (!PyType_IsSubtype((PyTypeObject *)type, &PyDict_Type)) {

@@ -401,23 +401,24 @@ static PyObject *array_of_new_strings(Field *field)
     return result;
 }
 
-/* The tuple for one field. If a call for an "N" argument fails, Py_BuildValue releases the others and fails too. */
+/* The tuple for one field. If a call for an "N" argument fails, Py_BuildValue releases the others and fails too.
+ * Its "y#" is avoided, since a build with the headers of Python 3.13 could not use that on 3.11.
+ */
 static PyObject *field_result(const Scanner *scanner, Field *field)
 {
     const Cell *cells = (const Cell *)field->cells.data;
-    const uint8_t *key = scanner->keys.text.data + field->key_offset;
-    Py_ssize_t key_size = (Py_ssize_t)field->key_size;
+    const char *key_text = (const char *)scanner->keys.text.data + field->key_offset;
+    PyObject *key = PyBytes_FromStringAndSize(key_text, (Py_ssize_t)field->key_size);
     size_t lines = scanner->lines;
     if (field->kind == INT_LISTS || field->kind == STRING_LISTS) {
-        return Py_BuildValue("(y#sNNNy#)", key, key_size, field->kind == INT_LISTS ? "ints" : "strings",
+        return Py_BuildValue("(NsNNNN)", key, field->kind == INT_LISTS ? "ints" : "strings",
                              missing_flags(cells, lines), array_of_new_strings(field), list_lengths(cells, lines),
-                             field->items.data, (Py_ssize_t)field->items.size);
+                             PyBytes_FromStringAndSize((char *)field->items.data, (Py_ssize_t)field->items.size));
     }
     /* The table may have gained strings that will never be returned, so the numbering must start again. */
     table_clear(&field->strings);
     field->reported_bytes = 0;
-    return Py_BuildValue("(y#sNNyy)", key, key_size, "other", missing_flags(cells, lines),
-                         array_of_values(cells, lines), "", "");
+    return Py_BuildValue("(NsNNyy)", key, "other", missing_flags(cells, lines), array_of_values(cells, lines), "", "");
 }
 
 static PyObject *all_results(Scanner *scanner)

@@ -25,11 +25,9 @@ from shardio.torch.device import DeviceTransfer, choose_device
 from shardio.torch.pipeline import BatchCounts, BatchGroup
 from shardio.torch.transform import CollateFunction, TransformPool
 
-# Batches come in bursts, between which a round of windows is decoded, so the buffer must reach into the next round.
-# Memory on a device is scarcer, so there the buffer grows only as needed. With user code the size of a batch is
-# unknown, so the buffer must be shallow.
-_AUTO_DEPTH = PrefetchDepth(first=16384, most=16384)
-_AUTO_DEPTH_ON_DEVICE = PrefetchDepth(first=128, most=8192)
+# Without user code, batches come in bursts, between which a round of windows is decoded, so the buffer must be deep.
+# With it, the size of a batch is unknown, so the buffer must be shallow.
+_AUTO_DEPTH = PrefetchDepth(first=128, most=8192)
 _AUTO_DEPTH_WITH_USER_CODE = PrefetchDepth(first=8, most=64)
 
 
@@ -199,7 +197,7 @@ class Loader:
         """Start the workers of a pass, and return its batches from this step on."""
         pipeline, collate = self._pipeline, self._batches.collate
         transfer = DeviceTransfer(self.device, self.pin_memory) if self.device or self.pin_memory else None
-        depth = _AUTO_DEPTH if transfer is None else _AUTO_DEPTH_ON_DEVICE
+        depth = _AUTO_DEPTH
         if pipeline.runs_user_code(collate):
             running.pool = TransformPool(pipeline.builder(), collate, self.workers, self.processes)
             depth = _AUTO_DEPTH_WITH_USER_CODE
