@@ -58,6 +58,11 @@ def cli(*args, input=None):
     return CliRunner().invoke(main, list(map(str, args)), input=input, catch_exceptions=False)
 
 
+def notices(stderr):
+    """The lines that a write printed, apart from its summary of how the input was read."""
+    return [line for line in stderr.splitlines() if not line.startswith(("Reading ", "  "))]
+
+
 def cat(path):
     result = cli("cat", path)
     assert result.exit_code == 0, result.stderr

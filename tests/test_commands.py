@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support import cat, cli, files, python, sentences, write, write_jsonl
+from tests.support import cat, cli, files, notices, python, sentences, write, write_jsonl
 
 GOOD = '{"token": ["a"], "tag": ["X"]}\n'
 
@@ -87,7 +87,7 @@ def test_a_forgotten_output_does_not_harm_the_last_source(tmp_path):
 
 def test_an_object_that_wraps_the_examples_gets_a_notice(tmp_path):
     assert "unwrap" in cli("write", "-", tmp_path / "wrapped", input=f'{{"data": [{GOOD}, {GOOD}]}}').stderr
-    assert cli("write", "-", tmp_path / "plain", input=GOOD).stderr == ""
+    assert not notices(cli("write", "-", tmp_path / "plain", input=GOOD).stderr)
 
 
 @pytest.mark.parametrize("command", ["write", "inspect", "cat"])
@@ -150,7 +150,7 @@ def on_a_terminal(*args):
 
 def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(tmp_path, records):
     source = write_jsonl(tmp_path / "in.jsonl", records)
-    assert cli("write", source, tmp_path / "piped").stderr == ""
+    assert not notices(cli("write", source, tmp_path / "piped").stderr)
     printed, shown = on_a_terminal("write", source, tmp_path / "out")
     assert printed.startswith(b"Wrote 1,000 examples")
     assert b"100%" in shown and b"1,000 examples" in shown

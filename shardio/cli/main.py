@@ -6,6 +6,8 @@ Each subcommand imports what it needs when it runs, so that `--help` does not wa
 import json
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -69,6 +71,13 @@ def main() -> None:
 @click.option("--format", type=click.Choice(FORMAT_NAMES), help="The input's format.  [default: told from the content]")
 @click.option("--encoding", metavar="NAME", help="Of text that is not UTF-8 or UTF-16, such as cp1252.")
 @click.option("--eos", metavar="WORD", help="End each line of plain text with this word.")
+@click.option("--group-by", metavar="COLUMN", help="In a table with a token to a row, the column of sentence ids.")
+@click.option("--separator", metavar="CHAR", help="Between a word and its tag, or between cells.  [default: detected]")
+@click.option(
+    "--parallel", metavar="A,B,...", help="The sources are line-aligned files, one for each of these columns."
+)
+@click.option("--spans", metavar="FIELD", help="Turn the text and this field's character spans into token and tag.")
+@click.option("--dry-run", is_flag=True, help="Show how the start of the input is read, and write nothing.")
 @click.option("--fields", metavar="A,B,...", help="Keep only these fields, named as in the input.")
 @click.option(
     "--rename", multiple=True, metavar="OLD=NEW", callback=options.parse_renames, help="Rename a field. Repeatable."
@@ -89,6 +98,11 @@ def write(
     format: str | None,
     encoding: str | None,
     eos: str | None,
+    group_by: str | None,
+    separator: str | None,
+    parallel: str | None,
+    spans: str | None,
+    dry_run: bool,
     fields: str | None,
     rename: dict[str, str],
     append: bool,
@@ -104,14 +118,13 @@ def write(
 ) -> None:
     """Convert files to a dataset in the folder or URL OUT.
 
-    SRC is a file, a folder, a glob, a URL or - for stdin. It may hold JSONL, JSON, CoNLL, CoNLL-U, plain text, Parquet
-    or Arrow, and be compressed with gzip, zstd, bzip2 or xz.
+    SRC is a file, a folder, a glob, a URL or - for stdin. It may hold JSONL, JSON, CoNLL, CoNLL-U, CSV, TSV, plain or
+    tagged text, Parquet or Arrow, and be compressed with gzip, zstd, bzip2 or xz.
     """
     from shardio.cli.progress import WriteProgress
     from shardio.write.executors import dask_executor
     from shardio.write.options import WriteOptions
-    from shardio.write.pipeline import writable, write_source
-    from shardio.write.validate import BadRecordError
+    from shardio.write.pipeline import preview_source, writable, write_source
 
     _refuse_both("--append", append, "--overwrite", overwrite)
     if seed is not None and not shuffle:
@@ -119,26 +132,45 @@ def write(
     try:
         write_options = WriteOptions.of(shard_size, labels, skip_bad)
         kept_fields = None if fields is None else options.split_list(fields)
-        source_options = SourceOptions.of(format, encoding, eos, kept_fields, rename, storage_options)
+        source_options = SourceOptions.of(
+            format,
+            encoding,
+            eos,
+            kept_fields,
+            rename,
+            storage_options,
+            group_by=group_by,
+            separator=separator,
+            parallel=parallel,
+            spans=spans,
+        )
+        if source_options.parallel and len(source_options.parallel) != len(sources):
+            raise UsageError(f"--parallel {parallel} needs one file for each column as the sources, in that order")
     except UsageError as error:
         raise click.UsageError(printable(str(error))) from error
+    if dry_run:
+        with WriteProgress(reads_input=False) as progress, _advising_skip_bad():
+            has_more = preview_source(sources, out, source_options, write_options, progress)
+        progress.report_dry_run(has_more)
+        return
     label = writable(out, storage_options).label
-    with WriteProgress(reads_input=True) as progress, dask_executor(cluster, progress.note) as executor:
-        try:
-            manifest = write_source(
-                sources,
-                out,
-                source_options,
-                write_options,
-                append=append,
-                overwrite=overwrite,
-                workers=workers,
-                shuffle_seed=(seed or 0) if shuffle else None,
-                executor=executor,
-                observer=progress,
-            )
-        except BadRecordError as error:
-            raise InputError(f"{error} (--skip-bad leaves out bad records)") from error
+    with (
+        WriteProgress(reads_input=True) as progress,
+        dask_executor(cluster, progress.note) as executor,
+        _advising_skip_bad(),
+    ):
+        manifest = write_source(
+            sources,
+            out,
+            source_options,
+            write_options,
+            append=append,
+            overwrite=overwrite,
+            workers=workers,
+            shuffle_seed=(seed or 0) if shuffle else None,
+            executor=executor,
+            observer=progress,
+        )
     progress.report_write(label, manifest)
 
 
@@ -277,6 +309,16 @@ def merge(
             storage_options=storage_options,
         )
     progress.report_merge(label, manifest, len(datasets))
+
+
+@contextmanager
+def _advising_skip_bad() -> Iterator[None]:
+    from shardio.write.validate import BadRecordError
+
+    try:
+        yield
+    except BadRecordError as error:
+        raise InputError(f"{error} (--skip-bad leaves out bad records)") from error
 
 
 def _refuse_both(first_option: str, first_value: object, second_option: str, second_value: object) -> None:

@@ -1,18 +1,24 @@
-"""Shows how a write or a merge is going: progress bars and notices on stderr, and a closing line on stdout."""
+"""Shows how a write or a merge goes: a summary, notices and progress bars on stderr, and a closing line on stdout."""
 
-from typing import Self
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any, Self
 
 import click
 from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from shardio.cli.records import record_lines
 from shardio.cli.text import counted, printable
 from shardio.format.manifest import Manifest
-from shardio.sources.parts import Place
+from shardio.format.schema import WORD_NAMES
+from shardio.sources.parts import Layout, Place
 from shardio.write.options import Observer
 
 _MOST_LISTED_SKIPS = 1000
+_MOST_LAYOUTS = 5
+_MOST_FIELDS = 12
 
 
 class WriteProgress(Observer):
@@ -25,10 +31,11 @@ class WriteProgress(Observer):
     """
 
     def __init__(self, *, reads_input: bool) -> None:
+        super().__init__()
         self._examples_read = 0
         self._examples_written = 0
         self._skipped_records = 0
-        self._demoted_columns: set[str] = set()
+        self._layouts = 0
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
         self._bars = Progress(
             TextColumn("{task.description}"),
@@ -62,6 +69,31 @@ class WriteProgress(Observer):
     def left_out(self, why: str) -> None:
         self._print(f"Left out: {why}")
 
+    def reading(self, source: str, layout: Layout) -> None:
+        self._layouts += 1
+        if self._layouts > _MOST_LAYOUTS:
+            return
+        self._print(f"Reading {source} as {layout.format}")
+        origins = [name if origin == repr(name) else f"{name} from {origin}" for name, origin in layout.fields]
+        if origins:
+            self._print(f"  fields: {_first_few(origins)}")
+        if layout.left_out:
+            self._print(f"  left out: {_first_few(list(layout.left_out))}")
+
+    def first_example(self, record: Mapping[str, Any], span_field: str | None) -> None:
+        shown = dict(islice(record.items(), _MOST_FIELDS))
+        lists = [name for name in (*WORD_NAMES, *shown) if isinstance(shown.get(name), list)]
+        self._print("  first example:")
+        for line in record_lines(shown, len(shown[lists[0]]) if lists else 0, self._console.width - 4):
+            self._print(f"    {line}")
+        if len(record) > len(shown):
+            self._print(f"    and {counted(len(record) - len(shown), 'more field')}")
+        if span_field:
+            self._print(f"  {span_field!r} holds character spans, which --spans {span_field} turns into tags")
+
+    def omitted(self, what: str) -> None:
+        self._print(f"  left out: {what}")
+
     def note(self, text: str) -> None:
         self._print(f"Note: {text}")
 
@@ -80,11 +112,6 @@ class WriteProgress(Observer):
     def resumed(self, parts: int, examples: int) -> None:
         self._print(f"Resumed: an earlier run had staged {counted(parts, 'part')} ({counted(examples, 'example')})")
 
-    def demoted(self, column: str, why: str) -> None:
-        if column not in self._demoted_columns:
-            self._demoted_columns.add(column)
-            self._print(f"Note: field {column!r} {why}")
-
     def already_committed(self) -> None:
         self._print("An earlier run had committed this write, so only its clean-up was left to do")
 
@@ -97,13 +124,7 @@ class WriteProgress(Observer):
     # The closing lines, for the committed dataset at `label`
 
     def report_write(self, label: str, manifest: Manifest) -> None:
-        if self._skipped_records:
-            message = f"Skipped {counted(self._skipped_records, 'bad record')}"
-            if self._skipped_records > _MOST_LISTED_SKIPS:
-                message += f"; the first {_MOST_LISTED_SKIPS:,} are listed above"
-            self._print(message)
-        if self._examples_read == 1 and not any(column.type.is_list for column in manifest.columns):
-            self.note("the input is one object, so one example. If it wraps many, unwrap it first")
+        self._report_skips()
         totals = _describe_shards(manifest)
         if manifest.examples != self._examples_read:
             totals = f"now {counted(manifest.examples, 'example')}, {totals}"
@@ -113,8 +134,25 @@ class WriteProgress(Observer):
         totals = f"{counted(manifest.examples, 'example')}, {_describe_shards(manifest)}"
         click.echo(f"Merged {counted(datasets, 'dataset')} into {printable(label)} ({totals})")
 
+    def report_dry_run(self, has_more: bool) -> None:
+        self._report_skips()
+        where = "at the start of" if has_more else "in"
+        click.echo(f"Dry run: read {counted(self._examples_read, 'example')} {where} the input, and wrote nothing")
+
+    def _report_skips(self) -> None:
+        if self._skipped_records:
+            message = f"Skipped {counted(self._skipped_records, 'bad record')}"
+            if self._skipped_records > _MOST_LISTED_SKIPS:
+                message += f"; the first {_MOST_LISTED_SKIPS:,} are listed above"
+            self._print(message)
+
     def _print(self, text: str) -> None:
         self._console.print(printable(text), soft_wrap=True)
+
+
+def _first_few(items: list[str]) -> str:
+    more = f"; and {len(items) - _MOST_FIELDS:,} more" if len(items) > _MOST_FIELDS else ""
+    return "; ".join(items[:_MOST_FIELDS]) + more
 
 
 def _describe_shards(manifest: Manifest) -> str:

@@ -1,6 +1,5 @@
 """What `shardio inspect` shows: progress bars during a scan, and then the summary, laid out as a report."""
 
-import json
 from collections.abc import Iterable, Sequence
 from math import ceil
 from typing import Any
@@ -13,12 +12,12 @@ from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
+from shardio.cli.records import format_word, record_lines
 from shardio.cli.text import counted, printable
 from shardio.read.summary import Summary
 
 _MOST_SHARDS = 20
 _BAR_WIDTH = 40
-_WORD_WIDTH = 24
 _COLUMN_GAP = "    "
 
 
@@ -122,7 +121,7 @@ def _print_counts(console: Console, name: str, counts: Summary) -> None:
     console.print(f"{totals}; the {len(commonest)} commonest" if len(commonest) < counts["distinct"] else totals)
     if not commonest:
         return
-    words = [_format_word(entry["value"]) for entry in commonest]
+    words = [format_word(entry["value"]) for entry in commonest]
     word_width = max(cell_len(word) for word in words)
     count_width = len(f"{commonest[0]['count']:,}")
     cells = [
@@ -161,23 +160,10 @@ def _print_batch_costs(console: Console, costs: list[Summary]) -> None:
 
 
 def _print_sample(console: Console, position: int, record: dict[str, Any], length_column: str | None) -> None:
-    """Prints one line for each field. Lists that are as long as the tokens are lined up with them."""
     length = len(record.get(length_column or "") or [])
     _print_heading(console, f"Example {position:,}, of length {length:,}" if length else f"Example {position:,}")
-    aligned = {
-        name: [_format_word(item) for item in value[: console.width]]
-        for name, value in record.items()
-        if length and isinstance(value, list) and len(value) == length
-    }
-    widths = [max(cell_len(word) for word in words) for words in zip(*aligned.values(), strict=True)]
-    name_width = max((cell_len(_format_word(name)) for name in record), default=0)
-    for name, value in record.items():
-        if name in aligned:
-            text = " ".join(set_cell_size(word, width) for word, width in zip(aligned[name], widths, strict=True))
-        else:
-            text = json.dumps(value, ensure_ascii=False)
-        line = f"{set_cell_size(_format_word(name), name_width)}  {text}"
-        console.print(_shorten(line.rstrip(), console.width))
+    for line in record_lines(record, length, console.width):
+        console.print(line)
 
 
 def _print_heading(console: Console, title: str) -> None:
@@ -196,21 +182,6 @@ def _print_table(
         table.add_row(*(Text(cell) for cell in row))
     _print_heading(console, title)
     console.print(table)
-
-
-def _format_word(value: Any) -> str:
-    """Returns a word as it is. Other values come as JSON, and so do strings that are empty or hold a space."""
-    is_word = isinstance(value, str) and value != "" and " " not in value
-    return _shorten(value if is_word else json.dumps(value, ensure_ascii=False), _WORD_WIDTH)
-
-
-def _shorten(text: str, width: int) -> str:
-    """Returns printable text that is at most `width` terminal cells wide."""
-    most_characters = 4 * width  # Combining accents take no cells, so the characters need a limit of their own.
-    shown = printable(text[:most_characters])
-    if cell_len(shown) <= width and len(text) <= most_characters:
-        return shown
-    return set_cell_size(shown, width - 3) + "..."
 
 
 def _percent(share: float) -> str:

@@ -257,6 +257,7 @@ class _RefuseEmptyResult(Observer):
     """Names the likely cause if no part gives an example, before the writer complains of an empty input."""
 
     def __init__(self, parts: int, source_label: str) -> None:
+        super().__init__()
         self._parts_left = parts
         self._examples = 0
         self._source_label = source_label

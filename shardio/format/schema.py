@@ -7,6 +7,7 @@ from typing import NamedTuple
 LABEL_PAD = -100  # This is the target that torch's losses ignore.
 MAX_EXACT_INT = 2**53  # A float holds every int up to this size exactly.
 TOKEN_NAMES = ("token", "tokens", "token_idx")
+WORD_NAMES = (*TOKEN_NAMES, "word", "words")
 _TYPE = r"(int|float|bool)(\[\](\[[1-9][0-9]{0,8}\])?)?|(none|code|str)\[\]|none|json"
 
 

@@ -5,6 +5,7 @@ import codecs
 import json
 import lzma
 import re
+import unicodedata
 import zlib
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
@@ -24,6 +25,7 @@ _MAX_COMPRESSION_LAYERS = 3  # A server may compress a compressed file once more
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 # Joined files have a byte-order mark at the start of a later line. One that fills a whole cell is a token.
 _MARK_AT_LINE_START = re.compile(rb"\A\xef\xbb\xbf|(?<=\n)\xef\xbb\xbf(?![\t ])")
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # A zero, or a byte that "surrogateescape" could not decode.
 
 
@@ -31,13 +33,17 @@ class Content:
     """An open file, decompressed. Formats judge it by its `sample`, and then read it once, through `chunks`."""
 
     named_as: str | None  # The format that the file's suffix stands for.
+    separator: str | None  # The user's --separator. Formats that have one try no other.
     sample: bytes  # The first SAMPLE_BYTES.
     is_plain: bool  # Whether the content is the file's own bytes, and a worker can read any range of them.
     _peeked: bytes
     _rest: Iterator[bytes]
 
-    def __init__(self, file: SourceFile, stream: IO[bytes], named_as: str | None) -> None:
+    def __init__(
+        self, file: SourceFile, stream: IO[bytes], named_as: str | None = None, separator: str | None = None
+    ) -> None:
         self.file, self.stream, self.name, self.named_as = file, stream, file.path, named_as
+        self.separator = separator
         self._restart(read_chunks(stream))
         self.is_plain = file.size is not None
         for _ in range(_MAX_COMPRESSION_LAYERS + 1):
@@ -75,6 +81,11 @@ class Content:
     def is_short(self) -> bool:
         """Whether the sample is all of the content."""
         return len(self.sample) < SAMPLE_BYTES
+
+    @cached_property
+    def is_binary(self) -> bool:
+        """Whether the sample has more control codes, after `decode`, than a text would."""
+        return len(_CONTROL_BYTE.findall(self.sample)) > len(self.sample) // 50
 
     @property
     def stripped_sample(self) -> bytes:
@@ -182,8 +193,16 @@ def _text_encoding(sample: bytes, given: str | None) -> str:
     # Spaces, line ends and ASCII letters have a zero byte in UTF-16, always on the same side.
     even, odd = sample[::2].count(0), sample[1::2].count(0)
     if max(even, odd) > max(len(sample) // 16, 8 * min(even, odd)):
-        return "utf-16-be" if even > odd else "utf-16-le"
+        encoding = "utf-16-be" if even > odd else "utf-16-le"
+        if _is_writing(sample.decode(encoding, "ignore")):
+            return encoding
     return "utf-8"
+
+
+def _is_writing(text: str) -> bool:
+    """Whether next to no characters are control codes or unassigned. Many are if 16-bit token ids are read as text."""
+    strays = sum(unicodedata.category(char) in ("Cc", "Cn", "Co") and char not in "\t\n\r" for char in text)
+    return strays <= len(text) // 100
 
 
 def _transcode(chunks: Iterator[bytes], encoding: str, name: str) -> Iterator[bytes]:

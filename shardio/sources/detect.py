@@ -1,20 +1,19 @@
 """Chooses a file's format by its first bytes. The file's suffix settles only what those leave open."""
 
-import csv
 import pkgutil
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from shardio.errors import InputError
-from shardio.sources.content import Content, suffix
+from shardio.sources.content import Content, decode_lines, suffix
 from shardio.sources.formats.base import (
     EXPORT_ADVICE,
     AmbiguousFormatError,
     Fit,
     InputFormat,
+    NearMiss,
     UnsupportedFormatError,
-    refusal_of_text,
 )
 from shardio.sources.options import SourceOptions
 from shardio.sources.registry import FORMAT_ENTRIES
@@ -37,19 +36,16 @@ _UNSUPPORTED_SIGNATURES = (
     (rb"version https://git-lfs", "a Git LFS pointer", "fetch the data with `git lfs pull`"),
 )
 _UNSUPPORTED_SUFFIXES = {
-    ".csv": "a CSV table",
     ".md": "Markdown",
     **dict.fromkeys((".xml", ".html", ".htm"), "XML or HTML"),
     **dict.fromkeys((".yaml", ".yml", ".toml", ".ini", ".cfg"), "a settings file"),
     **dict.fromkeys((".py", ".sh"), "a script"),
 }
-_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 _MARKUP = re.compile(  # This is a declaration, or an element inside another. In text, <s> and <unk> are words.
     rb"(?is)<(?:\?xml|!doctype|html)"
     rb"|(?!<(?:s|unk)>\s+<s>\s)<[\w:]+[^<>]*>\s*<([\w:]+)(?:\s+[\w:]+=|\s*/>|>.*</\1>)"
 )
-_COMMA_OF_PROSE = re.compile(r",(?:$|[\u2019\u201d])|[ $]\d{1,3}(?:,\d{3})+\b")  # As in "Dear Ed," and "about 1,200".
-_COMMA_IN_THAI_OR_CJK = re.compile("[\u0e00-\u0eff\u3000-\u9fff][,;][\u0e00-\u0eff\u3000-\u9fff]")
+_BINARY_ADVICE = "if it holds token ids, load them with numpy and give them to `write_shards` as records"
 
 
 def format_by_suffix(path: str) -> InputFormat | None:
@@ -64,21 +60,21 @@ def open_input(
     """Open a file as `SourceFile.open` does, and yield its format and its content."""
     named_as = format_by_suffix(file.path)
     with file.open(verify_unchanged) as stream:
-        content = Content(file, stream, named_as.name if named_as else None)
+        content = Content(file, stream, named_as.name if named_as else None, options.separator)
         requested = FORMATS[options.format] if options.format else None
         chosen = _choose_binary_format(content, requested)
         if chosen is None:
             content.decode(options.encoding)
-            chosen = requested or _choose_text_format(content)
-            if requested and requested.variant:
-                chosen = requested.variant(content)
+            if options.group_by:
+                requested = FORMATS["csv"]
+            chosen = _obey_request(content, requested) if requested else _choose_text_format(content)
         yield chosen, content
 
 
 def _choose_binary_format(content: Content, requested: InputFormat | None) -> InputFormat | None:
     """The binary format that fits, or None if the content may be text."""
     for candidate in _BINARY_FORMATS:
-        if candidate.fits(content) is Fit.YES:
+        if candidate.fits(content) is Fit.CERTAIN:
             if requested and requested.family != candidate.family:
                 mismatch = f"{content.name} is {candidate.name}, not {requested.name}"
                 raise UnsupportedFormatError(f"{mismatch}: leave out --format")
@@ -91,62 +87,87 @@ def _choose_binary_format(content: Content, requested: InputFormat | None) -> In
     return None
 
 
+def _obey_request(content: Content, requested: InputFormat) -> InputFormat:
+    """The format that --format names, or the variant of it that the file is in."""
+    # With --skip-bad, the few lines of binary data that pass for text would be stored. A damaged text has many more.
+    if content.is_binary and requested.family != "json":
+        lines, faults = decode_lines(content.sample)
+        if 4 * len(faults) > sum(map(bool, lines)):
+            _refuse_binary_data(content)
+    return requested.variant(content) if requested.variant else requested
+
+
 def _choose_text_format(content: Content) -> InputFormat:
-    """The first format that clearly fits, or else the one that the suffix names, or else the only possible one."""
-    name = content.name
-    is_binary = len(_CONTROL_BYTE.findall(content.sample)) > len(content.sample) // 50
-    possible = []
+    """Ask each format whether the sample fits it. Unless just one reading stands out, the user has to choose."""
+    fits: dict[InputFormat, Fit | NearMiss] = {}
     for candidate in _TEXT_FORMATS:
-        # JSON is told by its syntax, even if a stretch of it is damaged. The other formats could take binary data.
-        if is_binary and candidate.family != "json":
-            raise UnsupportedFormatError(
-                f"{name} holds binary data that shardio does not read; if it is text, give its --encoding"
-            )
-        fit = candidate.fits(content)
-        if fit is Fit.YES:
+        if candidate.family != "json":  # JSON is told by its syntax, even if a stretch of it is damaged.
+            _refuse_binary_data(content)
+        fits[candidate] = candidate.fits(content)
+        if fits[candidate] is Fit.CERTAIN:
             return candidate
-        if fit is Fit.MAYBE:
-            possible.append(candidate)
-    if content.named_as:
-        if FORMATS[content.named_as].is_binary:
-            raise InputError(f"{name} is named as {content.named_as}, but does not begin like it")
-        return FORMATS[content.named_as]
-    if len(possible) > 1:
-        names = " or ".join(candidate.name for candidate in possible)
-        choices = " or ".join(f"--format {candidate.name}" for candidate in possible)
-        raise AmbiguousFormatError(f"{name} could be {names}: give {choices}")
-    what = _UNSUPPORTED_SUFFIXES.get(suffix(name)) or _sniff_structured_text(content)
-    if what:
-        raise refusal_of_text(content, f"looks like {what}", f"{EXPORT_ADVICE}, or say what it is with --format")
+
+    clear = [candidate for candidate, fit in fits.items() if fit is Fit.YES]
+    if len(clear) == 1:
+        return clear[0]
+    named_as = FORMATS[content.named_as] if content.named_as else None
+    if named_as and (named_as in clear or not clear):
+        if named_as.is_binary:
+            raise InputError(f"{content.name} is named as {named_as.name}, but does not begin like it")
+        if isinstance(fit := fits[named_as], NearMiss):
+            raise _refusal(content, fit)
+        return named_as
+    if content.separator and not clear:
+        raise AmbiguousFormatError(
+            f"{content.name} is in no clear format with this --separator: {_choices(_obeying('separator'))}"
+        )
+
+    # Anything can be read as plain text, so that is a candidate only if nothing speaks against it.
+    plain_text = FORMATS["text"]
+    near_misses = [fit for fit in (*reversed(fits.values()), _other_kind_of_text(content)) if isinstance(fit, NearMiss)]
+    candidates = clear or [candidate for candidate, fit in fits.items() if fit is Fit.MAYBE]
+    if near_misses:
+        candidates = [candidate for candidate in candidates if candidate is not plain_text]
+        if not candidates:
+            raise _refusal(content, near_misses[0])
+    if candidates != [plain_text]:
+        names = " or ".join(candidate.name for candidate in candidates)
+        raise AmbiguousFormatError(f"{content.name} could be {names}: {_choices(candidates)}")
     if not content.stripped_sample and not content.is_short:
-        raise AmbiguousFormatError(f"{name} begins with too much blank space to tell its format: give --format")
-    return possible[0]
+        raise AmbiguousFormatError(f"{content.name} begins with too much blank space to tell its format: give --format")
+    return plain_text
 
 
-def _sniff_structured_text(content: Content) -> str | None:
-    """What a text is, if it is markup or a table. Read as plain text, it would give a dataset that looks valid."""
-    if _MARKUP.match(content.stripped_sample[:4096]):
-        return "XML or HTML"
-    lines = [line.strip() for line in content.sample_lines if line.strip()][:200]
-    if 2 * sum("\t" in line for line in lines) > len(lines):
-        return "a table with tabs (TSV)"
-    return "a CSV table" if len(lines) > 1 and (_is_csv(lines, ",") or _is_csv(lines, ";")) else None
+def refuse_unused_options(input_format: InputFormat, content: Content, options: SourceOptions) -> None:
+    """Refuse an option that this format would ignore."""
+    for option in ("eos", "group_by", "separator"):
+        if getattr(options, option) is not None and option not in input_format.options:
+            formats = " or ".join(entry.name for entry in _obeying(option))
+            flag = "--" + option.replace("_", "-")
+            raise InputError(f"{content.name} is read as {input_format.name}, and {flag} is only for {formats}")
 
 
-def _is_csv(lines: list[str], separator: str) -> bool:
-    """Prose has a space after its commas, and not the same number of them on every line."""
-    try:
-        header, *rows = csv.reader(lines, delimiter=separator)
-    except csv.Error:
-        return False
-    if not rows or len(header) < 2 or any(cell.startswith(" ") for cell in header):
-        return False
-    is_even = 1 + sum(len(row) == len(header) for row in rows) >= 0.9 * (1 + len(rows))
-    if not is_even or separator not in _COMMA_OF_PROSE.sub("", lines[0]):
-        return False
-    if 2 * sum(bool(_COMMA_IN_THAI_OR_CJK.search(line)) for line in lines) <= len(lines):
-        return True
-    # These scripts put no space after a comma. A table in them has many columns, or an outer one that repeats.
-    distinct = [line.split(separator) for line in set(lines)]
-    repeats = any(2 * len({row[column] for row in distinct}) <= len(distinct) for column in (0, -1))
-    return lines[0].count(separator) >= 3 or (repeats and len(distinct) > 3)
+def _obeying(option: str) -> list[InputFormat]:
+    return [entry for entry in FORMATS.values() if option in entry.options]
+
+
+def _choices(candidates: list[InputFormat]) -> str:
+    return "give " + ", or ".join(f"--format {entry.name} if an example is {entry.example}" for entry in candidates)
+
+
+def _refuse_binary_data(content: Content) -> None:
+    if content.is_binary:
+        raise UnsupportedFormatError(f"{content.name} holds binary data that shardio does not read: {_BINARY_ADVICE}")
+
+
+def _other_kind_of_text(content: Content) -> NearMiss | None:
+    """Markup and the like. Read as plain text, it would give a dataset that looks valid."""
+    is_markup = _MARKUP.match(content.stripped_sample[:4096])
+    what = "XML or HTML" if is_markup else _UNSUPPORTED_SUFFIXES.get(suffix(content.name))
+    return NearMiss(f"looks like {what}, which shardio does not read: {EXPORT_ADVICE}") if what else None
+
+
+def _refusal(content: Content, near_miss: NearMiss) -> InputError:
+    """In a folder, a file in an unsupported format is left out. A .txt file may be data, so it stops the write."""
+    error = AmbiguousFormatError if suffix(content.name) == ".txt" else UnsupportedFormatError
+    return error(f"{content.name} {near_miss.message}")

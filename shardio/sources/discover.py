@@ -16,12 +16,15 @@ from shardio.format import manifest
 from shardio.sources.content import is_named_as_compressed, suffix
 from shardio.sources.detect import FORMATS, format_by_suffix, open_input
 from shardio.sources.formats.base import AmbiguousFormatError, ReadContext, UnsupportedFormatError
+from shardio.sources.formats.csv import CSV
+from shardio.sources.formats.csv_layout import CSV_SUFFIXES
 from shardio.sources.formats.json import parse_json
 from shardio.sources.options import SourceOptions
+from shardio.sources.parallel_files import refuse_parallel_set
 from shardio.sources.split import SAMPLE_FILES, FoundFile, Notify, UnreadableFile, split_file
 from shardio.storage.listing import FileTree, Location, SourceFile, folder_identity, map_files
 
-_STRUCTURED_FAMILIES = {entry.family for entry in FORMATS.values()} - {"text"}
+_STRUCTURED_FAMILIES = {entry.family for entry in FORMATS.values()} - {"text", "csv"}
 _CLASSIFY_AT_ONCE = 256
 _MAX_NAME_PATTERNS = 1000
 _MAX_NOTE_BYTES = 64 << 10
@@ -41,6 +44,17 @@ _README_NAME = re.compile(
 )
 
 
+def named_files(locations: Sequence[Location], options: SourceOptions) -> list[SourceFile]:
+    """The files for --parallel. Their order matters, so each must be named."""
+    for tree, path in locations:
+        if tree.is_folder_or_glob(path):
+            columns = ",".join(options.parallel or ())
+            raise InputError(
+                f"{path} is not a file: --parallel {columns} needs one file for each column, in that order"
+            )
+    return [tree.file(path) for tree, path in locations]
+
+
 def total_size(locations: Sequence[Location]) -> int | None:
     """The input's size in bytes, if only single files are named. This also finds a missing one before any work."""
 
@@ -56,6 +70,9 @@ def find_files(
     locations: Sequence[Location], options: SourceOptions, output: str, left_out: Notify
 ) -> Iterator[FoundFile]:
     """The files to read, in order, for a write to the folder `output`. `left_out` is told why any other is not read."""
+    if len(locations) > 1:
+        named = [tree.file(path) for tree, path in locations[:SAMPLE_FILES] if _may_be_text_file(tree, path)]
+        refuse_parallel_set(named, options, are_named=True)
     for tree, path in locations:
         if tree.is_folder_or_glob(path):
             paths = _FolderWalker(tree, folder_identity(output), left_out).files(path)
@@ -70,6 +87,10 @@ def find_files(
             left_out(f"{path} is not data")
         else:
             yield _look_up(tree, path)
+
+
+def _may_be_text_file(tree: FileTree, path: str) -> bool:
+    return not (format_by_suffix(path) or tree.is_folder_or_glob(path) or tree.is_broken_link(path))
 
 
 def _look_up(tree: FileTree, path: str) -> FoundFile:
@@ -239,7 +260,12 @@ def _data_files(
 ) -> Iterator[FoundFile]:
     """The data among the `paths` of a folder or a glob. The first files decide which kinds count as data."""
     readmes: list[str] = []
-    classified = _classify(_set_readmes_aside(tree, paths, readmes), options)
+    files = _set_readmes_aside(tree, paths, readmes)
+    first_files = list(islice(files, SAMPLE_FILES))
+    unnamed = [file for file in first_files if isinstance(file, SourceFile) and not format_by_suffix(file.path)]
+    if len(unnamed) > len(first_files) // 2:
+        refuse_parallel_set(unnamed, options, are_named=False)
+    classified = _classify(chain(first_files, files), options)
     first = list(islice(classified, SAMPLE_FILES))
     if not first:
         raise InputError(f"{path} holds no data files" if tree.is_folder(path) else f"no file matches {path}")
@@ -280,13 +306,14 @@ def _set_readmes_aside(tree: FileTree, paths: Iterator[str], readmes: list[str])
 
 
 def _wanted_families(path: str, families: list[tuple[SourceFile, str | None]], options: SourceOptions) -> set[str]:
-    """Anything can be read as plain text, so that counts as data only where there is nothing else."""
-    if options.format:
-        return {FORMATS[options.format].family}
+    """Notes are plain text and statistics are tables, so those count as data only where there is nothing else."""
+    if options.format or options.group_by:
+        return {FORMATS[options.format or "csv"].family}
     texts = [file for file, family in families if family == "text"]
     structured = [file for file, family in families if family in _STRUCTURED_FAMILIES]
     if not structured:
-        return {"text", *_STRUCTURED_FAMILIES}
+        tables = [file for file, family in families if family == "csv"]
+        return {_text_or_tables(path, texts, tables), *_STRUCTURED_FAMILIES}
     is_unclear: bool = options.run(_texts_could_be_the_data, texts, structured, options) if texts else False
     if is_unclear:
         raise InputError(
@@ -294,6 +321,20 @@ def _wanted_families(path: str, families: list[tuple[SourceFile, str | None]], o
             "choose with --format, or with a glob"
         )
     return _STRUCTURED_FAMILIES
+
+
+def _text_or_tables(path: str, texts: list[SourceFile], tables: list[SourceFile]) -> str:
+    """The family of the data in a folder of plain text, tables or both. A table may list facts about the texts."""
+    texts = [file for file in texts if not _is_named_as_note(file)]
+    if tables and not texts:
+        return "csv"
+    tables = [file for file in tables if not _is_named_as_metadata(file)]
+    if len(tables) >= len(texts) > 0 and sum(file.size or 0 for file in tables) > sum(file.size or 0 for file in texts):
+        raise InputError(
+            f"{path} holds both plain text ({texts[0].path}) and tables ({tables[0].path}): "
+            "choose with --format csv or --format text, or with a glob"
+        )
+    return "text"
 
 
 def _classify(files: Iterator[FoundFile], options: SourceOptions) -> Iterator[tuple[FoundFile, FileKind]]:
@@ -328,9 +369,11 @@ def _kind_by_content(file: SourceFile, options: SourceOptions) -> FileKind:
         return FileKind("json", object_fields=tuple(_single_object(file) or ()))
     if not file.size:
         return FileKind(None, f"{file.path} is empty")
-    requested = FORMATS[options.format] if options.format else None
+    requested = FORMATS[options.format or "csv"] if options.format or options.group_by else None
+    if requested is CSV and suffix(file.path) in CSV_SUFFIXES:
+        return FileKind(CSV.family)
     try:
-        with open_input(file, replace(options, format=None), verify_unchanged=False) as (detected, _):
+        with open_input(file, replace(options, format=None, group_by=None), verify_unchanged=False) as (detected, _):
             may_be_any_text = FORMATS[detected.family].reads_any_text or suffix(file.path) == ".txt"
     except UnsupportedFormatError as error:
         return FileKind(None, str(error))

@@ -12,6 +12,7 @@ from shardio.sources.parts import (
     TOO_LARGE,
     BadRecord,
     DataPart,
+    Layout,
     Parser,
     Place,
     Records,
@@ -55,6 +56,9 @@ class _PackedParser(Parser):
 
     first: int  # The position of the first record in the source, counted from 0.
 
+    def layout(self) -> Layout:
+        return Layout("Python objects")
+
     def parse(self, data: bytes, source: str) -> Iterator[Records]:
         return group_into_runs(
             (BadRecord(item) if isinstance(item, str) else _unpack(item), len(item), Place(source, number, "record"))
@@ -64,6 +68,8 @@ class _PackedParser(Parser):
 
 def _pack(record: Any) -> bytes | str:
     """The record's bytes, or else the reason why it cannot be stored."""
+    if isinstance(record, BadRecord):
+        return record.reason
     try:
         data: bytes = msgpack.packb(record, default=_to_plain_value)
     except _PACKING_ERRORS:

@@ -17,7 +17,8 @@ class SourceOptions:
     """How to read the input. The fields are the arguments of `write_shards` that have the same names.
 
     With an `executor` (the user's or a cluster's, never the local pool), this process reads no file's records. It
-    leaves samples to `run`, and makes a `LazyPart` of whatever must be read to be split.
+    leaves samples to `run`, and makes a `LazyPart` of whatever must be read to be split. `is_dry_run` says that only
+    the first part is wanted, so no format needs to look at all of a file.
     """
 
     format: str | None = None
@@ -25,9 +26,14 @@ class SourceOptions:
     eos: str | None = None
     fields: tuple[str, ...] | None = None
     rename: Mapping[str, str] = field(default_factory=dict)
+    group_by: str | None = None
+    separator: str | None = None
+    parallel: tuple[str, ...] | None = None
+    spans: str | None = None
     # The repr goes into the keys of parts, so it leaves out what is secret and what changes no record.
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
     executor: Executor | None = field(default=None, repr=False)
+    is_dry_run: bool = field(default=False, repr=False)
 
     @classmethod
     def of(
@@ -39,6 +45,11 @@ class SourceOptions:
         rename: Mapping[str, str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         executor: Executor | None = None,
+        *,
+        group_by: str | None = None,
+        separator: str | None = None,
+        parallel: str | Iterable[str] | None = None,
+        spans: str | None = None,
     ) -> "SourceOptions":
         """Check the user's arguments, and raise a UsageError for one that is wrong."""
         if format is not None and format not in FORMAT_NAMES:
@@ -50,7 +61,18 @@ class SourceOptions:
         kept = None if fields is None else tuple(dict.fromkeys(name_list(fields)))
         rename = dict(rename or {})
         _check_field_names(kept, rename)
-        return cls(format, encoding, eos, kept, rename, storage_options, executor)
+        separator = "\t" if separator == r"\t" else separator  # A tab is hard to type in a shell.
+        if separator is not None and (len(separator) != 1 or separator.isalnum() or separator in ' "\r\n'):
+            raise UsageError(f"the separator must be one character such as '/' or ';', not {separator!r}")
+        for option, name in {"group_by": group_by, "spans": spans}.items():
+            if not (name is None or (isinstance(name, str) and name)):
+                raise UsageError(f"{option} must be the name of a field, not {name!r}")
+        if group_by and (spans or format not in (None, "csv")):
+            raise UsageError("group_by is for a table with one token to a row, and goes with no other format or spans")
+        columns = None if parallel is None else _parallel_columns(parallel)
+        if columns and (group_by or separator or spans or format not in (None, "text")):
+            raise UsageError("parallel files are plain text, and go with no other format, group_by, separator or spans")
+        return cls(format, encoding, eos, kept, rename, group_by, separator, columns, spans, storage_options, executor)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"executor": None}  # A worker does its task itself.
@@ -71,6 +93,13 @@ def _is_text_encoding(name: str) -> bool:
     except (LookupError, UnicodeError):
         return False
     return codecs.lookup(name).name not in ("idna", "punycode")  # These two encode host names, not files.
+
+
+def _parallel_columns(names: str | Iterable[str]) -> tuple[str, ...]:
+    columns = tuple(map(str.strip, names.split(",")) if isinstance(names, str) else names)
+    if len(set(columns)) < max(len(columns), 2) or not all(isinstance(name, str) and name for name in columns):
+        raise UsageError(f"parallel must name two or more different columns, such as token,tag, not {listing(columns)}")
+    return columns
 
 
 def _check_field_names(kept: tuple[str, ...] | None, rename: dict[str, str]) -> None:

@@ -1,9 +1,11 @@
 """What every source hands to the writer: parts of the input, each of which yields short runs of records."""
 
 import hashlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 PART_BYTES = 8 << 20  # About this much input is one task for one worker.
@@ -12,6 +14,7 @@ TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} Mi
 # A run is short, so that its objects are still in the CPU's cache when they are converted to columns.
 RUN_RECORDS = 256
 RUN_BYTES = 256 << 10
+LINE_END = re.compile(b"\n")
 
 LabelNames = Mapping[str, tuple[str, ...]]  # For each column of int labels, the name of each int.
 
@@ -38,6 +41,40 @@ class BadRecord(NamedTuple):
     below: int = 0  # How many lines below the start of the record the fault is.
 
 
+@dataclass(frozen=True)
+class Layout:
+    """How an input is read, in words for the user.
+
+    Attributes:
+        format: Such as "CoNLL, in 2 columns with tabs between".
+        fields: Pairs of a field and where it comes from. They may be left out if the fields keep their own names.
+        left_out: The columns of the input that are not stored.
+        notice: Tells of a choice that the user may not expect, and how to change it.
+    """
+
+    format: str
+    fields: tuple[tuple[str, str], ...] = ()
+    left_out: tuple[str, ...] = ()
+    notice: str = ""
+
+
+@dataclass(frozen=True)
+class Occurrence:
+    """Something in the input that is counted over the whole write, and reported once at its end.
+
+    Attributes:
+        what: Says in the plural what is counted, such as "spans that overlap a longer one are left out".
+        is_doubtful: Whether it is worth a notice. Otherwise it is a usual omission, and only the summary has it.
+    """
+
+    what: str
+    count: int = 1
+    is_doubtful: bool = True
+
+
+Remark = Layout | Occurrence
+
+
 @dataclass
 class Records:
     """A short run of parsed values. The writer checks them, so they may be anything, `BadRecord` included."""
@@ -46,6 +83,9 @@ class Records:
     sizes: Sequence[int]  # About how many bytes of input each record took.
     place: Callable[[int], Place]  # Gives the place of the record at an index.
     lines: int = 0  # How many lines or rows of input the run used up, blank ones included.
+    remarks: list[tuple[Remark, Place]] = field(
+        default_factory=list
+    )  # They travel to the driver with the part's report.
 
 
 class Part(Protocol):
@@ -73,14 +113,23 @@ class Parser(ABC):
     def parse(self, data: bytes, source: str) -> Iterator[Records]:
         """Parse whole records. `source` names the input in places and messages."""
 
-    @property
-    def notice(self) -> str:
-        """A choice in how the input is read that the user should be told of, if there is one."""
-        return ""
+    @abstractmethod
+    def layout(self) -> Layout:
+        """Describe how the input is read."""
+
+    def record_end(self) -> re.Pattern[bytes]:
+        """A pattern after whose matches the input may be cut."""
+        return LINE_END
 
     def read(self, data: bytes, source: str) -> Iterator[Records]:
-        """Like `parse`, but quick for blank data: a tiny compressed file can hold a billion blank lines."""
-        return group_into_runs([], data.count(b"\n")) if data.isspace() else self.parse(data, source)
+        """Like `parse`, with the layout as the first remark."""
+        if data.isspace():  # A tiny compressed file can hold a billion blank lines.
+            yield from group_into_runs([], data.count(b"\n"))
+            return
+        for number, run in enumerate(self.parse(data, source)):
+            if number == 0:
+                run.remarks.insert(0, (self.layout(), Place(source)))
+            yield run
 
 
 @dataclass(frozen=True)
@@ -122,17 +171,57 @@ def subparts(part: Part) -> Iterator[Part]:
 
 
 def group_into_runs(entries: Iterable[tuple[Any, int, Place]], lines: int = 0) -> Iterator[Records]:
-    """Group (record, size, place) entries into runs. `lines` is how many lines they use up in all."""
+    """Group (record, size, place) entries into runs. `lines` is how many lines they use up in all.
+
+    An entry may hold a `Remark` in the place of a record.
+    """
     records: list[Any] = []
     sizes: list[int] = []
     places: list[Place] = []
+    remarks: list[tuple[Remark, Place]] = []
     run_bytes = 0
     for record, size, place in entries:
+        if isinstance(record, Remark):
+            remarks.append((record, place))
+            continue
         if len(records) == RUN_RECORDS or run_bytes >= RUN_BYTES:
-            yield Records(records, sizes, places.__getitem__)
-            records, sizes, places, run_bytes = [], [], [], 0
+            yield Records(records, sizes, places.__getitem__, 0, remarks)
+            records, sizes, places, remarks, run_bytes = [], [], [], [], 0
         records.append(record)
         sizes.append(size)
         places.append(place)
         run_bytes += size
-    yield Records(records, sizes, places.__getitem__, lines)
+    yield Records(records, sizes, places.__getitem__, lines, remarks)
+
+
+@dataclass(frozen=True)
+class ConvertedPart:
+    """A part whose runs pass through a function. That must be picklable, and its repr goes into the key."""
+
+    part: Part
+    convert: Callable[[Records], Records]
+
+    @property
+    def size(self) -> int:
+        return self.part.size
+
+    @property
+    def continues(self) -> bool:
+        return self.part.continues
+
+    def key(self) -> str:
+        return repr((self.part.key(), self.convert))
+
+    def read(self) -> Iterator[Records]:
+        return map(self.convert, self.part.read())
+
+
+def converted(part: Part, convert: Callable[[Records], Records]) -> Part:
+    """The part with a function applied to each of its runs. A `LazyPart` stays one."""
+    if isinstance(part, LazyPart):
+        return replace(part, split=partial(_converted_subparts, part, convert))
+    return ConvertedPart(part, convert)
+
+
+def _converted_subparts(part: LazyPart, convert: Callable[[Records], Records]) -> Iterator[Part]:
+    return (ConvertedPart(subpart, convert) for subpart in part.split())

@@ -4,8 +4,6 @@ A survey of the first files comes before that. It learns what a single file may 
 """
 
 import hashlib
-import re
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -14,15 +12,15 @@ from itertools import chain, islice
 from typing import Any
 
 from shardio.errors import InputError
-from shardio.sources.content import Content, is_named_as_compressed, read_chunks, suffix
-from shardio.sources.detect import format_by_suffix, open_input
+from shardio.sources.content import Content, is_named_as_compressed, suffix
+from shardio.sources.cuts import cut_stream, find_ranges
+from shardio.sources.detect import format_by_suffix, open_input, refuse_unused_options
 from shardio.sources.formats.base import InputFormat, ReadContext, UnsupportedFormatError, data_parts
-from shardio.sources.formats.json import parse_json
+from shardio.sources.formats.json import JSON_LAYOUT, parse_json
 from shardio.sources.options import SourceOptions
 from shardio.sources.parts import (
     MAX_RECORD_BYTES,
     PART_BYTES,
-    TOO_LARGE,
     BadRecord,
     DataPart,
     LabelNames,
@@ -38,11 +36,8 @@ from shardio.storage.listing import SourceFile, map_files
 SAMPLE_FILES = 100  # What the files of an input have in common is judged by this many.
 _SMALL_FILE_BYTES = 1 << 20
 _MIN_WEIGHT = 2 << 10  # Opening a file takes as long as parsing this many bytes.
-_PROBE_BYTES = 16 << 10
-_OVERLAP = 100  # No match of a `record_end` is longer than this many bytes.
 
 Notify = Callable[[str], None]
-_Announce = Callable[[str, str], None]  # Takes a file's name and its parser's notice.
 
 
 @dataclass(frozen=True)
@@ -85,20 +80,13 @@ FoundFile = SourceFile | UnreadableFile
 _Member = SourceFile | FileRange | DataPart  # A whole file in a bundle: not yet opened, or already its one part.
 
 
-def split_files(found: Iterator[FoundFile], options: SourceOptions, note: Notify) -> tuple[Iterator[Part], LabelNames]:
-    """The parts of these files, and the names of their int labels. `note` is told once of each surprising choice."""
-    told: set[str] = set()
-
-    def announce(name: str, notice: str) -> None:
-        if notice and notice not in told:
-            told.add(notice)
-            note(f"{name}: {notice}")
-
+def split_files(found: Iterator[FoundFile], options: SourceOptions) -> tuple[Iterator[Part], LabelNames]:
+    """The parts of these files, and the names of their int labels."""
     first = list(islice(found, SAMPLE_FILES))
     # A lone file is surveyed whatever its name, in case it is a misnamed table.
     surveyed = [file for file in first if isinstance(file, SourceFile) and (len(first) == 1 or _needs_survey(file))]
-    context = _survey(surveyed, options, announce)
-    return _all_parts(chain(first, found), context, announce), context.labels
+    context = _survey(surveyed, options)
+    return _all_parts(chain(first, found), context), context.labels
 
 
 def split_file(file: SourceFile, context: ReadContext) -> Iterator[FileRange | DataPart]:
@@ -107,64 +95,15 @@ def split_file(file: SourceFile, context: ReadContext) -> Iterator[FileRange | D
 
 
 def _split_content(input_format: InputFormat, content: Content, context: ReadContext) -> Iterator[FileRange | DataPart]:
-    if context.options.eos is not None and input_format.name != "text":
-        raise InputError(f"{content.name} is read as {input_format.name}, and --eos is only for --format text")
+    refuse_unused_options(input_format, content, context.options)
     if input_format.split:
         return input_format.split(content, context)
-    parser, record_end = input_format.parser(content, context), input_format.record_end
+    assert input_format.parser
+    parser = input_format.parser(content, context)
     if content.is_plain:
-        return (FileRange(content.file, start, size, parser) for start, size in _find_ranges(content, record_end))
-    return data_parts(content, _cut_stream(content.chunks(), record_end, content.name), parser)
-
-
-# Lines are cut at the first end of a record after each multiple of PART_BYTES. So no cut depends on the one before,
-# and a plain file, which is only probed there, gets the same cuts as a stream of it.
-
-
-def _cut_stream(chunks: Iterator[bytes], record_end: re.Pattern[bytes], name: str) -> Iterator[bytes]:
-    held = bytearray()
-    target = PART_BYTES  # The next multiple of PART_BYTES, counted from the start of `held`.
-    lines = 0
-    for chunk in chunks:
-        searched = len(held)
-        held += chunk
-        while match := record_end.search(held, max(target, searched - _OVERLAP)):
-            stop, searched = match.end(), 0
-            lines += held.count(b"\n", 0, stop)
-            yield bytes(held[:stop])
-            del held[:stop]
-            target = (target - stop) % PART_BYTES
-        if len(held) > target + MAX_RECORD_BYTES:
-            start = bytes(held[: target + _OVERLAP])
-            record = record_end.split(start)[-1].lstrip()
-            lines += start.count(b"\n", 0, len(start) - len(record))
-            raise InputError(f"{name}, line {lines + 1}: {TOO_LARGE}")
-    yield bytes(held)
-
-
-def _find_ranges(content: Content, record_end: re.Pattern[bytes]) -> Iterator[tuple[int, int]]:
-    """The start and size of each piece that `_cut_stream` would give."""
-    start, size = 0, content.file.size or 0
-    targets = range(PART_BYTES, size, PART_BYTES)
-    for target, probe in zip(targets, content.file.probe(targets, _PROBE_BYTES), strict=True):
-        if target < start:
-            continue
-        stop, window = target, b""
-        content.stream.seek(target + len(probe))
-        for chunk in chain([probe], read_chunks(content.stream)):
-            stop += len(chunk)
-            window = window[-_OVERLAP:] + chunk
-            if match := record_end.search(window):
-                stop -= len(window) - match.end()
-                break
-            if stop - target > MAX_RECORD_BYTES:  # Only reading from the start can tell the record's line.
-                content.stream.seek(0)
-                deque(_cut_stream(read_chunks(content.stream), record_end, content.name), maxlen=0)
-                raise InputError(f"{content.name}: {TOO_LARGE}")
-        yield start, stop - start
-        start = stop
-    if start < size:
-        yield start, size - start
+        ranges = find_ranges(content, parser.record_end())
+        return (FileRange(content.file, start, size, parser) for start, size in ranges)
+    return data_parts(content, cut_stream(content.chunks(), parser.record_end(), content.name), parser)
 
 
 # The survey of the first files
@@ -175,20 +114,14 @@ def _needs_survey(file: SourceFile) -> bool:
     return named_as is None or named_as.needs_survey
 
 
-def _survey(
-    files: list[SourceFile], options: SourceOptions, announce: _Announce, known: ReadContext | None = None
-) -> ReadContext:
-    """Learn what these files have in common, unless that is `known`, and announce the notices of their parsers."""
+def _survey(files: list[SourceFile], options: SourceOptions) -> ReadContext:
+    """Learn what these files have in common."""
     files = [file for file in files if file.size != 0 and not file.is_pipe]
-    context, notices = options.run(_read_samples, files, options, known) if files else (ReadContext(options), [])
-    for name, notice in notices:
-        announce(name, notice)
+    context = options.run(_read_samples, files, options) if files else ReadContext(options)
     return replace(context, options=options)  # A worker's copy of the options has no executor.
 
 
-def _read_samples(
-    files: list[SourceFile], options: SourceOptions, context: ReadContext | None
-) -> tuple[ReadContext, list[tuple[str, str]]]:
+def _read_samples(files: list[SourceFile], options: SourceOptions) -> ReadContext:
     def read_sample(file: SourceFile) -> tuple[InputFormat, Content, LabelNames] | None:
         try:
             with open_input(file, options, verify_unchanged=False) as (entry, content), closing(content):
@@ -199,30 +132,25 @@ def _read_samples(
         return None
 
     samples = list(filter(None, map_files(read_sample, files)))
-    if context is None:
-        contents: dict[InputFormat, list[Content]] = {}
-        for entry, content, _ in samples:
-            contents.setdefault(entry, []).append(content)
-        layouts = {entry.name: entry.common_layout(contents[entry]) for entry in contents}
-        context = ReadContext(options, next((labels for _, _, labels in samples if labels), {}), layouts)
-    return context, [(content.name, entry.parser(content, context).notice) for entry, content, _ in samples]
+    contents: dict[InputFormat, list[Content]] = {}
+    for entry, content, _ in samples:
+        contents.setdefault(entry, []).append(content)
+    layouts = {entry.name: entry.common_layout(contents[entry]) for entry in contents}
+    return ReadContext(options, next((labels for _, _, labels in samples if labels), {}), layouts)
 
 
 # Splitting and bundling
 
 
-def _all_parts(found: Iterable[FoundFile], context: ReadContext, announce: _Announce) -> Iterator[Part]:
+def _all_parts(found: Iterable[FoundFile], context: ReadContext) -> Iterator[Part]:
     """Split the files here, or with an executor leave as much of that as possible to its workers."""
     for group in _group_files(found):
         if isinstance(group, UnreadableFile):
             yield group
         elif context.options.executor and not group[0].is_pipe:
-            # The workers that split these files have no way to announce a notice.
-            unseen = [file for file in group if _needs_survey(file) and not _is_small_text(file)]
-            _survey([file for file in unseen if not _is_named_as_table(file)], context.options, announce, context)
             yield from _split_unread(group, context)
         else:
-            yield from _split_group(group, context, announce)
+            yield from _split_group(group, context)
 
 
 def _group_files(found: Iterable[FoundFile]) -> Iterator[list[SourceFile] | UnreadableFile]:
@@ -249,23 +177,22 @@ def _split_unread(group: list[SourceFile], context: ReadContext) -> Iterator[Par
     file = group[0]
     if _weight(file) > PART_BYTES and not is_named_as_compressed(file.path):
         with open_input(file, context.options) as (input_format, content):
+            refuse_unused_options(input_format, content, context.options)
             if content.is_plain and input_format.split is None:
                 yield from _split_content(input_format, content, context)
                 return
-            if content.is_plain and input_format.split_unread and context.options.eos is None:
+            if content.is_plain and input_format.split_unread:
                 yield from input_format.split_unread(content, context)
                 return
     yield LazyPart(sum(map(_weight, group)), partial(_split_group, group, context))
 
 
-def _split_group(group: list[SourceFile], context: ReadContext, announce: _Announce | None = None) -> Iterator[Part]:
+def _split_group(group: list[SourceFile], context: ReadContext) -> Iterator[Part]:
     """Split the files of a group. Those whose content is small too, once decompressed, are bundled."""
     members: list[_Member] = []
     weight = 0
     for file in map_files(_fetch_if_opened_here, group):
         for member, is_whole_file in _members(file, context):
-            if announce and not isinstance(member, SourceFile):
-                announce(file.path, member.parser.notice)
             if members and (not is_whole_file or weight >= PART_BYTES):
                 yield _bundle(members, context)
                 members, weight = [], 0
@@ -315,11 +242,6 @@ def _is_small_text(file: SourceFile) -> bool:
     return _is_small(file) and bool(named_as and not named_as.is_binary) and not is_named_as_compressed(file.path)
 
 
-def _is_named_as_table(file: SourceFile) -> bool:
-    named_as = format_by_suffix(file.path)
-    return named_as is not None and named_as.is_binary
-
-
 def _weight(member: _Member) -> int:
     """How many bytes there are to parse, as far as that is known."""
     return len(member.data) if isinstance(member, DataPart) else member.size or 0
@@ -346,13 +268,16 @@ class FileBundle:
 
     def _entries(self) -> Iterator[tuple[Any, int, Place]]:
         files = map_files(SourceFile.fetched, [member for member in self.members if isinstance(member, SourceFile)])
-        expanded = 0
+        expanded = single_objects = 0
         for member in self.members:
             if not isinstance(member, SourceFile):
                 yield from _entries_of(member, 0)
                 continue
             file = next(files)
             if entry := self._read_single_object(file):
+                single_objects += 1
+                if single_objects == 1:
+                    yield JSON_LAYOUT, 0, Place(file.path)
                 yield entry
                 continue
             try:
@@ -371,7 +296,8 @@ class FileBundle:
     def _read_single_object(self, file: SourceFile) -> tuple[Any, int, Place] | None:
         """Read a .json file that holds one example, without detecting its format. A folder may hold millions."""
         options = self.context.options
-        if suffix(file.path) != ".json" or options.encoding or options.eos or options.format not in (None, "json"):
+        has_options = options.encoding or options.eos or options.group_by or options.separator
+        if suffix(file.path) != ".json" or has_options or options.format not in (None, "json"):
             return None
         data = file.read()
         if not data.strip():
@@ -384,6 +310,7 @@ def _entries_of(part: Part, earlier_lines: int) -> Generator[tuple[Any, int, Pla
     """Yield a part's (record, size, place) entries, and return how many lines of its file have then been read."""
     lines = earlier_lines
     for run in part.read():
+        yield from ((remark, 0, place.after(earlier_lines)) for remark, place in run.remarks)
         places = (run.place(index).after(earlier_lines) for index in range(len(run.records)))
         yield from zip(run.records, run.sizes, places, strict=True)
         lines += run.lines

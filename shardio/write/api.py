@@ -17,6 +17,7 @@ from shardio.storage.interface import Folder, PathLike, StorageOptions
 from shardio.write import validate
 from shardio.write.options import SHARD_SIZE, Labels, Observer, WriteOptions
 from shardio.write.pipeline import claim_output, writable, write_dataset, write_source
+from shardio.write.report import ReportReviewer
 from shardio.write.stage import PartBuilder
 
 _MAX_OMISSIONS_SHOWN = 10
@@ -29,6 +30,10 @@ def write_shards(
     format: FormatName | None = None,
     encoding: str | None = None,
     eos: str | None = None,
+    group_by: str | None = None,
+    separator: str | None = None,
+    parallel: str | Iterable[str] | None = None,
+    spans: str | None = None,
     fields: str | Iterable[str] | None = None,
     rename: Mapping[str, str] | None = None,
     labels: Labels = (),
@@ -45,14 +50,19 @@ def write_shards(
     """Write files or records to a dataset, as `shardio write` does.
 
     The dataset appears whole or not at all. If the call is interrupted, the same call again continues it. Files and
-    records that are left out are listed in a `ShardWarning`.
+    records that are left out are listed in a `ShardWarning`, and each doubtful choice in reading them gets one too.
 
     Args:
-        source: A file, folder, glob or URL, a list of those, a Hugging Face dataset, or any iterable of dicts.
+        source: A file, folder, glob or URL, a list of those, a Hugging Face dataset, a pandas DataFrame, a pyarrow
+            Table, or any iterable of dicts.
         path: The folder or URL of the dataset. It must be new or empty, unless `append` or `overwrite` is set.
         format: The format of the files. By default it is told from their content.
         encoding: The encoding of text that is not UTF-8 or UTF-16, such as "cp1252".
         eos: A word with which to end each line of plain text.
+        group_by: In a table with one token to a row, the column that tells the sentences apart.
+        separator: The character between a word and its tag, or between the cells of a row.
+        parallel: The sources are files whose lines belong together, one for each of these columns.
+        spans: The field that holds character spans. They and the record's text become `token` and `tag`.
         fields: Keep only these fields, named as in the input.
         rename: New names for fields, by their names in the input.
         labels: The columns that hold labels, besides those with names such as `tag` and `label`. A dict also gives
@@ -84,11 +94,23 @@ def write_shards(
             f"executor must be a concurrent.futures.Executor, such as Dask's client.get_executor(), "
             f"not a {type(executor).__name__}"
         )
+    reading = SourceOptions.of(
+        format,
+        encoding,
+        eos,
+        fields,
+        rename,
+        storage_options,
+        group_by=group_by,
+        separator=separator,
+        parallel=parallel,
+        spans=spans,
+    )
     log = _WriteLog()
     write_source(
         source,
         path,
-        SourceOptions.of(format, encoding, eos, fields, rename, storage_options),
+        reading,
         options,
         append=append,
         overwrite=overwrite,
@@ -97,25 +119,29 @@ def write_shards(
         executor=executor,
         observer=log,
     )
-    for note in log.notes:
-        warnings.warn(note, ShardWarning, stacklevel=2)
-    if log.omitted:
-        heading = f"{writable(path, storage_options).label} was written without {log.omitted:,} of its inputs:"
+    log.warn_of_notes()
+    if log.omissions:
+        heading = f"{writable(path, storage_options).label} was written without {log.omissions:,} of its inputs:"
         warnings.warn("\n".join([heading, *log.first_omissions]), ShardWarning, stacklevel=2)
     return log.examples
 
 
 class _WriteLog(Observer):
-    """Collects what `write_shards` reports when it ends."""
+    """Collects what a write reports when it ends, so that a warning that is raised as an error cannot cut it short."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.examples = 0
         self.notes: list[str] = []
-        self.omitted = 0
+        self.omissions = 0
         self.first_omissions: list[str] = []
 
     def note(self, text: str) -> None:
         self.notes.append(text)
+
+    def warn_of_notes(self) -> None:
+        for note in self.notes:
+            warnings.warn(note, ShardWarning, stacklevel=3)
 
     def parsed(self, size: int, examples: int) -> None:
         self.examples += examples
@@ -124,8 +150,8 @@ class _WriteLog(Observer):
         self.left_out(f"{place}: {reason}")
 
     def left_out(self, why: str) -> None:
-        self.omitted += 1
-        if self.omitted <= _MAX_OMISSIONS_SHOWN:
+        self.omissions += 1
+        if self.omissions <= _MAX_OMISSIONS_SHOWN:
             self.first_omissions.append(why)
 
 
@@ -170,9 +196,12 @@ class ShardWriter:
         # Records gather into a run, runs into a part, and each full part is staged.
         self._records: list[dict[str, Any]] = []
         self._sizes: list[int] = []
+        self._places: list[Place] = []
         self._part = PartBuilder(self._options)
         self._part_bytes = 0
         self._staged: list[Folder] = []
+        self._log = _WriteLog()
+        self._reviewer = ReportReviewer(self._options, self._log)
 
     def __enter__(self) -> Self:
         return self
@@ -201,9 +230,10 @@ class ShardWriter:
         self._position += 1
         copy, size = snapshot(record)
         validate.learn_shapes(Records([copy], [size], lambda _: place), self._shapes)
-        if fault := validate.find_fault(copy, self._shapes):
+        if fault := validate.find_fault(copy, self._shapes, self._options.is_labels):
             raise InputError(f"{place}: {validate.explain(fault, self._shapes)}")
         self._records.append(copy)
+        self._places.append(place)
         self._sizes.append(size)
         self._part_bytes += size
         if len(self._records) == RUN_RECORDS or self._part_bytes >= PART_BYTES:
@@ -228,15 +258,17 @@ class ShardWriter:
         self._state = "abandoned"  # It stays so if the commit fails.
         with self._claim:
             self._flush(is_last=True)
+            self._reviewer.finish()
             write_dataset(self._output, self._options, datasets=self._staged, workers=cores(), observer=Observer())
         self._state = "closed"
+        self._log.warn_of_notes()
 
     def _flush(self, is_last: bool) -> None:
         """Add the waiting records to the part, and stage that if it is full or the last."""
-        place = Place(self._output.folder.label)
-        self._part.add_run(Records(self._records, self._sizes, lambda _: place))
-        self._records, self._sizes = [], []
+        self._part.add_run(Records(self._records, self._sizes, self._places.__getitem__))
+        self._records, self._sizes, self._places = [], [], []
         if self._part.report.examples and (is_last or self._part_bytes >= PART_BYTES):
+            self._reviewer.review(self._part.report)
             folder = self._output.work.scratch(f"{len(self._staged):05}")
             folder.make()
             self._part.write(folder)

@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from shardio.errors import ShardWarning, name_list, parse_size
 from shardio.format.manifest import Column
 from shardio.format.schema import is_label_name
 from shardio.format.vocab import Vocab
-from shardio.sources.parts import Place
+from shardio.sources.parts import Layout, Place
 
 SHARD_SIZE = "64MB"
 Labels = str | Iterable[str] | Mapping[str, Sequence[str] | None]
@@ -56,14 +57,26 @@ class WriteOptions:
 class Observer:
     """Receives progress events from a write. The default ignores them, except for warnings."""
 
+    def __init__(self) -> None:
+        self._demoted_columns: set[str] = set()
+
     def expect(self, total_bytes: int | None) -> None:
         """The input has this size, if that is known."""
 
     def left_out(self, why: str) -> None:
         """An input file is not read."""
 
+    def reading(self, source: str, layout: Layout) -> None:
+        """This file is the first to be read in this way."""
+
+    def first_example(self, record: Mapping[str, Any], span_field: str | None) -> None:
+        """This is the start of the first example. If it has character spans, they are in `span_field`."""
+
+    def omitted(self, what: str) -> None:
+        """Rows were left out that the format never stores."""
+
     def note(self, text: str) -> None:
-        """A choice was made about how to read a file."""
+        """A doubtful choice was made about how to read the input."""
 
     def parsed(self, size: int, examples: int) -> None:
         """One more part is staged, or one more dataset to merge is open."""
@@ -75,7 +88,10 @@ class Observer:
         """This much of what was reported as parsed had been staged by an earlier run."""
 
     def demoted(self, column: str, why: str) -> None:
-        """A column gets no typed array, or no dictionary. One column may be reported more than once."""
+        """A column gets no typed array, or no dictionary. The first report of each column becomes a `note`."""
+        if column not in self._demoted_columns:
+            self._demoted_columns.add(column)
+            self.note(f"field {column!r} {why}")
 
     def encoded(self, examples: int) -> None:
         """More examples are encoded for their shards."""

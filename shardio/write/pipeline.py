@@ -34,7 +34,7 @@ from shardio.write.options import Observer, WriteOptions
 from shardio.write.recode import cut_sections, load_ahead, plan_recoding, recode_section, reindex_section
 from shardio.write.shards import DatasetBuilder, ScratchBlock, Segment, write_shard_files
 from shardio.write.shuffle import shuffle_examples
-from shardio.write.stage import stage_parts
+from shardio.write.stage import preview_parts, stage_parts
 from shardio.write.unify import InputTally, UnifiedSchema, unify_schemas
 
 _MIN_BYTES_FOR_THREADS = 1 << 20
@@ -233,6 +233,15 @@ def write_source(
             executor=executor,
             observer=observer,
         )
+
+
+def preview_source(
+    source: Any, path: PathLike, reading: SourceOptions, options: WriteOptions, observer: Observer
+) -> bool:
+    """Read the start of the input as `write_source` would, and write nothing. Returns whether more input follows."""
+    out = open_folder(path, reading.storage_options)
+    found = InputSource.of(source, replace(reading, is_dry_run=True), out.path, observer.left_out, observer.note)
+    return preview_parts(found.parts, _with_label_names(options, found), observer)
 
 
 def merge_datasets(

@@ -4,13 +4,12 @@ A staged part is named by a hash of its input and the options, so a write that i
 """
 
 import hashlib
-import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial, reduce
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -28,46 +27,24 @@ from shardio.kernels import IS_COMPILED
 from shardio.read.store import Store
 from shardio.read.verify import check_file
 from shardio.sources.formats.json import UnparsedLines
-from shardio.sources.parts import Part, Place, Records, subparts
+from shardio.sources.parts import Part, Records, subparts
 from shardio.sources.scan import ColumnScanner
 from shardio.storage.interface import Folder
-from shardio.write import validate
+from shardio.write import alignment, validate
 from shardio.write.commit import Output
 from shardio.write.executors import RunTasks
 from shardio.write.options import Observer, WriteOptions
+from shardio.write.report import PartReport, ReportReviewer
 from shardio.write.shards import DataFile, DatasetBuilder, IndexEntries
 from shardio.write.table import MANY_COLUMNS, Cells, ExampleTable, encode_blocks, is_sparse
 from shardio.write.unify import explain_mixed_types
-from shardio.write.validate import BadRecordError, Fault, KnownShape, ShapeClash, Shapes
 
 _PART_NAME = re.compile(r"[0-9]{5,}(-[0-9a-f]{32})?")
 _REPORT = "report.json"
+_REPORT_VERSION = 2  # Parts that were staged with another are not reused.
+_NO_EXAMPLES = "the input holds no examples, so nothing was written"
 _KINDS = {int: "numbers", float: "numbers", bool: "bools", str: "strings", dict: "objects", NoneType: "nulls"}
 _TYPED_KINDS = {"numbers", "bools", "lists of numbers", "lists of bools", "lists of strings"}
-
-
-@dataclass
-class PartReport:
-    """What a worker tells the driver about one part. Its places count from the part's first line.
-
-    Attributes:
-        name: The part's folder in the staging folder.
-        size: As for `Part`.
-        continues: As for `Part`.
-        lines: How many lines or rows of input the part has.
-        demoted: For each column whose values disagree in type, how they do.
-        resumed: Whether an earlier run had staged the part.
-    """
-
-    name: str = ""
-    size: int = 0
-    continues: bool = False
-    examples: int = 0
-    lines: int = 0
-    shapes: Shapes = field(default_factory=dict)
-    faults: list[tuple[Place, Fault]] = field(default_factory=list)
-    demoted: dict[str, str] = field(default_factory=dict)
-    resumed: bool = False
 
 
 def stage_parts(
@@ -78,7 +55,7 @@ def stage_parts(
     leftovers: defaultdict[int, set[str]] = defaultdict(set)
     for name in filter(_PART_NAME.fullmatch, output.earlier_staged_names()):
         leftovers[int(name.partition("-")[0])].add(name)
-    reviewer = _ReportReviewer(options, observer)
+    reviewer = ReportReviewer(options, observer)
     examples, resumed = 0, []
     tasks = ((part, number, staging, options) for number, part in enumerate(parts))
     for number, reports in enumerate(run(_stage_part, tasks)):
@@ -95,41 +72,36 @@ def stage_parts(
             staging.scratch(name).remove_all()
     for name in chain.from_iterable(leftovers.values()):
         staging.scratch(name).remove_all()
+    reviewer.finish()
     if resumed:
         observer.resumed(len(resumed), sum(resumed))
     if not examples:  # A producer that failed upstream of a pipe must not replace a dataset with nothing.
-        raise InputError("the input holds no examples, so nothing was written")
+        raise InputError(_NO_EXAMPLES)
 
 
-class _ReportReviewer:
-    """Takes the reports in input order, gives their places true line numbers, and raises or passes on their faults."""
-
-    def __init__(self, options: WriteOptions, observer: Observer) -> None:
-        self._skip_bad = options.skip_bad
-        self._observer = observer
-        self._shapes: Shapes = {}
-        self._lines = 0
-
-    def review(self, report: PartReport) -> None:
-        earlier = self._lines if report.continues else 0
-        self._lines = earlier + report.lines
-        for name, (shape, place) in report.shapes.items():
-            if self._shapes.setdefault(name, KnownShape(shape, place.after(earlier))).shape != shape:
-                raise InputError(f"{place.after(earlier)}: {validate.explain(ShapeClash(name, shape), self._shapes)}")
-        for place, fault in report.faults:
-            reason = validate.explain(fault, self._shapes)
-            if not self._skip_bad:
-                raise BadRecordError(f"{place.after(earlier)}: {reason}")
-            self._observer.skipped(place.after(earlier), reason)
-        for name, why in report.demoted.items():
-            self._observer.demoted(name, why)
+def preview_parts(parts: Iterator[Part], options: WriteOptions, observer: Observer) -> bool:
+    """Check and report the first part that has examples, and store nothing. Returns whether more input follows."""
+    reviewer = ReportReviewer(options, observer)
+    for part in parts:
+        builder = PartBuilder(options)
+        builder.add_runs(part.read())
+        report = replace(builder.report, continues=part.continues)
+        reviewer.describe(report)  # How the input was read may explain a fault.
+        reviewer.review(report)
+        observer.parsed(part.size, report.examples)
+        if report.examples:
+            reviewer.finish()
+            return next(parts, None) is not None
+    reviewer.finish()
+    raise InputError(_NO_EXAMPLES)
 
 
 def _stage_part(part: Part, number: int, staging: Folder, options: WriteOptions) -> list[PartReport]:
     """The task of one worker: stage each subpart, up to the first with a fault that ends the write."""
     reports = []
     for index, subpart in enumerate(subparts(part)):
-        key = hashlib.sha256(ascii((__version__, index, subpart.key(), options)).encode()).hexdigest()
+        identity = (__version__, _REPORT_VERSION, index, subpart.key(), options)
+        key = hashlib.sha256(ascii(identity).encode()).hexdigest()
         name = f"{number:05}-{key[:32]}"
         report = _load_report(staging.scratch(name)) or _stage(subpart, staging.scratch(name), options)
         reports.append(replace(report, name=name, size=subpart.size, continues=subpart.continues))
@@ -148,14 +120,7 @@ def _stage(part: Part, folder: Folder, options: WriteOptions) -> PartReport:
     folder.make()  # Nothing is deleted first, since another run of the same task may have just finished here.
     if report.examples:
         builder.write(folder)
-    stored = {
-        "examples": report.examples,
-        "lines": report.lines,
-        "shapes": report.shapes,
-        "faults": report.faults,
-        "demoted": report.demoted,
-    }
-    data = json.dumps(stored).encode()
+    data = report.encode()
     folder.write(_REPORT, hashlib.sha256(data).digest() + data)
     return report
 
@@ -172,15 +137,7 @@ def _load_report(folder: Folder) -> PartReport | None:
             check_file(store, file)
     except ShardError:
         return None
-    stored = json.loads(data)
-    return PartReport(
-        examples=stored["examples"],
-        lines=stored["lines"],
-        shapes={name: KnownShape(shape, Place(*place)) for name, (shape, place) in stored["shapes"].items()},
-        faults=[(Place(*place), fault) for place, fault in stored["faults"]],
-        demoted=stored["demoted"],
-        resumed=True,
-    )
+    return replace(PartReport.decode(data), resumed=True)
 
 
 class _RareValues(NamedTuple):
@@ -203,6 +160,7 @@ class PartBuilder:
         self._coders: dict[str, Coder] = {}
         self._scanner = ColumnScanner(MANY_COLUMNS) if IS_COMPILED else None  # With more, some may be sparse.
         self._columns: dict[str, _ColumnBuffer] = {}
+        self._tag_searches: dict[str, tuple[int, bool]] = {}
 
     def add_runs(self, runs: Iterable[Records]) -> None:
         """Add runs, up to the first with a fault that ends the write."""
@@ -213,16 +171,24 @@ class PartBuilder:
 
     def add_run(self, run: Records) -> None:
         """Add the good records of a run, and report the others."""
+        report = self.report
+        report.add_remarks(run.remarks)
         fields, sizes = self._all_fields(run), run.sizes
+        good: Sequence[int] = range(len(sizes))
         if fields is None or not self._are_valid(fields, run):
             records = list(run.records)
-            validate.learn_shapes(run, self.report.shapes)
-            faults = [validate.find_fault(record, self.report.shapes) for record in records]
-            self.report.faults += [(run.place(index), fault) for index, fault in enumerate(faults) if fault]
+            validate.learn_shapes(run, report.shapes)
+            faults = [validate.find_fault(record, report.shapes, self._options.is_labels) for record in records]
+            report.faults += [(run.place(index), fault) for index, fault in enumerate(faults) if fault]
             if fields is None or any(faults):
                 good = [index for index, fault in enumerate(faults) if not fault]
                 sizes = [sizes[index] for index in good]
                 fields = self._split_fields([records[index] for index in good], run)
+        if good and not report.examples:
+            report.keep_example(run.records[good[0]])
+        alignment.count_agreement(
+            _chunks(fields), self._options.is_labels, lambda row: run.place(good[row]), report.agreements
+        )
         self._keep(fields, sizes, run.lines)
 
     def write(self, folder: Folder) -> None:
@@ -286,9 +252,21 @@ class PartBuilder:
         return fields
 
     def _are_valid(self, fields: _Fields, run: Records) -> bool:
-        chunks = {name: found for name, found in fields.items() if isinstance(found, Chunk)}
+        chunks, is_labels = _chunks(fields), self._options.is_labels
         rare = {name: found.values for name, found in fields.items() if isinstance(found, _RareValues)}
+        if rare and any(alignment.misaligned_tags(record, is_labels) for record in run.records):
+            return False
+        if alignment.may_have_misaligned_tags(chunks, is_labels, self._has_known_tag):
+            return False
         return validate.columns_are_valid(chunks, rare, run, self.report.shapes)
+
+    def _has_known_tag(self, name: str) -> bool:
+        """Whether a column has had a well-known tag. Each of its strings is looked at only once."""
+        words = self._coders[name].codes
+        seen, found = self._tag_searches.get(name, (0, False))
+        found = found or any(map(alignment.is_known_tag, islice(reversed(words), len(words) - seen)))
+        self._tag_searches[name] = len(words), found
+        return found
 
     def _keep(self, fields: _Fields, sizes: Sequence[int], lines: int) -> None:
         for name, found in fields.items():
@@ -340,6 +318,10 @@ class _ColumnBuffer:
             self._rows.append(self._rare.rows)
             self._chunks.append(infer(self._rare.values, self.coder))
             self._rare = _RareValues([], [])
+
+
+def _chunks(fields: _Fields) -> dict[str, Chunk]:
+    return {name: found for name, found in fields.items() if isinstance(found, Chunk)}
 
 
 def _code_by_frequency(chunk: Chunk, words: Array, are_labels: bool) -> tuple[Vocab, Chunk]:

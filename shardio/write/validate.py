@@ -15,6 +15,8 @@ from shardio.errors import InputError
 from shardio.format.chunk import Chunk
 from shardio.format.schema import JSON, is_aligned_name
 from shardio.sources.parts import BadRecord, Place, Records
+from shardio.sources.spans import is_annotated_pair
+from shardio.write.alignment import IsLabels, misaligned_tags
 
 MAX_COLUMNS = 2_000
 
@@ -57,9 +59,9 @@ Shapes = dict[str, KnownShape]
 Fault = str | ShapeClash
 
 
-def find_fault(record: Any, shapes: Shapes) -> Fault | None:
+def find_fault(record: Any, shapes: Shapes, is_labels: IsLabels) -> Fault | None:
     """Why a record is bad, or None if it is good."""
-    if reason := _own_fault(record):
+    if reason := _own_fault(record) or misaligned_tags(record, is_labels):
         return reason
     for name, value in record.items():
         if name in shapes and (shape := _shape(value)) and shape != shapes[name].shape:
@@ -93,7 +95,7 @@ def learn_shapes(run: Records, shapes: Shapes) -> None:
 
 
 def columns_are_valid(chunks: Mapping[str, Chunk], rare: Mapping[str, list[Any]], run: Records, shapes: Shapes) -> bool:
-    """True only if `find_fault` would pass every record of the run. In that case, new shapes are added too.
+    """True only if `find_fault` would pass every record, given aligned tags. In that case, new shapes are added too.
 
     The records' fields are given as `chunks`, or for those that few records have, as lists of their `rare` values.
     """
@@ -126,6 +128,8 @@ def _own_fault(record: Any) -> str | None:
     """Why a record is bad whatever the other records hold."""
     if isinstance(record, BadRecord):
         return record.reason
+    if is_annotated_pair(record):
+        return f"a record must be an object; for a text with spans, give --spans {next(iter(record[1]), 'FIELD')}"
     if not isinstance(record, dict):
         return f"a record must be an object with named fields, not {_json_name(record)}"
     if _why_unstorable([[name, value] for name, value in record.items()]):

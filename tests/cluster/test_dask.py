@@ -14,7 +14,7 @@ from tests.cluster.conftest import Cluster
 from tests.remote import servers
 from tests.remote.test_writing import stored
 from tests.storage.support import in_parts, refusal, run, write_parts
-from tests.support import files, sentences, write_jsonl
+from tests.support import files, notices, sentences, write_jsonl
 
 pytestmark = pytest.mark.integration
 distributed = pytest.importorskip("distributed")
@@ -37,7 +37,7 @@ def client(cluster):
 
 def test_the_commands_give_the_bytes_of_a_local_write(cluster, sources, tmp_path):
     for name, flags in (("local", []), ("dask", ["--cluster", cluster.address])):
-        assert run("write", *sources, f"{name}/a", "--shard-size", "30KB", *flags).stderr == ""
+        assert not notices(run("write", *sources, f"{name}/a", "--shard-size", "30KB", *flags).stderr)
         run("write", *sources, f"{name}/a", "--append", "--shuffle", *flags)
         run("merge", f"{name}/a", f"{name}/a", f"{name}/b", *flags)
     assert files(tmp_path / "dask") == files(tmp_path / "local")

@@ -1,11 +1,13 @@
 """One small corpus in every format, and ways to convert it."""
 
+import csv
+import io
 import json
 import tempfile
 from pathlib import Path
 
 from shardio import ShardReader
-from tests.support import cli
+from tests.support import cli, notices
 
 RECORDS = [
     {"token": ["Café", "is", "open", "."], "tag": ["B-LOC", "O", "O", "O"]},
@@ -46,7 +48,29 @@ def text(records):
     return "".join(" ".join(record["token"]) + "\n" for record in records)
 
 
-FORMS = [jsonl, array, pretty, conll, conll2003, conllu, text]
+def tagged(records, separator="/"):
+    return "".join(" ".join(map(separator.join, zip(r["token"], r["tag"], strict=True))) + "\n" for r in records)
+
+
+def table(rows, **options):
+    """The rows as a CSV writer saves them."""
+    csv.writer(file := io.StringIO(), lineterminator="\n", **options).writerows(rows)
+    return file.getvalue()
+
+
+def token_rows(records):
+    return [[n, *pair] for n, r in enumerate(records) for pair in zip(r["token"], r["tag"], strict=True)]
+
+
+def token_table(records):
+    return table([["sentence_id", "word", "tag"], *token_rows(records)])
+
+
+def list_table(records):
+    return table([["token", "tag"], *([r["token"], r["tag"]] for r in records)])
+
+
+FORMS = [jsonl, array, pretty, conll, conll2003, conllu, text, tagged, token_table, list_table]
 
 
 def expected(form, records=RECORDS):
@@ -73,6 +97,13 @@ def converted(*args, input=None):
     result, records = attempt(*args, input=input)
     assert result.exit_code == 0, result.stderr
     return records
+
+
+def noticed(*args, input=None):
+    """The records of a write that must succeed, and its notices as one text."""
+    result, records = attempt(*args, input=input)
+    assert result.exit_code == 0, result.stderr
+    return records, "\n".join(notices(result.stderr))
 
 
 def refusal(*args, input=None):

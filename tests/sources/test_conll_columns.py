@@ -4,6 +4,7 @@ import pytest
 
 from shardio import ShardWarning, write_shards
 from tests.sources.support import RECORDS, attempt, conll, converted, refusal, save
+from tests.support import notices
 
 
 @pytest.mark.parametrize("row", ["{2}\t{1}", "{2} {1}"])
@@ -22,9 +23,9 @@ def test_a_last_column_without_tags_is_passed_over(row):
 
 
 def test_a_last_column_that_can_be_tags_is_kept():
-    content = conll(RECORDS, "{0}\t{1}\t{2}\tO")
-    assert converted("-", input=content)[0]["tag"] == ["O"] * 4
-    assert converted("-", "--rename", "col3=tag", input=content) == RECORDS
+    content = conll(RECORDS, "{0}\t{1}\tO\t{2}")
+    assert converted("-", input=content) == RECORDS
+    assert converted("-", "--rename", "col3=tag", input=content)[0]["tag"] == ["O"] * 4
     assert converted("-", input=conll(RECORDS, "{1}\t{2}\tNN"))[0]["tag"] == ["NN"] * 4
 
 
@@ -112,15 +113,15 @@ def test_an_indent_is_not_a_token(indent):
 
 
 def test_an_endless_sentence_is_reported_at_its_start(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardio.sources.split.PART_BYTES", 1000)
-    monkeypatch.setattr("shardio.sources.split.MAX_RECORD_BYTES", 1000)
+    monkeypatch.setattr("shardio.sources.cuts.PART_BYTES", 1000)
+    monkeypatch.setattr("shardio.sources.cuts.MAX_RECORD_BYTES", 1000)
     content = "a\tO\n\n\n" + "b\tO\n" * 1000
     assert "line 4: the record is larger" in refusal(save(tmp_path / "a.conll", content), "--workers", 1)
     assert "line 4: the record is larger" in refusal("-", "--workers", 1, input=content)
 
 
 def test_an_ordinary_file_gets_no_notice():
-    assert not attempt("-", input=conll(RECORDS, "{1} NN I-NP {2}"))[0].stderr
+    assert not notices(attempt("-", input=conll(RECORDS, "{1} NN I-NP {2}"))[0].stderr)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +129,8 @@ def test_an_ordinary_file_gets_no_notice():
     [
         ("{2}\t{1}", "tags are from column 1"),
         ("{0}\t{1}\t{2}\t-\tstephen", "they are from column 3; --rename colN=tag"),
-        ("{0}\t{1}\t{2}\tO", "the last column, 4; --rename colN=tag"),
+        ("{0}\t{1}\tO\t{2}", "the last column, 4; --rename colN=tag"),
+        ("{0}\t{1}\t{2}\tO", "the outer one, column 3; --rename colN=tag"),
         ("{0}\t{1}", "no tags"),
         ("{0}\t{1}\t_\t_\t{2}\t_\t0\troot\t_\t_", "column 5, xpos"),
     ],
@@ -138,6 +140,6 @@ def test_a_choice_of_columns_is_told_once(tmp_path, row, notice):
     for name in ("1.conll", "2.conll"):
         save(folder / name, content)
     assert attempt(folder)[0].stderr.count(notice) == attempt("-", input=content)[0].stderr.count(notice) == 1
-    assert not attempt(folder, "--fields", "token")[0].stderr
+    assert not notices(attempt(folder, "--fields", "token")[0].stderr)
     with pytest.warns(ShardWarning, match=notice):
         write_shards(folder, tmp_path / "out")

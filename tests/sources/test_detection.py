@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from shardio.sources.detect import open_input
@@ -98,7 +99,7 @@ def test_a_long_first_line_does_not_hide_jsonl(tmp_path, size):
         ("a.iob", "BOS to boston EOS\tO O B-toloc atis_flight\n" * 3, "a sentence and its tags on each line"),
         ("a.txt", "<s> <w>a</w> </s>\n", "XML"),
         ("a.txt", '<corpus>\n<doc id="1">\n', "XML"),
-        ("a.txt", "文本,标签\n很好,正面\n不错,正面\n喜欢,正面\n太差,负面\n无聊,负面\n", "CSV"),
+        ("a.txt", "好看,正面\n很好,正面\n不错,正面\n喜欢,正面\n太差,负面\n无聊,负面\n", "CSV"),
     ],
 )
 def test_near_misses_are_refused_by_name(tmp_path, name, content, what):
@@ -116,3 +117,11 @@ def test_damaged_utf8_is_not_called_another_encoding():
 @pytest.mark.parametrize("encoding", ["idna", "punycode"])
 def test_a_codec_for_host_names_is_no_encoding(encoding):
     assert attempt("-", "--encoding", encoding, input="é\n")[0].exit_code == 2
+
+
+@pytest.mark.parametrize("options", [[], ["--format", "text", "--skip-bad"]])
+@pytest.mark.parametrize("dtype", ["<u2", ">u2", "<u4", "<i8", "<f4"])
+@pytest.mark.parametrize("words", [65, 5000, 50_257])
+def test_token_ids_are_never_taken_for_text(tmp_path, dtype, words, options):
+    ids = (words ** np.random.default_rng(0).random(20_000)).astype(int)  # Small ids are commonest, as in real text.
+    assert "binary data" in refusal(save(tmp_path / "train.bin", ids.astype(dtype).tobytes()), *options)

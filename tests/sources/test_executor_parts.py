@@ -89,7 +89,7 @@ def test_the_driver_reads_little_and_its_small_parts_give_those_of_a_local_write
         sent = [pickle.dumps(part) for part in parts("in", rename={"token": "word"}, executor=executor)]
         assert bytes_read() - before < size / 20
     assert sum(map(len, sent)) < size / 50
-    assert (len(sent) > 1) == (not re.fullmatch("array|pretty|stream|one row group|gzip.*|utf-16", kind))
+    assert (len(sent) > 1) == (not re.fullmatch("array|pretty|.*_table|stream|one row group|gzip.*|utf-16", kind))
     monkeypatch.chdir("/")
     assert contents(map(pickle.loads, sent)) == local
 

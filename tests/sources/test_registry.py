@@ -13,12 +13,15 @@ import sys
 from dataclasses import dataclass
 
 from shardio.sources.formats.base import Fit, InputFormat
-from shardio.sources.parts import Parser, Place, group_into_runs
+from shardio.sources.parts import Layout, Parser, Place, group_into_runs
 from shardio.sources.registry import FORMAT_ENTRIES
 
 
 @dataclass(frozen=True)
 class PairParser(Parser):
+    def layout(self):
+        return Layout("pairs")
+
     def parse(self, data, source):
         lines = data.decode().splitlines()
         records = [dict(zip(("source", "target"), line.split(" => "))) for line in lines]

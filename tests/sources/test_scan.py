@@ -15,6 +15,7 @@ from tools.fuzz_json_lines import INTS, WORDS, damage
 
 STYLES = [{"separators": (",", ":"), "ensure_ascii": False}, {}]
 SELECTIONS = [{}, {"fields": ["late", "id", "token"]}, {"rename": {"token": "word", "id": "token_id"}}]
+pytestmark = pytest.mark.filterwarnings("ignore:field .* mixes")
 needs_kernel = pytest.mark.skipif(not IS_COMPILED, reason="the kernel is not built, or SHARDIO_KERNEL is off")
 
 

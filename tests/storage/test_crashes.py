@@ -18,7 +18,7 @@ from shardio.storage import local
 from shardio.write import shuffle
 from shardio.write.options import Observer
 from tests.storage.support import Given, in_parts, read, refusal, run, write_parts
-from tests.support import cli, files, sentence, sentences, write, write_jsonl
+from tests.support import cli, files, notices, sentence, sentences, write, write_jsonl
 
 OLD = [{"token": [f"old{number}", "w1"], "id": number} for number in range(30)]
 NEW = [{"token": sentence(number, 9)["token"], "id": number} for number in range(100, 140)]
@@ -145,8 +145,8 @@ def test_a_full_disk_at_every_step(case):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
         with watching(fill_up):
-            message = refusal(*case.command(out))
-        assert "No space left" in message and str(out) in message and message.count("\n") == 1
+            (message,) = notices(refusal(*case.command(out)))
+        assert "No space left" in message and str(out) in message
         assert not list(out.glob("*.tmp"))
         case.check_and_finish(out)
 

@@ -4,7 +4,7 @@ import pytest
 
 from shardio import InputError, ShardReader, ShardWriter, StorageError
 from tests.storage.support import exact, read, refusal, run
-from tests.support import files, sentences, write, write_jsonl
+from tests.support import files, notices, sentences, write, write_jsonl
 
 FIRST, SECOND = ([{"token": [f"w{number}"], "id": number} for number in range(at, at + 100)] for at in (0, 100))
 
@@ -104,7 +104,7 @@ def test_a_running_reader_never_mixes_versions(tmp_path):
 )
 def test_a_column_of_clashing_types_gets_one_notice(tmp_path, values, kinds):
     source = write_jsonl(tmp_path / "in.jsonl", [{"x": value} for value in values])
-    (notice,) = run("write", source, source, tmp_path / "out").stderr.splitlines()
+    (notice,) = notices(run("write", source, source, tmp_path / "out").stderr)
     assert f"field 'x' mixes {kinds}" in notice and "other JSON" in notice
 
 
@@ -116,7 +116,7 @@ def test_a_clash_with_the_dataset_appended_to_gets_a_notice(tmp_path):
 def test_columns_that_are_json_by_nature_get_no_notice(tmp_path):
     records = [{"a": "x", "b": {}, "c": [{"d": 1}], "e": 1}, {"a": None, "b": {"k": 1}, "c": [], "e": 0.5}]
     sources = [write_jsonl(tmp_path / f"{number}.jsonl", [record]) for number, record in enumerate(records)]
-    assert run("write", *sources, write_jsonl(tmp_path / "both.jsonl", records), tmp_path / "out").stderr == ""
+    assert not notices(run("write", *sources, write_jsonl(tmp_path / "both.jsonl", records), tmp_path / "out").stderr)
 
 
 @pytest.mark.parametrize("cut", [True, False])

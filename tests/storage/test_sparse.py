@@ -12,6 +12,8 @@ from tests.storage import stock_reader
 from tests.storage.support import exact, read, run
 from tests.support import write, write_jsonl
 
+pytestmark = pytest.mark.filterwarnings("ignore:field .* mixes")
+
 VALUES = [
     lambda number: number,
     lambda number: number / 7,

@@ -1,13 +1,12 @@
 """What an input format consists of."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardio.errors import InputError
-from shardio.sources.content import Content, suffix
+from shardio.sources.content import Content
 from shardio.sources.options import SourceOptions
 from shardio.sources.parts import DataPart, LabelNames, Parser, Part
 
@@ -22,22 +21,27 @@ class AmbiguousFormatError(InputError):
     """Only --format can settle what a file is. The message begins with the file's name."""
 
 
-def refusal_of_text(content: Content, finding: str, advice: str = EXPORT_ADVICE) -> InputError:
-    """The error for text in a layout that shardio does not read. A .txt file may be data even so."""
-    error = AmbiguousFormatError if suffix(content.name) == ".txt" else UnsupportedFormatError
-    return error(f"{content.name} {finding}, which shardio does not read: {advice}")
-
-
 class Fit(Enum):
     """How well a sample fits a format."""
 
     NO = auto()
-    MAYBE = auto()  # If no format fits clearly and several may, the user is asked.
-    YES = auto()
+    MAYBE = auto()  # If no format fits clearly, the user is asked to choose among those that may.
+    YES = auto()  # The format is used unless another fits as clearly.
+    CERTAIN = auto()  # A signature, a syntax or a header shows the format, so no other is asked.
 
     @classmethod
     def of(cls, fits: object) -> "Fit":
         return cls.YES if fits else cls.NO
+
+    @classmethod
+    def certain_if(cls, fits: object) -> "Fit":
+        return cls.CERTAIN if fits else cls.NO
+
+
+class NearMiss(NamedTuple):
+    """The sample is nearly in a format, so it is not plain text, but it would be misread as it is."""
+
+    message: str  # It follows the file's name, and says what the file is and what to do.
 
 
 @dataclass(frozen=True)
@@ -51,20 +55,21 @@ class ReadContext:
 
 @dataclass(frozen=True)
 class InputFormat:
-    """An entry of the registry. A file is split where `record_end` matches, unless there is a `split` function."""
+    """An entry of the registry. A file is split at its parser's `record_end`, unless there is a `split` function."""
 
     name: str
     family: str  # The name of the format that it is grouped with. In a folder, --format takes that whole family.
     suffixes: tuple[str, ...]
-    fits: Callable[[Content], Fit]  # It may also refuse a layout that it would misread.
-    parser: Callable[[Content, ReadContext], Parser]
-    record_end: re.Pattern[bytes] = re.compile(b"\n")
+    fits: Callable[[Content], Fit | NearMiss]
+    parser: Callable[[Content, ReadContext], Parser] | None = None
+    example: str = "a record"  # What an example is, for the message that asks the user to choose a format.
+    options: tuple[str, ...] = ()  # Which of `eos`, `group_by` and `separator` it obeys. The others are refused.
     split: Callable[[Content, ReadContext], Iterator[DataPart]] | None = None
     split_unread: Callable[[Content, ReadContext], Iterator[Part]] | None = None  # For a cluster, from a footer.
     is_binary: bool = False
     reads_any_text: bool = False  # Whether --format may name it for text that does not fit it.
     variant: Callable[[Content], "InputFormat"] | None = None  # What to read a file as when --format names this.
-    # If `needs_survey`, the first files are opened ahead, for their parsers' notices and for these two functions.
+    # If `needs_survey`, the first files are opened ahead for these two functions.
     needs_survey: bool = False
     label_names: Callable[[Content], LabelNames] = lambda content: {}
     common_layout: Callable[[Sequence[Content]], object] = lambda contents: None  # For files too short to show theirs.

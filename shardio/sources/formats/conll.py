@@ -1,241 +1,227 @@
 """CoNLL, whose separator and columns differ from file to file, and are learnt from a file's first lines."""
 
+import csv
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import dropwhile, pairwise
-from typing import Any, NamedTuple
+from itertools import dropwhile
+from typing import Any
 
 from shardio.errors import InputError
-from shardio.sources.content import Content, decode_lines
-from shardio.sources.formats.base import (
-    EXPORT_ADVICE,
-    Fit,
-    InputFormat,
-    ReadContext,
-    UnsupportedFormatError,
-    refusal_of_text,
+from shardio.format.tags import (
+    are_known_tags,
+    fraction,
+    is_entity_tag,
+    is_in_capitals,
+    is_pos_tag,
+    is_span_tag,
+    is_tag,
 )
+from shardio.sources.content import Content, decode_lines
+from shardio.sources.formats.base import Fit, InputFormat, NearMiss, ReadContext, UnsupportedFormatError
+from shardio.sources.formats.conll2012 import CONLL_2012
 from shardio.sources.formats.conllu import CONLLU
+from shardio.sources.formats.csv import CSV
+from shardio.sources.formats.roles import ColumnRoles, Row, guess_roles, is_row_number, roles_from_header
 from shardio.sources.formats.sentences import (
     BLANK,
     COMMENT,
     METADATA,
+    NO_BREAKS,
     SENTENCE_END,
-    find_columns,
+    describe_columns,
     find_sentences,
-    fraction,
-    is_entity_tag,
-    is_in_capitals,
-    is_placeholder,
-    is_pos_tag,
-    is_span_tag,
-    is_tag,
     parse_sentences,
     sample_sentences,
     split_cells,
+    split_joined,
     wanted_fields,
 )
-from shardio.sources.parts import BadRecord, Parser, Records
+from shardio.sources.formats.tagged import TAGGED
+from shardio.sources.parts import BadRecord, Layout, Parser, Records
 
-Row = list[str]
-_is_row_number = re.compile(r"(?:[0-9]+[-._:])*([0-9]{1,18})").fullmatch  # As in "7" and "12-7".
-_TOKEN_HEADING = re.compile(r"(?i)(?:token|word|form|text)s?")
-_TAG_HEADING = re.compile(r"(?i)(?:(?:\w+_)?tag|label|ner|u?pos)s?")
-_HOW_TO_CHOOSE = "--rename colN=tag takes column N"
 _FEW_LINES = 200  # A file of fewer lines may not show its dialect.
-
-
-class ColumnRoles(NamedTuple):
-    """The columns of the tokens and the tags, counted from 0."""
-
-    token: int
-    tag: int | None
-    notice: str = ""  # Tells of a choice that the user may not expect.
-    error: str = ""  # Says why no tags can be read until the user chooses.
+_LONG_SENTENCE = 100  # A file that is one sentence of more tokens probably lacks its blank lines.
+_SEPARATOR_NAMES = {"\t": "tabs", " ": "spaces"}
+_OTHER_SEPARATORS = (", ", "; ", ",", ";", "|", "/", ":")
+_is_full_stop = re.compile("[.!?\u3002\uff01\uff1f\u0964\u06d4\u061f]").fullmatch
+_SENTENCE_WITH_TAGS = NearMiss(
+    "has a sentence and its tags on each line (ATIS-style TSV): put the words and the tags in two files, "
+    "with one tag for each word, and write those as parallel files"
+)
 
 
 @dataclass(frozen=True)
 class ConllDialect:
     """The layout of a CoNLL file."""
 
-    tabs: bool  # Whether tabs separate the cells. Otherwise spaces do.
+    separator: str  # A space stands for any run of spaces and tabs.
     width: int
     roles: ColumnRoles
     header: str | None  # The line that names the columns, if there is one.
     indented: bool
 
     @classmethod
-    def learn(cls, lines: list[str]) -> "ConllDialect":
-        """The dialect that most of these lines are in."""
-        sentences = sample_sentences(lines)
-        lines = [line for sentence in sentences for line in sentence]
-        tabs = 2 * sum("\t" in line.strip(BLANK) or line[0] == "\t" for line in lines) >= len(lines)
-        split = [[split_cells(line, tabs) for line in sentence] for sentence in sentences]
-        rows = [row for sentence in split for row in sentence]
-        counts = Counter(map(len, rows))
+    def learn(cls, lines: list[str], separator: str | None) -> "ConllDialect":
+        """The dialect that most of these lines are in. `separator` is the one that the user gave, if any."""
+        filled = [line for sentence in sample_sentences(lines) for line in sentence]
+        separator = separator or _find_separator(filled)
+        if separator in _SEPARATOR_NAMES:
+            counts = Counter(len(split_cells(line, separator == "\t")) for line in filled)
+        else:
+            counts = Counter(line.count(separator) + 1 for line in filled)
         width = max(counts, key=lambda width: (counts[width], width > 1, -width), default=2)
+
+        sentences = sample_sentences(_blank_out_empty_rows(lines, separator, width))
+        lines = [line for sentence in sentences for line in sentence]
+        split = [[_split_row(line, separator, width) for line in sentence] for sentence in sentences]
+        rows = [row for sentence in split for row in sentence]
         indented = any(line[0] == " " and len(row) == width for line, row in zip(lines, rows, strict=True))
         if rows and len(rows[0]) >= width:  # A header may be wider, since empty cells at a row's end are not counted.
-            roles = _roles_from_header(rows[0], [row for row in rows if len(row) == width and row != rows[0]])
+            roles = roles_from_header(rows[0], [row for row in rows if len(row) == width and row != rows[0]])
             if roles:
-                return cls(tabs, max(width, roles.token + 1, (roles.tag or 0) + 1), roles, lines[0], indented)
+                return cls(separator, max(width, roles.token + 1, (roles.tag or 0) + 1), roles, lines[0], indented)
         regular = [[row for row in sentence if len(row) == width] for sentence in split]
-        return cls(tabs, width, _guess_roles([rows for rows in regular if rows], width), None, indented)
+        return cls(separator, width, guess_roles([rows for rows in regular if rows], width), None, indented)
+
+    @property
+    def tabs(self) -> bool:
+        return self.separator == "\t"
+
+    @property
+    def has_other_separator(self) -> bool:
+        return self.separator not in _SEPARATOR_NAMES
+
+    def split(self, line: str) -> Row:
+        return _split_row(line, self.separator, self.width)
+
+    def without_other_lines(self, lines: list[str]) -> list[str]:
+        """The lines, with blank ones in the place of empty rows and of the header, which joined files repeat."""
+        if self.header:
+            lines = ["" if line == self.header else line for line in lines]
+        return _blank_out_empty_rows(lines, self.separator, self.width)
+
+    def describe(self) -> str:
+        if self.width == 1:
+            return "1 column"
+        return f"{self.width} columns with {_SEPARATOR_NAMES.get(self.separator, repr(self.separator))} between"
 
 
-def _fits(content: Content) -> Fit:
-    _refuse_tagged_sentences(content)
-    if content.stripped_sample.startswith(b"#begin document"):
-        raise UnsupportedFormatError(
-            f"{content.name} is CoNLL-2012, whose columns vary, and shardio does not read it: {EXPORT_ADVICE}"
-        )
-    dialect = ConllDialect.learn(content.sample_lines)
+def _find_separator(lines: list[str]) -> str:
+    """Tabs if half of the lines have them. Another character only where spaces divide nothing else."""
+    if 2 * sum("\t" in line.strip(BLANK) or line[0] == "\t" for line in lines) >= len(lines):
+        return "\t"
+    lines = [line.strip(BLANK) for line in lines]
+    for separator in _OTHER_SEPARATORS:
+        joined = [line for line in lines if separator in line and " " not in line.replace(separator, "")]
+        if len(joined) > 1 and len(joined) >= 0.7 * len(lines):
+            return separator
+    return " "
+
+
+def _split_row(line: str, separator: str, width: int) -> Row:
+    if separator in _SEPARATOR_NAMES:
+        return split_cells(line, separator == "\t")
+    line = line.strip(BLANK)
+    if '"' in line:  # A spreadsheet quotes the tokens , and " but a script may not.
+        with suppress(csv.Error):
+            (cells,) = csv.reader([line], delimiter=separator[0], skipinitialspace=True, strict=True)
+            if len(cells) == width:
+                return cells
+    return split_joined(line, separator, width)
+
+
+def _blank_out_empty_rows(lines: list[str], separator: str, width: int) -> list[str]:
+    """A spreadsheet saves the blank line after a sentence as a row of bare separators."""
+    if separator in _SEPARATOR_NAMES:
+        return lines
+    empty_row = separator * (width - 1)
+    return ["" if line == empty_row else line for line in lines]
+
+
+def _fits(content: Content) -> Fit | NearMiss:
+    if _has_sentences_with_tags(content):
+        return _SENTENCE_WITH_TAGS
+    dialect = ConllDialect.learn(content.sample_lines, content.separator)
     if content.named_as == CONLLU.name and dialect.width > 5:
         return Fit.NO  # It is damaged CoNLL-U, whose last column holds no tags.
     if any(line.startswith("-DOCSTART-") for line in content.sample_lines):
-        return Fit.YES
-    return _judge_rows(content, dialect) if dialect.width > 1 else Fit.NO
+        return Fit.of(TAGGED.fits(content) is not Fit.YES)
+    sentences = sample_sentences(dialect.without_other_lines(content.sample_lines))
+    if dialect.width == 1:
+        return _judge_tokens(sentences)
+    fit = _judge_rows(content, dialect, sentences)
+    return Fit.NO if fit is not Fit.NO and TAGGED.fits(content) is Fit.YES else fit
 
 
 def _variant(content: Content) -> InputFormat:
-    if CONLLU.fits(content) is Fit.YES:
-        return CONLLU
-    _refuse_tagged_sentences(content)
-    return CONLL
+    """People say CoNLL for all of these, and the plain reading would spoil each of them."""
+    for variant in (CONLLU, CONLL_2012, CSV):
+        if variant.fits(content) is Fit.CERTAIN:
+            return variant
+    if _has_sentences_with_tags(content):
+        raise UnsupportedFormatError(f"{content.name} {_SENTENCE_WITH_TAGS.message}")
+    return TAGGED if TAGGED.fits(content) is Fit.YES else CONLL
 
 
 def _common_dialect(contents: Sequence[Content]) -> ConllDialect | None:
     """The dialect of the first lines of all files that have no header, taken as one file."""
+    separator = contents[0].separator
     starts = [content.sample_lines[:_FEW_LINES] for content in contents]
-    starts = [lines for lines in starts if not ConllDialect.learn(lines).header]
-    return ConllDialect.learn([line for lines in starts for line in (*lines, "")]) if len(starts) > 1 else None
+    starts = [lines for lines in starts if not ConllDialect.learn(lines, separator).header]
+    joined = [line for lines in starts for line in (*lines, "")]
+    return ConllDialect.learn(joined, separator) if len(starts) > 1 else None
 
 
 def _parser(content: Content, context: ReadContext) -> Parser:
     lines = content.sample_lines
-    dialect, common = ConllDialect.learn(lines), context.common_layouts.get("conll")
+    dialect, common = ConllDialect.learn(lines, content.separator), context.common_layouts.get("conll")
     if common and content.is_short and len(lines) < _FEW_LINES and _can_adopt(common, dialect, lines):
         dialect = common
-    return ConllParser(dialect, wanted_fields(context.options))
+    return ConllParser(dialect, wanted_fields(context.options), _lacks_sentence_breaks(dialect, lines))
 
 
-# Finding the columns of the tokens and the tags
-
-
-def _roles_from_header(first_row: Row, other_rows: Sequence[Row]) -> ColumnRoles | None:
-    """The roles that the first row gives to the columns, or None if it is not a header."""
-    tokens = [column for column, name in enumerate(first_row) if _TOKEN_HEADING.fullmatch(name)]
-    tags = [column for column, name in enumerate(first_row) if _TAG_HEADING.fullmatch(name)]
-    if tokens and tags:
-        return ColumnRoles(tokens[0], tags[-1])
-    # A row with only one known heading is a header if it stands above span tags and holds no tag itself.
-    spans = [column for column, cells in enumerate(zip(*other_rows, strict=True)) if _are_span_tags(cells)]
-    if not spans or any(map(is_tag, first_row)) or any(is_span_tag(first_row[column]) for column in spans):
-        return None
-    if tokens:
-        tag = spans[0]
-        return ColumnRoles(tokens[0], tag, f"tags are from column {tag + 1}, {first_row[tag]}; {_HOW_TO_CHOOSE}")
-    return ColumnRoles(0, 1) if tags == spans == [1] and len(first_row) == 2 else None
-
-
-def _guess_roles(sentences: Sequence[Sequence[Row]], width: int) -> ColumnRoles:
-    """Tokens come first, after any numbering, and tags come last, unless the cells plainly say otherwise."""
-    last = width - 1
-    if width == 1 or not sentences:
-        return ColumnRoles(0, last or None)
-    columns = [[row[column] for rows in sentences for row in rows] for column in range(width)]
-    token = 0
-    while token < last and fraction(is_tag, columns[token + 1]) <= 0.5 and _is_numbering(sentences, columns, token):
-        token += 1
-    if token == last:
-        return ColumnRoles(token, None, f"column {token} numbers the rows, so there are tokens and no tags")
-    if token > 0 and len(sentences) == 1 and _are_sentence_ids(columns[0]):
-        error = "column 1 tells the sentences apart: put a blank line after each instead"
-        return ColumnRoles(token, last, error=error)
-    spans = [column for column in range(width) if _are_span_tags(columns[column])]
-    if spans == [0] and fraction(is_tag, columns[last]) < 0.5:
-        return ColumnRoles(1, 0, "tags are from column 1 and tokens from column 2")
-    return _choose_tag_column(columns, token, [column for column in spans if column > token])
-
-
-def _choose_tag_column(columns: list[list[str]], token: int, spans: list[int]) -> ColumnRoles:
-    """Choose among the columns after the tokens. `spans` are those of them that hold span tags."""
-    last = len(columns) - 1
-    filled = [column for column in range(token + 1, last + 1) if fraction(is_placeholder, columns[column]) < 1]
-    if not filled:
-        return ColumnRoles(token, last, "the last column holds no tags; --fields token leaves it out")
-
-    def has_pos_tags(column: int) -> bool:
-        return fraction(is_pos_tag, columns[column]) > 0.3
-
-    if last in filled and (not spans or has_pos_tags(last) or fraction(is_span_tag, columns[last]) > 0.1):
-        has_rival = len(filled) > 1 and (token > 0 or (spans and last not in spans))
-        notice = f"tags are from the last column, {last + 1}; {_HOW_TO_CHOOSE}" if has_rival else ""
-        return ColumnRoles(token, last, notice)
-    likely = spans or list(filter(has_pos_tags, filled))
-    if not likely and len(filled) > 1:
-        error = f"the last column holds no tags, and several others may: {_HOW_TO_CHOOSE}"
-        return ColumnRoles(token, last, error=error)
-    tag = (likely or filled)[-1]
-    notice = f"the last column holds no tags, so they are from column {tag + 1}; {_HOW_TO_CHOOSE}"
-    return ColumnRoles(token, tag, notice)
-
-
-def _are_span_tags(cells: Sequence[str]) -> bool:
-    return fraction(is_span_tag, cells) >= 0.9 and any(cell == "O" or is_entity_tag(cell) for cell in cells)
-
-
-def _are_sentence_ids(cells: Sequence[str]) -> bool:
-    """Whether the cells differ, but most of them repeat the one above."""
-    repeats = sum(above == cell for above, cell in pairwise(cells))
-    return len(set(cells)) > 1 and 2 * repeats >= len(cells) - 1
-
-
-def _is_numbering(sentences: Sequence[Sequence[Row]], columns: list[list[str]], column: int) -> bool:
-    """Whether a column counts the tokens, from any start, or names their sentence."""
-    neighbours = [pair for rows in sentences for pair in pairwise(rows)]
-    are_numbers = fraction(_is_row_number, columns[column]) >= 0.9
-    if not neighbours:
-        return are_numbers and columns[column][0] in ("0", "1")
-    if column + 2 == len(columns):
-        # The one column that follows would have to hold the words, so it must not look like tags.
-        if len(set(columns[-1])) == 1 or fraction(is_span_tag, columns[-1]) > 0.5:
-            return False
-    elif are_numbers or len(neighbours) > 1:
-        # The name of a sentence stays the same while the next column changes.
-        same = sum(above[column] == row[column] and above[column + 1] != row[column + 1] for above, row in neighbours)
-        if same >= (0.5 if are_numbers else 0.9) * len(neighbours):
-            return True
-    rising = sum(_is_next_number(above[column], row[column]) for above, row in neighbours)
-    return are_numbers and rising >= 0.6 * len(neighbours)
-
-
-def _is_next_number(above: str, cell: str) -> bool:
-    first, second = _is_row_number(above), _is_row_number(cell)
-    return bool(first and second and int(first[1]) + 1 == int(second[1]))
+def _lacks_sentence_breaks(dialect: ConllDialect, lines: list[str]) -> bool:
+    """Whether the lines have no blank one between them, though they seem to be more than one sentence."""
+    sentences = sample_sentences(dialect.without_other_lines(lines))
+    if len(sentences) != 1:
+        return False
+    rows = [dialect.split(line) for line in sentences[0][:-2]]
+    tokens = [row[dialect.roles.token] for row in rows if len(row) == dialect.width]
+    return len(tokens) > _LONG_SENTENCE or any(map(_is_full_stop, tokens))
 
 
 # Telling CoNLL from prose and from tables
 
 
-def _refuse_tagged_sentences(content: Content) -> None:
-    """Refuse lines of words, a tab and tags. Each would be read as one long token with one long tag."""
+def _has_sentences_with_tags(content: Content) -> bool:
+    """Whether the lines are words, a tab and tags. Each would be read as one long token with one long tag."""
 
     def is_tagged_sentence(line: str) -> bool:
         words, _, tags = (half.split() for half in line.partition("\t"))
         return line.count("\t") == 1 and len(words) > 1 and len(tags) > 1 and fraction(is_span_tag, tags) >= 0.5
 
-    if fraction(is_tagged_sentence, [line for line in content.sample_lines[:200] if line.strip()]) > 0.5:
-        raise refusal_of_text(content, "has a sentence and its tags on each line (ATIS-style TSV)")
+    return fraction(is_tagged_sentence, [line for line in content.sample_lines[:200] if line.strip()]) > 0.5
 
 
-def _judge_rows(content: Content, dialect: ConllDialect) -> Fit:
+def _judge_tokens(sentences: list[list[str]]) -> Fit:
+    """Tokens with no tags stand one to a line, in sentences. So may a list of words, or prose that has no spaces."""
+    lines = [line.strip(BLANK) for sentence in sentences for line in sentence]
+    if len(sentences) < 2 or len(lines) < 2.5 * len(sentences) or fraction(lambda line: " " in line, lines) > 0.02:
+        return Fit.NO
+    if fraction(lambda line: len(line) > 24 or (len(line) > 1 and line[-1] in "\u3002\uff0c"), lines) > 0.2:
+        return Fit.NO
+    marks = [line for line in lines if len(line) == 1 and not line.isalnum()]
+    words_repeat = len(lines) > _LONG_SENTENCE and len(set(lines)) < 0.8 * len(lines)
+    return Fit.YES if words_repeat or len(marks) >= 0.03 * len(lines) else Fit.MAYBE
+
+
+def _judge_rows(content: Content, dialect: ConllDialect, sentences: list[list[str]]) -> Fit:
     """CoNLL has rows of one width, with a column whose cells look like tags or repeat as tags do."""
-    sentences = sample_sentences([line for line in content.sample_lines if line != dialect.header])
-    all_rows = [split_cells(line, dialect.tabs) for sentence in sentences for line in sentence]
+    all_rows = [dialect.split(line) for sentence in sentences for line in sentence]
     rows = [row for row in all_rows if len(row) == dialect.width]
     token = dialect.roles.token
     tag = -1 if dialect.roles.tag is None else dialect.roles.tag
@@ -245,6 +231,8 @@ def _judge_rows(content: Content, dialect: ConllDialect) -> Fit:
     are_quoted = all(len(cell) > 2 and cell[0] == cell[-1] == '"' for cell in tags)
     phrases = sum(" " in row[token].strip() or " " in row[tag] for row in rows)
     if (dialect.header and len(sentences) == 1) or are_quoted or 2 * phrases > len(rows) > 2:
+        return Fit.NO
+    if not rows or (dialect.has_other_separator and len(sentences) == 1 and not are_known_tags(tags)):
         return Fit.NO
 
     has_span_tags = 2 * sum(bool(is_span_tag(cell)) for cell in tags) >= len(all_rows)
@@ -295,10 +283,10 @@ def _capitals_set_tags_apart(rows: list[Row], token: int) -> bool:
 
 def _can_adopt(common: ConllDialect, own: ConllDialect, lines: list[str]) -> bool:
     """Whether a short file can be read in the dialect of the files around it, or its own lines speak against that."""
-    first_cells = [split_cells(line, own.tabs)[0] for sentence in sample_sentences(lines) for line in sentence]
+    first_cells = [own.split(line)[0] for sentence in sample_sentences(lines) for line in sentence]
     if own.header or (common.roles.token < own.roles.token and len(first_cells) > 1):
         return False
-    precedes_token = is_span_tag if common.roles.tag == 0 else _is_row_number
+    precedes_token = is_span_tag if common.roles.tag == 0 else is_row_number
     if common.roles.token > own.roles.token and fraction(precedes_token, first_cells) < 1:
         return False
     common_tags, own_tags = _read_tags(common, lines), _read_tags(own, lines)
@@ -324,22 +312,32 @@ class ConllParser(Parser):
 
     dialect: ConllDialect
     fields: tuple[str, ...]
+    lacks_breaks: bool
 
-    @property
-    def notice(self) -> str:
-        return self.dialect.roles.notice if "tag" in self.fields else ""
+    def layout(self) -> Layout:
+        dialect = self.dialect
+        names = [f"column {column + 1}" for column in range(dialect.width)]
+        notices = [dialect.roles.notice] if dialect.roles.notice and "tag" in self.fields else []
+        if self.lacks_breaks:
+            notices.append(NO_BREAKS)
+        return describe_columns(f"CoNLL, in {dialect.describe()}", names, self._field_columns(""), ". ".join(notices))
+
+    def record_end(self) -> re.Pattern[bytes]:
+        if not self.dialect.has_other_separator:
+            return SENTENCE_END
+        empty_row = re.escape((self.dialect.separator * (self.dialect.width - 1)).encode())
+        return re.compile(SENTENCE_END.pattern + rb"|\n" + empty_row + rb"\r?\n")
 
     def parse(self, data: bytes, source: str) -> Iterator[Records]:
-        dialect, roles = self.dialect, self.dialect.roles
-        if roles.error and "tag" in self.fields:
-            raise InputError(f"{source}: {roles.error}")
-        known = {"token": roles.token} if roles.tag is None else {"token": roles.token, "tag": roles.tag}
-        known |= {f"col{column + 1}": column for column in range(dialect.width)}
-        columns = find_columns([name for name in self.fields if name != "tag" or "tag" in known], known, source)
+        if self.dialect.roles.error and "tag" in self.fields:
+            raise InputError(f"{source}: {self.dialect.roles.error}")
         lines, faults = decode_lines(data)
-        if dialect.header:  # Joined files repeat it.
-            lines = ["" if line == dialect.header else line for line in lines]
-        return parse_sentences(lines, faults, source, _SentenceReader(dialect, columns, lines).read)
+        lines = self.dialect.without_other_lines(lines)
+        reader = _SentenceReader(self.dialect, self._field_columns(source), lines)
+        return parse_sentences(lines, faults, source, reader.read)
+
+    def _field_columns(self, source: str) -> dict[str, int]:
+        return self.dialect.roles.field_columns(self.fields, self.dialect.width, source)
 
 
 class _SentenceReader:
@@ -350,15 +348,17 @@ class _SentenceReader:
 
     def read(self, lines: list[str]) -> Any:
         """The record of a sentence, or a `BadRecord`, or None if it holds only comments."""
-        tabs, width = self._dialect.tabs, self._dialect.width
+        dialect, width = self._dialect, self._dialect.width
         rows: list[Row] = []
         too_wide = []
         for below, line in enumerate(lines):
-            row = split_cells(line, tabs)
+            row = dialect.split(line)
             if line[0] == "#" and self._is_comment(line, row, before_rows=not rows):
                 continue
+            if dialect.separator in row[0] and dialect.has_other_separator and self._hides_a_column(row[0]):
+                row = line.split(dialect.separator)
             if len(row) != width:
-                if len(row) > width and not tabs:
+                if len(row) > width and not dialect.tabs:
                     too_wide.append(below)
                 row = self._repair(line)
                 if not row:
@@ -376,21 +376,26 @@ class _SentenceReader:
         tags = set()
         for _, sentence in find_sentences(self._all_lines):
             for line in dropwhile(lambda line: line[0] == "#", sentence):
-                row = split_cells(line, dialect.tabs)
+                row = dialect.split(line)
                 if len(row) == dialect.width and not COMMENT.match(line):
                     tags.add(row[column])
         return tags
 
     def _wrong_width(self, line: str, below: int) -> BadRecord:
-        expected = f"{self._dialect.width} columns with {'tabs' if self._dialect.tabs else 'spaces'} between"
-        found = len(split_cells(line, self._dialect.tabs))
-        return BadRecord(f"expected {expected}, found {found}: {line[:60]!r}", below)
+        dialect = self._dialect
+        found = line.split(dialect.separator) if dialect.has_other_separator else dialect.split(line)
+        return BadRecord(f"expected {dialect.describe()}, found {len(found)}: {line[:60]!r}", below)
+
+    def _hides_a_column(self, first_cell: str) -> bool:
+        """Whether a separator in the first cell shows that the row is too wide, and is not part of a token."""
+        tail = first_cell.rpartition(self._dialect.separator)[2]
+        return self._dialect.roles.token > 0 or bool(tail == "O" or is_pos_tag(tail) or is_entity_tag(tail))
 
     def _is_comment(self, line: str, row: Row, before_rows: bool) -> bool:
         """Whether a line that begins with "#" is a comment. Tokens begin so too, so it is one if it cannot be a row."""
         dialect = self._dialect
         if dialect.width == 1:
-            return False
+            return before_rows and bool(METADATA.match(line))
         if not before_rows and not line.startswith("#end "):
             return dialect.tabs and len(row) == 1 and bool(METADATA.match(line)) and not self._repair(line)
         is_hashtag = not COMMENT.match(line)
@@ -418,7 +423,7 @@ class _SentenceReader:
         token, tag = dialect.roles.token, dialect.roles.tag
         words = split_cells(line, tabs=False)
         extra = len(words) - dialect.width
-        if tag is None or extra < -1:
+        if tag is None or extra < -1 or dialect.has_other_separator:
             return []
         cell = words[tag + extra if tag > token else min(tag, len(words) - 1)]
         if not (is_span_tag(cell) or cell in self._seen_tags):
@@ -442,7 +447,8 @@ CONLL: InputFormat = InputFormat(
     suffixes=(".conll", ".conll03", ".conll2003", ".iob", ".iob2", ".bio", ".bioes", ".bmes"),
     fits=_fits,
     parser=_parser,
-    record_end=SENTENCE_END,
+    example="the lines up to a blank one, with a token on each",
+    options=("separator",),
     reads_any_text=True,
     variant=_variant,
     needs_survey=True,

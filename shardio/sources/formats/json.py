@@ -19,7 +19,7 @@ import orjson
 from shardio.errors import InputError
 from shardio.format.chunk import Array
 from shardio.sources.content import SAMPLE_BYTES, Content, explain_bad_byte, is_mostly_utf8, suffix
-from shardio.sources.formats.base import Fit, InputFormat, ReadContext, data_parts
+from shardio.sources.formats.base import Fit, InputFormat, data_parts
 from shardio.sources.parts import (
     MAX_RECORD_BYTES,
     PART_BYTES,
@@ -27,12 +27,15 @@ from shardio.sources.parts import (
     RUN_RECORDS,
     TOO_LARGE,
     BadRecord,
+    Layout,
     Parser,
     Place,
     Records,
     group_into_runs,
 )
+from shardio.sources.spans import is_annotated_pair
 
+JSON_LAYOUT = Layout("JSON")
 _BLANK = b" \t\r\n\x0b\x0c\x1a"  # DOS ends a file with Ctrl-Z.
 _MAX_FIRST_LINE = 32 << 20
 _JSON_START = re.compile(
@@ -103,6 +106,10 @@ def _is_object(line: bytes) -> bool:
     return line.lstrip().startswith(b"{") and isinstance(parse_json(line), dict)
 
 
+def _is_annotated_pair(line: bytes) -> bool:
+    return line.startswith(b"[") and is_annotated_pair(parse_json(line))
+
+
 def _starts_like_json(content: Content) -> bool:
     start = content.stripped_sample
     # A sentence in a .txt file may begin with a bracket.
@@ -114,15 +121,17 @@ def _starts_like_json(content: Content) -> bool:
 
 
 def _fits_json_lines(content: Content) -> Fit:
-    """It fits if the first line is an object, or at least half of the lines are."""
+    """It fits if the first line is a record, or at least half of the lines are objects."""
     start = content.stripped_sample
     lines = [line for line in start.split(b"\n", 200)[:200] if line.strip()]
     is_named_so = content.named_as == "jsonl"
+    if len(lines) > 1 and _is_annotated_pair(lines[0]):
+        return Fit.CERTAIN
     if not lines or (start.startswith(b"[") and (len(lines) == 1 or not is_named_so)):
         return Fit.NO
     if len(lines) == 1 and len(start) > SAMPLE_BYTES // 2:
-        return Fit.of(is_named_so or (start.startswith(b"{") and _long_first_line_is_a_record(content)))
-    return Fit.of(_is_object(lines[0]) or 2 * sum(map(_is_object, lines)) >= len(lines))
+        return Fit.certain_if(is_named_so or (start.startswith(b"{") and _long_first_line_is_a_record(content)))
+    return Fit.certain_if(_is_object(lines[0]) or 2 * sum(map(_is_object, lines)) >= len(lines))
 
 
 def _long_first_line_is_a_record(content: Content) -> bool:
@@ -139,6 +148,9 @@ def _long_first_line_is_a_record(content: Content) -> bool:
 @dataclass(frozen=True)
 class JsonLinesParser(Parser):
     """Cuts JSON Lines into runs of `UnparsedLines`."""
+
+    def layout(self) -> Layout:
+        return Layout("JSON Lines")
 
     def parse(self, data: bytes, source: str) -> Iterator[Records]:
         bounds = _line_bounds(data)
@@ -194,6 +206,9 @@ class UnparsedLines(Sequence[Any]):
         return self.lines
 
     def __getitem__(self, index: Any) -> Any:
+        if index == 0:  # The summary of a write needs only this one.
+            record = parse_json(BytesIO(self.text).readline())
+            return self.select(record) if self.select else record
         return self._records[index]
 
     def __iter__(self) -> Iterator[Any]:
@@ -216,7 +231,7 @@ def _parse_lines(text: bytes) -> list[Any]:
 # JSON in any other layout. A file of any size is split without being parsed whole.
 
 
-def _json_parser(content: Content, context: ReadContext) -> Parser:
+def _json_parser(content: Content) -> Parser:
     sample = content.sample.strip()
     return JsonParser(is_one_line=b"[" in sample[:4] and b"\n" not in sample)
 
@@ -308,6 +323,9 @@ class JsonParser(Parser):
 
     is_one_line: bool
 
+    def layout(self) -> Layout:
+        return JSON_LAYOUT
+
     def parse(self, data: bytes, source: str) -> Iterator[Records]:
         if self.is_one_line:
             return (replace(run, lines=len(run.records)) for run in group_into_runs(self._entries(data, source)))
@@ -367,8 +385,7 @@ JSON: InputFormat = InputFormat(
     name="json",
     family="json",
     suffixes=(".json",),
-    fits=lambda content: Fit.of(_starts_like_json(content)),
-    parser=_json_parser,
-    split=lambda content, context: data_parts(content, _cut_json(content), _json_parser(content, context)),
-    variant=lambda content: JSON_LINES if _fits_json_lines(content) is Fit.YES else JSON,
+    fits=lambda content: Fit.certain_if(_starts_like_json(content)),
+    split=lambda content, context: data_parts(content, _cut_json(content), _json_parser(content)),
+    variant=lambda content: JSON_LINES if _fits_json_lines(content) is Fit.CERTAIN else JSON,
 )

@@ -1,41 +1,24 @@
-"""What CoNLL and CoNLL-U share: one token to a line, comments, and a blank line after each sentence."""
+"""What the formats of tagged sentences share: rows of cells, comments, blank lines, and the choice of fields."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 from shardio.errors import InputError, listing
+from shardio.format.tags import is_span_tag, is_tag
 from shardio.sources.options import SourceOptions
-from shardio.sources.parts import BadRecord, Place, Records, group_into_runs
+from shardio.sources.parts import BadRecord, Layout, Place, Records, group_into_runs
 
 T = TypeVar("T")
 
 BLANK = " \t\r\f\v"  # Other whitespace, such as a no-break space, can be a token.
 SENTENCE_END = re.compile(rb"\n[ \t\r]{0,64}\n")
+NO_BREAKS = "nothing marks where sentences end, so many are read as one example; put a blank line after each"
 COMMENT = re.compile(r"#(?:[ \t]|begin |end |[\w.]+ = |#+ |#*$)")  # It does not match a hashtag.
 METADATA = re.compile(r"# ?([\w.:-]+(?: \w+)?) =(?: (.*)|$)")  # As in "# sent_id = 7".
-_DOCUMENT_START = re.compile(r"-DOCSTART-(?:[ \t]|$)|###(?:[A-Z]+:)?[0-9]+\s*$")
+_DOCUMENT_START = re.compile(r"-DOCSTART-(?:[ \t,;|]|$)|###(?:[A-Z]+:)?[0-9]+\s*$")
 _SPACES = re.compile(r"[ \t]+")
-
-# These tell what a cell is, without seeing the rest of its file.
-is_span_tag = re.compile(r"O|[BIESLUM][-_]\S+|[BI]").fullmatch
-is_entity_tag = re.compile(r"[BI][-_][^\W\d]\S*|[SU]-[A-Z]{2}\S*").fullmatch  # B-LOC is, but not I, E-mail or B-52.
-is_in_capitals = re.compile(r"[A-Z][A-Z\d$+|_-]*").fullmatch
-is_placeholder = re.compile(r"[_-]?").fullmatch
-is_pos_tag = re.compile(  # These are the Penn and Universal parts of speech that are not also common words.
-    r"CC|CD|DT|EX|FW|JJ[RS]?|LS|MD|NNP?S?|PDT|PRP\$?|RB[RS]?|RP|UH|VB[DGNPZ]?|WDT|WP\$?|WRB"
-    r"|ADJ|ADP|ADV|AUX|[CS]CONJ|DET|INTJ|NOUN|NUM|PRON|PROPN|PUNCT|SYM|VERB"
-).fullmatch
-
-
-def is_tag(cell: str) -> bool:
-    """Whether a cell is a well-known tag, or a placeholder for one. The words "B" and "I" are not."""
-    return bool(is_pos_tag(cell) or is_placeholder(cell) or (is_span_tag(cell) and cell not in ("B", "I")))
-
-
-def fraction(test: Callable[[T], object], items: Sequence[T]) -> float:
-    """The fraction of the items that pass a test, or 0 if there are none."""
-    return sum(map(bool, map(test, items))) / max(len(items), 1)
 
 
 def wanted_fields(options: SourceOptions) -> tuple[str, ...]:
@@ -52,6 +35,13 @@ def find_columns(fields: Sequence[str], known: dict[str, T], source: str) -> dic
     return {name: known[name] for name in fields}
 
 
+def describe_columns(format: str, names: Sequence[str], columns: Mapping[str, int | None], notice: str = "") -> Layout:
+    """The layout of an input whose columns have these `names`, and whose fields come from these `columns`."""
+    fields = tuple((field, "the comments" if column is None else names[column]) for field, column in columns.items())
+    left_out = tuple(name for column, name in enumerate(names) if column not in columns.values())
+    return Layout(format, fields, left_out, notice)
+
+
 def split_cells(line: str, tabs: bool) -> list[str]:
     """Split a row at its tabs, or else at any run of spaces and tabs."""
     if tabs:
@@ -59,6 +49,24 @@ def split_cells(line: str, tabs: bool) -> list[str]:
         return [cell.strip(" ") or cell for cell in cells] if " " in line else cells
     cells = line.strip(BLANK).split(" ")  # This is right for most rows, and faster than the regular expression.
     return _SPACES.split(line.strip(BLANK)) if "" in cells or "\t" in line else cells
+
+
+def split_joined(text: str, separator: str, width: int) -> list[str]:
+    """Split "word/TAG" or the like into `width` cells, or give it whole if it has too few.
+
+    The first cell takes any separators that are too many, and a later one may be the separator itself, as in ",,,,O".
+    """
+    cells = text.split(separator)
+    if len(cells) == width and all(cells):
+        return cells
+    match = _joined_cells(separator, width).fullmatch(text)
+    return list(match.groups()) if match else [text]
+
+
+@cache
+def _joined_cells(separator: str, width: int) -> re.Pattern[str]:
+    mark = re.escape(separator[0])
+    return re.compile("(.+?)" + f"{re.escape(separator)}([^{mark}]+|{mark})" * (width - 1))
 
 
 def find_sentences(lines: list[str]) -> Iterator[tuple[int, list[str]]]:

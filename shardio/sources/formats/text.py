@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from shardio.sources.content import decode_lines
 from shardio.sources.formats.base import Fit, InputFormat
-from shardio.sources.parts import Parser, Place, Records, group_into_runs
+from shardio.sources.parts import Layout, Parser, Place, Records, group_into_runs
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,9 @@ class TextParser(Parser):
     """Gives the words of each line that is not blank as `token`, followed by `eos` if there is one."""
 
     eos: str | None
+
+    def layout(self) -> Layout:
+        return Layout("plain text, with one example to a line", (("token", "the words between spaces"),))
 
     def parse(self, data: bytes, source: str) -> Iterator[Records]:
         lines, faults = decode_lines(data)
@@ -31,5 +34,7 @@ TEXT = InputFormat(
     suffixes=(),  # Files of every format are saved as .txt.
     fits=lambda content: Fit.MAYBE,
     parser=lambda content, context: TextParser(context.options.eos),
+    example="a line of words with no tags",
+    options=("eos",),
     reads_any_text=True,
 )

@@ -1,4 +1,4 @@
-"""Parquet and Arrow, from files or from a Hugging Face dataset.
+"""Parquet and Arrow, from files, a pyarrow table or a Hugging Face dataset.
 
 A file is read in sections, each of which can be read without the others. Its record batches are packed into parts as
 Arrow streams, so that the slow step of making Python values is left to the workers.
@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import IO, Any, NamedTuple
 
 from shardio.errors import InputError, ShardError, listing
@@ -23,6 +24,7 @@ from shardio.sources.parts import (
     TOO_LARGE,
     DataPart,
     LabelNames,
+    Layout,
     LazyPart,
     Parser,
     Place,
@@ -32,7 +34,7 @@ from shardio.sources.parts import (
 from shardio.storage.listing import SourceFile
 
 _BATCH_BYTES = 1 << 20
-_BATCH_ROWS = 1024
+BATCH_ROWS = 1024
 _STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 _MIN_FOOTER_BYTES = 24
 _JOINED = "holds more after the end of a table, as when files are joined with cat: give each table as its own file"
@@ -62,21 +64,14 @@ class _Table:
             open_reader = pa.ipc.open_file if self._kind == "arrow" else pa.ipc.open_stream
             self._reader = open_reader(file, options=pa.ipc.IpcReadOptions(use_threads=False))
 
-    def label_names(self) -> LabelNames:
-        """The names that Hugging Face stored for the table's int labels."""
-        schema = self._reader.schema_arrow if self._kind == "parquet" else self._reader.schema
-        try:
-            found = class_label_names(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
-        except (TypeError, LookupError, ValueError, AttributeError):  # Another tool wrote the table.
-            return {}
-        # Other tools carry the metadata along when they drop a column or turn its ids into strings.
-        item_types = {field.name: str(getattr(field.type, "value_type", field.type)) for field in schema}
-        return {name: found[name] for name in found if item_types.get(name, "").startswith(("int", "uint"))}
+    @property
+    def schema(self) -> Any:
+        return self._reader.schema_arrow if self._kind == "parquet" else self._reader.schema
 
     def check_labels(self, context: ReadContext) -> None:
         """The dataset will name its int labels as the first table does, so this one must not name them otherwise."""
         fields = context.options.fields
-        for column, names in self.label_names().items():
+        for column, names in stored_label_names(self.schema).items():
             if context.labels and (fields is None or column in fields) and context.labels.get(column) != names:
                 raise InputError(
                     f"{self._name} names the labels of {column!r} {listing(names)}, "
@@ -111,11 +106,12 @@ class _Table:
             return sum(map(len, self._batches(range(section.groups.start), fields)))
 
         remaining = section.size
+        parser = ArrowParser("Parquet" if self._kind == "parquet" else "Arrow", tuple(self.schema.names))
         pieces = _pack_batches(self._batches(section.groups, fields), self._name, fields, count_earlier_rows)
         for number, data in enumerate(pieces):
             size = min(len(data) // (8 if self._kind == "parquet" else 1), remaining)  # A guess, for the progress bar.
             remaining -= size
-            yield DataPart(self._name, data, size, number > 0 or section.groups.start > 0, ArrowParser())
+            yield DataPart(self._name, data, size, number > 0 or section.groups.start > 0, parser)
 
     def _batches(self, groups: range, fields: Sequence[str] | None) -> Iterator[Any]:
         for number in groups:
@@ -167,7 +163,7 @@ def _parquet_batches(reader: Any, number: int, fields: Sequence[str] | None) -> 
     group = reader.metadata.row_group(number)
     values = sum(group.column(column).num_values for column in range(group.num_columns))
     rows = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 8 * values, 1)
-    yield from reader.iter_batches(min(max(rows, 1), _BATCH_ROWS), [number], columns, use_threads=False)
+    yield from reader.iter_batches(min(max(rows, 1), BATCH_ROWS), [number], columns, use_threads=False)
 
 
 def _stream_batches(reader: Any, file: IO[bytes], name: str) -> Iterator[Any]:
@@ -195,7 +191,7 @@ def _open_table(content: Content) -> Iterator[_Table]:
 
 def _label_names(content: Content) -> LabelNames:
     with _open_table(content) as table:
-        return table.label_names()
+        return stored_label_names(table.schema)
 
 
 def _split(content: Content, context: ReadContext) -> Iterator[DataPart]:
@@ -223,8 +219,7 @@ PARQUET = InputFormat(
     name="parquet",
     family="parquet",
     suffixes=(".parquet", ".pq"),
-    fits=lambda content: Fit.of(content.sample.startswith((b"PAR1\x15", b"PAR1\x00"))),
-    parser=lambda content, context: ArrowParser(),
+    fits=lambda content: Fit.certain_if(content.sample.startswith((b"PAR1\x15", b"PAR1\x00"))),
     split=_split,
     split_unread=_split_unread,
     is_binary=True,
@@ -235,7 +230,7 @@ ARROW = replace(
     PARQUET,
     name="arrow",
     suffixes=(".arrow", ".arrows", ".feather"),
-    fits=lambda content: Fit.of(content.sample.startswith((b"ARROW1\0", b"\xff\xff\xff\xff"))),
+    fits=lambda content: Fit.certain_if(content.sample.startswith((b"ARROW1\0", b"\xff\xff\xff\xff"))),
 )
 
 
@@ -263,7 +258,13 @@ def _using_pyarrow(source: str) -> Iterator[Any]:
 
 @dataclass(frozen=True)
 class ArrowParser(Parser):
-    """Gives each row of an Arrow stream as a record."""
+    """Gives each row of an Arrow stream as a record. `columns` are all those of the table that it came from."""
+
+    format: str
+    columns: tuple[str, ...]
+
+    def layout(self) -> Layout:
+        return Layout(self.format, tuple((name, repr(name)) for name in self.columns))
 
     def parse(self, data: bytes, source: str) -> Iterator[Records]:
         with _using_pyarrow(source) as pa:
@@ -280,12 +281,11 @@ class ArrowParser(Parser):
                 yield row, size, Place(source, number, "row")
 
 
-def hugging_face_parts(dataset: Any, source: str, fields: Sequence[str] | None) -> Iterator[DataPart]:
-    """The parts of a `datasets.Dataset`. Taking its Arrow batches is far faster than iterating over it."""
-    tables = dataset.with_format("arrow").iter(_BATCH_ROWS)
-    batches = (batch for table in tables for batch in table.combine_chunks().to_batches())
+def in_memory_parts(tables: Iterable[Any], source: str, fields: Sequence[str] | None) -> Iterator[DataPart]:
+    """The parts of pyarrow tables or record batches. Taking batches is far faster than iterating over the rows."""
+    batches = chain.from_iterable(table.to_batches() if hasattr(table, "to_batches") else [table] for table in tables)
     for number, data in enumerate(_pack_batches(batches, source, fields, count_earlier_rows=lambda: 0)):
-        yield DataPart(source, data, len(data), number > 0, ArrowParser())
+        yield DataPart(source, data, len(data), number > 0, ArrowParser("Arrow", ()))
 
 
 def _pack_batches(
@@ -311,7 +311,7 @@ def _pack_batches(
 
 def _small_slices(batch: Any) -> Iterator[Any]:
     """Halve a batch until each slice is small, or a single row."""
-    if len(batch) > 1 and (batch.nbytes > 2 * _BATCH_BYTES or len(batch) > 4 * _BATCH_ROWS):
+    if len(batch) > 1 and (batch.nbytes > 2 * _BATCH_BYTES or len(batch) > 4 * BATCH_ROWS):
         yield from _small_slices(batch.slice(0, len(batch) // 2))
         yield from _small_slices(batch.slice(len(batch) // 2))
     elif len(batch):
@@ -369,6 +369,17 @@ def _is_json_type(pa: Any, arrow_type: Any) -> bool:
         return all(_is_json_type(pa, arrow_type.field(number).type) for number in range(arrow_type.num_fields))
     is_number = pa.types.is_integer(arrow_type) or pa.types.is_floating(arrow_type)
     return is_number or str(arrow_type) in ("null", "bool", "string", "large_string", "string_view")
+
+
+def stored_label_names(schema: Any) -> LabelNames:
+    """The names that Hugging Face stored in a table's schema for its int labels."""
+    try:
+        found = class_label_names(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+    except (TypeError, LookupError, ValueError, AttributeError):  # Another tool wrote the table.
+        return {}
+    # Other tools carry the metadata along when they drop a column or turn its ids into strings.
+    item_types = {field.name: str(getattr(field.type, "value_type", field.type)) for field in schema}
+    return {name: found[name] for name in found if item_types.get(name, "").startswith(("int", "uint"))}
 
 
 def class_label_names(features: Mapping[str, Any]) -> LabelNames:

@@ -1,0 +1,104 @@
+"""CoNLL-2012, the format of OntoNotes. A sentence has eleven fixed columns, one for each predicate, and a last one."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from shardio.format.tags import fraction, is_placeholder
+from shardio.sources.content import Content, decode_lines
+from shardio.sources.formats.base import Fit, InputFormat, ReadContext
+from shardio.sources.formats.sentences import (
+    SENTENCE_END,
+    describe_columns,
+    find_columns,
+    parse_sentences,
+    sample_sentences,
+    split_cells,
+    wanted_fields,
+)
+from shardio.sources.parts import BadRecord, Layout, Parser, Records
+
+_COLUMNS = ("document", "part", "id", "word", "pos", "parse", "lemma", "frameset", "sense", "speaker", "ner", "coref")
+_ID, _WORD, _POS, _NER = map(_COLUMNS.index, ("id", "word", "pos", "ner"))
+_ENTITY_BRACKETS = re.compile(r"(?:\(([^()*]+))?\*?(\))?|[-_]")  # As in "(ORG*", "*", "*)" and "(GPE)".
+
+
+def _fits(content: Content) -> Fit:
+    begins_so = content.stripped_sample.startswith(b"#begin document")
+
+    def is_row(cells: list[str]) -> bool:
+        is_numbered = len(cells) >= len(_COLUMNS) and cells[1].isdecimal() and cells[_ID].isdecimal()
+        return is_numbered and (begins_so or "*" in cells[_NER])
+
+    return Fit.certain_if(fraction(is_row, _sample_rows(content)) >= 0.5)
+
+
+def _parser(content: Content, context: ReadContext) -> Parser:
+    has_pos = any(not is_placeholder(cells[_POS]) for cells in _sample_rows(content) if len(cells) >= len(_COLUMNS))
+    return Conll2012Parser(_POS if has_pos else _NER, wanted_fields(context.options))
+
+
+def _sample_rows(content: Content) -> list[list[str]]:
+    sentences = sample_sentences(content.sample_lines[:200])
+    return [split_cells(line, tabs=False) for sentence in sentences for line in sentence]
+
+
+@dataclass(frozen=True)
+class Conll2012Parser(Parser):
+    """Gives the wanted `fields` of each sentence. The brackets of named entities become BIO tags."""
+
+    tag_column: int
+    fields: tuple[str, ...]
+
+    def layout(self) -> Layout:
+        notice = ""
+        if "tag" in self.fields and self.tag_column == _POS:
+            notice = "tags are the parts of speech; --rename ner=tag takes the named entities"
+        elif "tag" in self.fields:
+            notice = "there are no parts of speech, so tags are the named entities"
+        return describe_columns("CoNLL-2012", [*_COLUMNS, "the roles of predicates"], self._field_columns(""), notice)
+
+    def record_end(self) -> re.Pattern[bytes]:
+        return SENTENCE_END
+
+    def parse(self, data: bytes, source: str) -> Iterator[Records]:
+        lines, faults = decode_lines(data)
+        return parse_sentences(lines, faults, source, partial(_parse_sentence, self._field_columns(source)))
+
+    def _field_columns(self, source: str) -> dict[str, int]:
+        known = {"token": _WORD, "tag": self.tag_column} | {name: column for column, name in enumerate(_COLUMNS)}
+        return find_columns(self.fields, known, source)
+
+
+def _parse_sentence(columns: dict[str, int], lines: list[str]) -> Any:
+    rows: list[list[str]] = []
+    open_entity = None
+    for below, line in enumerate(lines):
+        if line[0] == "#":
+            continue
+        cells = split_cells(line, tabs=False)
+        if len(cells) < len(_COLUMNS):
+            return BadRecord(f"expected {len(_COLUMNS)} columns or more, found {len(cells)}: {line[:60]!r}", below)
+        if not cells[_ID].isdecimal() or (rows and cells[_ID] != str(int(rows[-1][_ID]) + 1)):
+            return BadRecord(f"the number of word {cells[_ID][:20]!r} does not follow: is a line missing?", below)
+        if _NER in columns.values():
+            match = _ENTITY_BRACKETS.fullmatch(cells[_NER])
+            if not match or (match[1] and open_entity) or (match[2] and not (match[1] or open_entity)):
+                return BadRecord(f"the brackets of the named entities do not match at {cells[_NER][:40]!r}", below)
+            cells[_NER] = f"B-{match[1]}" if match[1] else f"I-{open_entity}" if open_entity else "O"
+            open_entity = None if match[2] else match[1] or open_entity
+        rows.append([*cells[: _NER + 1], cells[-1]])
+    if open_entity:
+        return BadRecord(f"the named entity {open_entity!r} is never closed")
+    return {name: [row[column] for row in rows] for name, column in columns.items()} if rows else None
+
+
+CONLL_2012 = InputFormat(
+    name="conll2012",
+    family="conll",
+    suffixes=(".gold_conll", ".v4_gold_conll", ".v4_auto_conll"),
+    fits=_fits,
+    parser=_parser,
+)

@@ -1,0 +1,138 @@
+"""The types of a table's columns. Every cell is text, and a column becomes numbers or lists only as a whole."""
+
+import ast
+import json
+import math
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from shardio.format.tags import fraction
+
+_SAMPLE_CELLS = 100
+# A number must come back as it was written, so 007, +5 and 1e5 are text, as ids and codes often are.
+_INT = r"0|-?[1-9][0-9]{0,17}"
+_FLOAT = r"-?(?:0|[1-9][0-9]{0,17})(?:\.[0-9]+(?:[eE][-+]?[0-9]{1,2})?|[eE][-+][0-9]{1,2})"
+is_number = re.compile(f"{_INT}|{_FLOAT}").fullmatch
+_is_int = re.compile(_INT).fullmatch
+_has_decimal_comma = re.compile(r"-?(?:0|[1-9][0-9]{0,17}),[0-9]+").fullmatch
+_may_have_thousands = re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}").fullmatch
+
+_STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
+_ITEM = re.compile(rf"{_STRING}|-?[0-9]+\.?[0-9]*(?:e[-+][0-9]+)?|True|False|None")
+_FLAT_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})(?:\s*+,\s*+|\s++|(?=\])))*+\]")
+_STRINGS_WITH_NO_COMMA = re.compile(rf"(?:{_STRING})(\s*['\"])?")
+_WORDS_IN_ITEMS = {"True": True, "False": False, "None": None}
+
+
+class CellType(Enum):
+    """What the cells of a column become. The value is for the summary of a write."""
+
+    TEXT = "text"
+    WORD = "words"  # It is text too, but spaces around it mean nothing.
+    NUMBER = "numbers"
+    COMMA_NUMBER = "numbers with a decimal comma"
+    LIST = "lists"
+
+    def convert(self, cell: str) -> Any:
+        """The value of a cell. An empty one is null unless it is text. Raises a ValueError for a broken list."""
+        if self is CellType.TEXT:
+            return cell
+        cell = cell.strip(" \t")
+        if self is CellType.WORD:
+            return cell
+        if not cell:
+            return None
+        if self is not CellType.LIST:
+            return int(cell) if _is_int(cell) else float(cell.replace(",", "."))
+        items = parse_list(cell)
+        if items is None:
+            raise ValueError(f"holds lists, but this cell is none, or is cut short: {cell[:60]!r}")
+        return items
+
+
+@dataclass
+class ColumnSurvey:
+    """Is shown all the cells of a column, so that its type does not depend on the order of the rows."""
+
+    allows_decimal_comma: bool
+    sample: list[str] = field(default_factory=list)  # The first cells that are not empty.
+    numbers: int = 0
+    comma_numbers: int = 0
+    others: int = 0
+    first_other: str = ""
+    has_plain_decimal_comma: bool = False  # Whether a number has a comma that cannot divide thousands.
+    has_point: bool = False
+
+    def add(self, cells: Sequence[str]) -> None:
+        if self.others > _SAMPLE_CELLS + self.numbers:  # The column is plainly not one of numbers.
+            return
+        filled = list(filter(None, map(str.strip, cells)))
+        self.sample += filled[: _SAMPLE_CELLS - len(self.sample)]
+        others = [cell for cell in filled if not is_number(cell)]
+        self.numbers += len(filled) - len(others)
+        self.has_point = self.has_point or "." in "".join(filled)
+        if self.allows_decimal_comma:
+            with_commas = list(filter(_has_decimal_comma, others))
+            self.comma_numbers += len(with_commas)
+            self.has_plain_decimal_comma |= not all(map(_may_have_thousands, with_commas))
+            others = [cell for cell in others if not _has_decimal_comma(cell)]
+        self.others += len(others)
+        self.first_other = self.first_other or "".join(others[:1])
+
+    def choose_type(self) -> tuple[CellType, str]:
+        """The column's type, and if it is nearly one of numbers, why it is not."""
+        if fraction(lambda cell: parse_list(cell) is not None, self.sample) > 0.5:
+            return CellType.LIST, ""
+        if self.others or not self.sample:
+            is_nearly_numbers = self.numbers + self.comma_numbers >= 2 * self.others > 0
+            why = f"{self.first_other[:40]!r} is not a plain number" if is_nearly_numbers else ""
+            is_prose = fraction(lambda cell: len(cell) > 30 or " " in cell, self.sample) > 0.2
+            return CellType.TEXT if is_prose else CellType.WORD, why
+        if not self.comma_numbers:
+            return CellType.NUMBER, ""
+        if self.has_plain_decimal_comma and not self.has_point:
+            return CellType.COMMA_NUMBER, ""
+        return CellType.WORD, "its commas may divide thousands or decimals"
+
+
+def parse_list(cell: str) -> list[Any] | None:
+    """The items of a list as JSON, Python or numpy writes it, or None if the cell is not one."""
+    if not (cell.startswith("[") and cell.endswith("]")):
+        return None
+    try:
+        items: list[Any] = json.loads(cell, parse_float=_parse_float)
+        return items
+    except (ValueError, RecursionError):
+        pass
+    try:
+        if _FLAT_LIST.fullmatch(cell):  # numpy puts no commas between the items.
+            return list(map(_parse_item, _ITEM.findall(cell)))
+        if any(_STRINGS_WITH_NO_COMMA.findall(cell)):  # Python would join these.
+            return None
+        items = json.loads(json.dumps(_evaluate(cell)))  # This turns tuples into lists, and refuses numpy's "...".
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return None
+    return items if isinstance(items, list) else None
+
+
+def _parse_item(text: str) -> Any:
+    if text[0] in "'\"":
+        return _evaluate(text) if "\\" in text else text[1:-1]
+    if text in _WORDS_IN_ITEMS:
+        return _WORDS_IN_ITEMS[text]
+    return int(text) if text.lstrip("-").isdecimal() else _parse_float(text)
+
+
+def _parse_float(text: str) -> float:
+    if math.isinf(value := float(text)):
+        raise ValueError("the number is too large")
+    return value
+
+
+def _evaluate(literal: str) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # Python warns of an unknown escape, and keeps it as it is.
+        return ast.literal_eval(literal)

@@ -1,0 +1,176 @@
+"""What a worker reports of a staged part, and how the driver turns the reports into errors, notices and a summary."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass, field, replace
+from typing import Any
+
+from shardio.errors import InputError
+from shardio.sources.parts import Layout, Occurrence, Place, Remark
+from shardio.sources.spans import find_span_field
+from shardio.write import validate
+from shardio.write.alignment import LengthAgreement
+from shardio.write.options import Observer, WriteOptions
+from shardio.write.validate import BadRecordError, Fault, KnownShape, ShapeClash, Shapes
+
+_MOST_EXAMPLE_ITEMS = 200
+
+
+@dataclass
+class PartReport:
+    """What a worker tells the driver about one part. Its places count from the part's first line.
+
+    Attributes:
+        name: The part's folder in the staging folder.
+        size: As for `Part`.
+        continues: As for `Part`.
+        lines: How many lines or rows of input the part has.
+        demoted: For each column whose values disagree in type, how they do.
+        layouts: Each way in which the part's files were read, and the first such file.
+        occurrences: By what they count, their totals and first places.
+        agreements: For each list column, how its lengths agree with those of the words.
+        first_example: The first good record, with long lists and strings cut short.
+        span_field: A field of that record which --spans could name.
+        resumed: Whether an earlier run had staged the part.
+    """
+
+    name: str = ""
+    size: int = 0
+    continues: bool = False
+    examples: int = 0
+    lines: int = 0
+    shapes: Shapes = field(default_factory=dict)
+    faults: list[tuple[Place, Fault]] = field(default_factory=list)
+    demoted: dict[str, str] = field(default_factory=dict)
+    layouts: dict[Layout, str] = field(default_factory=dict)
+    occurrences: dict[str, tuple[Occurrence, Place]] = field(default_factory=dict)
+    agreements: dict[str, LengthAgreement] = field(default_factory=dict)
+    first_example: dict[str, Any] | None = None
+    span_field: str | None = None
+    resumed: bool = False
+
+    def add_remarks(self, remarks: Iterable[tuple[Remark, Place]]) -> None:
+        for remark, place in remarks:
+            if isinstance(remark, Layout):
+                self.layouts.setdefault(remark, place.source)
+            else:
+                earlier, first_place = self.occurrences.get(remark.what, (replace(remark, count=0), place))
+                self.occurrences[remark.what] = replace(remark, count=earlier.count + remark.count), first_place
+
+    def keep_example(self, record: dict[str, Any]) -> None:
+        self.span_field = find_span_field(record)
+        self.first_example = {
+            name: value[:_MOST_EXAMPLE_ITEMS] if isinstance(value, list | str) else value
+            for name, value in record.items()
+        }
+
+    def encode(self) -> bytes:
+        """The report as it is stored beside its part, without what the driver knows anyway."""
+        stored = {
+            "examples": self.examples,
+            "lines": self.lines,
+            "shapes": self.shapes,
+            "faults": self.faults,
+            "demoted": self.demoted,
+            "layouts": [(astuple(layout), source) for layout, source in self.layouts.items()],
+            "occurrences": [(astuple(occurrence), place) for occurrence, place in self.occurrences.values()],
+            "agreements": {name: astuple(agreement) for name, agreement in self.agreements.items()},
+            "first_example": self.first_example,
+            "span_field": self.span_field,
+        }
+        return json.dumps(stored).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> "PartReport":
+        stored = json.loads(data)
+        return cls(
+            examples=stored["examples"],
+            lines=stored["lines"],
+            shapes={name: KnownShape(shape, Place(*place)) for name, (shape, place) in stored["shapes"].items()},
+            faults=[(Place(*place), fault) for place, fault in stored["faults"]],
+            demoted=stored["demoted"],
+            layouts={
+                Layout(format, tuple(map(tuple, fields)), tuple(left_out), notice): source
+                for (format, fields, left_out, notice), source in stored["layouts"]
+            },
+            occurrences={values[0]: (Occurrence(*values), Place(*place)) for values, place in stored["occurrences"]},
+            agreements={
+                name: LengthAgreement(words, equal, unequal, place and Place(*place))
+                for name, (words, equal, unequal, place) in stored["agreements"].items()
+            },
+            first_example=stored["first_example"],
+            span_field=stored["span_field"],
+        )
+
+
+class ReportReviewer:
+    """Takes the reports in input order, gives their places true line numbers, and passes on or raises what they say."""
+
+    def __init__(self, options: WriteOptions, observer: Observer) -> None:
+        self._options = options
+        self._observer = observer
+        self._totals = PartReport()
+        self._told_notices: set[str] = set()
+
+    def review(self, report: PartReport) -> None:
+        """Raise the first fault that ends the write. If there is none, describe the part and add up its counts."""
+        totals = self._totals
+        earlier = totals.lines if report.continues else 0
+        totals.lines = earlier + report.lines
+        totals.examples += report.examples
+        self._raise_faults(report, earlier)
+        self.describe(report)
+        for place, fault in report.faults:
+            self._observer.skipped(place.after(earlier), validate.explain(fault, totals.shapes))
+        for name, why in report.demoted.items():
+            self._observer.demoted(name, why)
+        totals.add_remarks((occurrence, place.after(earlier)) for occurrence, place in report.occurrences.values())
+        for name, agreement in report.agreements.items():
+            totals.agreements.setdefault(name, LengthAgreement(agreement.words)).add(agreement, earlier)
+
+    def describe(self, report: PartReport) -> None:
+        """Tell what has not been told yet of how the input is read."""
+        totals = self._totals
+        for layout, source in report.layouts.items():
+            kind = Layout(layout.format, layout.fields)
+            if kind not in totals.layouts:
+                totals.layouts[kind] = source
+                self._observer.reading(source, layout)
+            if report.first_example and not totals.first_example:
+                totals.first_example = report.first_example
+                self._observer.first_example(report.first_example, report.span_field)
+            if layout.notice and layout.notice not in self._told_notices:
+                self._told_notices.add(layout.notice)
+                self._observer.note(f"{source}: {layout.notice}")
+
+    def finish(self) -> None:
+        """Tell what was counted over all parts."""
+        for occurrence, place in self._totals.occurrences.values():
+            if occurrence.is_doubtful:
+                self._observer.note(f"{place}: {occurrence.what} ({occurrence.count:,} in all)")
+            else:
+                self._observer.omitted(f"{occurrence.what} ({occurrence.count:,} in all)")
+        if self._totals.examples == 1 and _may_be_a_wrapper(self._totals):
+            self._observer.note("the input is one object, so one example. If it wraps many, unwrap it first")
+        for name, agreement in self._totals.agreements.items():
+            if notice := agreement.notice(name, self._options.is_labels(name)):
+                self._observer.note(notice)
+
+    def _raise_faults(self, report: PartReport, earlier_lines: int) -> None:
+        shapes = self._totals.shapes
+        for name, (shape, place) in report.shapes.items():
+            if shapes.setdefault(name, KnownShape(shape, place.after(earlier_lines))).shape != shape:
+                raise InputError(f"{place.after(earlier_lines)}: {validate.explain(ShapeClash(name, shape), shapes)}")
+        if report.faults and not self._options.skip_bad:
+            place, fault = report.faults[0]
+            raise BadRecordError(f"{place.after(earlier_lines)}: {validate.explain(fault, shapes)}")
+
+
+def _may_be_a_wrapper(report: PartReport) -> bool:
+    """Whether the first example is a JSON file's object of objects or lists, with no list of words or numbers."""
+    values = (report.first_example or {}).values()
+    item_types = {type(item) for value in values if isinstance(value, list) for item in value}
+    is_nested = bool(item_types) or any(isinstance(value, dict) for value in values)
+    return (
+        is_nested and item_types <= {dict, list} and any(layout.format.startswith("JSON") for layout in report.layouts)
+    )
