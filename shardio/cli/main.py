@@ -21,6 +21,8 @@ from shardio.sources.options import SourceOptions
 from shardio.sources.registry import FORMAT_NAMES
 from shardio.storage.urls import redact
 
+_SKIP_BAD_ADVICE = "--skip-bad leaves out bad records"
+
 
 class _ReportingGroup(click.Group):
     """Turns a failure of data or I/O into one message and exit status 1. Click itself exits with 2 for bad usage."""
@@ -149,7 +151,7 @@ def write(
     except UsageError as error:
         raise click.UsageError(printable(str(error))) from error
     if dry_run:
-        with WriteProgress(reads_input=False) as progress, _advising_skip_bad():
+        with WriteProgress(reads_input=False) as progress, _advice_on_bad_records(_SKIP_BAD_ADVICE):
             has_more = preview_source(sources, out, source_options, write_options, progress)
         progress.report_dry_run(has_more)
         return
@@ -157,7 +159,7 @@ def write(
     with (
         WriteProgress(reads_input=True) as progress,
         dask_executor(cluster, progress.note) as executor,
-        _advising_skip_bad(),
+        _advice_on_bad_records(f"{_SKIP_BAD_ADVICE}, and --dry-run shows how the input is read"),
     ):
         manifest = write_source(
             sources,
@@ -312,13 +314,13 @@ def merge(
 
 
 @contextmanager
-def _advising_skip_bad() -> Iterator[None]:
+def _advice_on_bad_records(advice: str) -> Iterator[None]:
     from shardio.write.validate import BadRecordError
 
     try:
         yield
     except BadRecordError as error:
-        raise InputError(f"{error} (--skip-bad leaves out bad records)") from error
+        raise InputError(f"{error} ({advice})") from error
 
 
 def _refuse_both(first_option: str, first_value: object, second_option: str, second_value: object) -> None:

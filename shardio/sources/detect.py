@@ -45,7 +45,9 @@ _MARKUP = re.compile(  # This is a declaration, or an element inside another. In
     rb"(?is)<(?:\?xml|!doctype|html)"
     rb"|(?!<(?:s|unk)>\s+<s>\s)<[\w:]+[^<>]*>\s*<([\w:]+)(?:\s+[\w:]+=|\s*/>|>.*</\1>)"
 )
-_BINARY_ADVICE = "if it holds token ids, load them with numpy and give them to `write_shards` as records"
+_BINARY_ADVICE = (
+    "if it holds token ids, load them with numpy and give them to `write_shards`; if it is text, save it as UTF-8"
+)
 
 
 def format_by_suffix(path: str) -> InputFormat | None:
@@ -65,7 +67,7 @@ def open_input(
         chosen = _choose_binary_format(content, requested)
         if chosen is None:
             content.decode(options.encoding)
-            if options.group_by:
+            if options.group_by and not content.stripped_sample.startswith((b"{", b"[")):
                 requested = FORMATS["csv"]
             chosen = _obey_request(content, requested) if requested else _choose_text_format(content)
         yield chosen, content

@@ -20,7 +20,7 @@ from shardio.sources.formats.csv import CSV
 from shardio.sources.formats.csv_layout import CSV_SUFFIXES
 from shardio.sources.formats.json import parse_json
 from shardio.sources.options import SourceOptions
-from shardio.sources.parallel_files import refuse_parallel_set
+from shardio.sources.parallel_sets import refuse_parallel_set
 from shardio.sources.split import SAMPLE_FILES, FoundFile, Notify, UnreadableFile, split_file
 from shardio.storage.listing import FileTree, Location, SourceFile, folder_identity, map_files
 
@@ -311,8 +311,14 @@ def _wanted_families(path: str, families: list[tuple[SourceFile, str | None]], o
         return {FORMATS[options.format or "csv"].family}
     texts = [file for file, family in families if family == "text"]
     structured = [file for file, family in families if family in _STRUCTURED_FAMILIES]
+    tables = [file for file, family in families if family == "csv"]
+    if (
+        tables
+        and structured
+        and all(_is_named_as_metadata(file) and suffix(file.path) == ".json" for file in structured)
+    ):
+        return {_text_or_tables(path, texts, tables)}
     if not structured:
-        tables = [file for file, family in families if family == "csv"]
         return {_text_or_tables(path, texts, tables), *_STRUCTURED_FAMILIES}
     is_unclear: bool = options.run(_texts_could_be_the_data, texts, structured, options) if texts else False
     if is_unclear:
@@ -329,7 +335,7 @@ def _text_or_tables(path: str, texts: list[SourceFile], tables: list[SourceFile]
     if tables and not texts:
         return "csv"
     tables = [file for file in tables if not _is_named_as_metadata(file)]
-    if len(tables) >= len(texts) > 0 and sum(file.size or 0 for file in tables) > sum(file.size or 0 for file in texts):
+    if texts and sum(file.size or 0 for file in tables) > sum(file.size or 0 for file in texts):
         raise InputError(
             f"{path} holds both plain text ({texts[0].path}) and tables ({tables[0].path}): "
             "choose with --format csv or --format text, or with a glob"

@@ -1,16 +1,12 @@
 """Parallel files: line N of each file is a field of example N, as with words, tags and classes, or two languages."""
 
-import os
 import re
-import shlex
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from io import BytesIO
-from itertools import combinations, zip_longest
-from statistics import StatisticsError, correlation
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import msgpack
@@ -35,17 +31,15 @@ from shardio.sources.parts import (
     Records,
     group_into_runs,
 )
-from shardio.storage.listing import SourceFile, map_files
+from shardio.storage.listing import SourceFile
 
-_CLASS_NAME = re.compile(r"(?i)(?<![a-z])(?:labels?|intents?|class(?:es)?|category|sentiment|domain|topic)(?![a-z])")
-_TAG_FILE_NAME = re.compile(r"(?i)(?<![a-z])(?:tags?|labels?|slots?|pos|ner|out)(?![a-z])")
-_SOURCE_SIDES = ("src", "source", "in", "input", "inputs")
-_TARGET_SIDES = ("tgt", "trg", "target", "out", "output", "outputs")
-_is_language = re.compile(
+CLASS_NAME = re.compile(r"(?i)(?<![a-z])(?:labels?|intents?|class(?:es)?|category|sentiment|domain|topic)(?![a-z])")
+SOURCE_SIDES = ("src", "source", "in", "input", "inputs")
+TARGET_SIDES = ("tgt", "trg", "target", "out", "output", "outputs")
+is_language = re.compile(
     "ar|bg|bn|ca|cs|da|de|el|en|es|et|fa|fi|fr|he|hi|hr|hu|id|it|ja|ko|lt|lv|nl|no|pl|pt|ro|ru|sk|sl|sr|sv|sw|ta|th|tr"
     "|uk|ur|vi|zh"
 ).fullmatch
-_MOST_FILES_IN_A_SET = 20  # A folder of more texts is a corpus of documents.
 
 
 def parallel_parts(files: Sequence[SourceFile], options: SourceOptions) -> Iterator[Part]:
@@ -60,14 +54,10 @@ def parallel_parts(files: Sequence[SourceFile], options: SourceOptions) -> Itera
 
 def _split(files: Sequence[SourceFile], options: SourceOptions) -> Iterator[Part]:
     with ExitStack() as stack:
-        contents = [stack.enter_context(open_input(file, _as_text(options)))[1] for file in files]
+        contents = [stack.enter_context(open_input(file, SourceOptions("text", options.encoding)))[1] for file in files]
         parser = _learn_parser(options.parallel or (), contents, options.eos)
         for number, pieces in enumerate(_cut_together(contents)):
             yield DataPart(files[0].path, msgpack.packb(pieces), sum(map(len, pieces)), number > 0, parser)
-
-
-def _as_text(options: SourceOptions) -> SourceOptions:
-    return SourceOptions("text", options.encoding)
 
 
 def _cut_together(contents: Sequence[Content]) -> Iterator[list[bytes]]:
@@ -103,34 +93,47 @@ class _ParallelColumn(NamedTuple):
     name: str
     file: str
     is_class: bool  # Whether each line is one value. Otherwise it is a list of words.
-    is_tags: bool  # Whether each line must have as many words as the first list has.
+    is_tags: bool  # Whether each line must have one item for each word.
 
 
 def _learn_parser(names: Sequence[str], contents: Sequence[Content], eos: str | None) -> "_ParallelParser":
     samples = [[line.split() for line in content.sample_lines] for content in contents]
-    words = next((sample for name, sample in zip(names, samples, strict=True) if name in WORD_NAMES), samples[0])
+    words = next((column for column, name in enumerate(names) if name in WORD_NAMES), 0)
     columns = []
     for name, content, sample in zip(names, contents, samples, strict=True):
-        is_tag_name = is_aligned_name(name) and name not in WORD_NAMES
-        is_aligned = sample is not words and _share_of_equal_lengths(words, sample) > 0.5
-        is_tags = is_tag_name or (is_aligned and (is_label_name(name) or _are_lines_of_tags(sample)))
-        is_text = name in (*WORD_NAMES, *_SOURCE_SIDES, *_TARGET_SIDES, "text") or (
-            name != "id" and bool(_is_language(name))
+        is_tags = _holds_tags(name, sample, samples[words])
+        is_class = not is_tags and _holds_classes(name, sample, is_first=sample is samples[words])
+        columns.append(_ParallelColumn(name, content.name, is_class, is_tags))
+    if columns[words].is_class or columns[words].is_tags:
+        words = next(
+            (number for number, column in enumerate(columns) if not (column.is_class or column.is_tags)), words
         )
-        is_class = bool(_CLASS_NAME.search(name)) or (sample is not words and max(map(len, sample)) <= 1)
-        columns.append(_ParallelColumn(name, content.name, is_class and not (is_tags or is_text), is_tags))
     if eos and any(column.is_tags for column in columns):
         raise InputError("--eos would leave its word with no tag, so it is only for parallel files that have no tags")
-    return _ParallelParser(tuple(columns), eos)
+    return _ParallelParser(tuple(columns), columns[words], eos)
 
 
-def _share_of_equal_lengths(first: Sequence[list[str]], second: Sequence[list[str]]) -> float:
+def _holds_tags(name: str, lines: Sequence[list[str]], word_lines: Sequence[list[str]]) -> bool:
+    if name in WORD_NAMES:
+        return False
+    if is_aligned_name(name) or (max(map(len, lines)) > 1 and are_lines_of_tags(lines)):
+        return True
+    return is_label_name(name) and lines is not word_lines and share_of_equal_lengths(word_lines, lines) > 0.5
+
+
+def _holds_classes(name: str, lines: Sequence[list[str]], is_first: bool) -> bool:
+    if name in (*WORD_NAMES, *SOURCE_SIDES, *TARGET_SIDES, "text") or (name != "id" and is_language(name)):
+        return False
+    return bool(CLASS_NAME.search(name)) or (not is_first and max(map(len, lines)) <= 1)
+
+
+def share_of_equal_lengths(first: Sequence[list[str]], second: Sequence[list[str]]) -> float:
     """Among the lines on which the first file has several words."""
     pairs = [(len(one), len(other)) for one, other in zip(first, second, strict=False) if len(one) > 1]
     return fraction(lambda pair: pair[0] == pair[1], pairs)
 
 
-def _are_lines_of_tags(lines: Sequence[list[str]]) -> bool:
+def are_lines_of_tags(lines: Sequence[list[str]]) -> bool:
     return are_known_tags([word for line in lines[:200] for word in line])
 
 
@@ -139,6 +142,7 @@ class _ParallelParser(Parser):
     """Parses a list of what `_cut_together` gave."""
 
     columns: tuple[_ParallelColumn, ...]
+    words: _ParallelColumn  # The one that tags must match.
     eos: str | None
 
     def layout(self) -> Layout:
@@ -166,133 +170,9 @@ class _ParallelParser(Parser):
             if fault or (column.is_class and not line.strip()):
                 return fault or BadRecord("the line has no class"), column.file
             record[column.name] = line.strip() if column.is_class else line.split() + ([self.eos] if self.eos else [])
-        words = next((column for column in self.columns if not (column.is_class or column.is_tags)), None)
+        words = record[self.words.name]
         for column in self.columns:
-            if words and column.is_tags and len(record[column.name]) != len(record[words.name]):
-                counts = (
-                    f"{len(record[column.name])} tags, but the same line of {words.file} has {len(record[words.name])}"
-                )
-                return BadRecord(f"the line has {counts} words"), column.file
+            if column.is_tags and isinstance(words, list) and len(record[column.name]) != len(words):
+                expected = f"the same line of {self.words.file} has {len(words)} words"
+                return BadRecord(f"the line has {len(record[column.name])} tags, but {expected}"), column.file
         return record, self.columns[0].file
-
-
-# Recognising a set of parallel files that the user gave with no option
-
-
-class _TextStart(NamedTuple):
-    """The words on the first lines of a file."""
-
-    path: str
-    lines: list[list[str]]
-    is_whole: bool
-
-
-def refuse_parallel_set(files: Sequence[SourceFile], options: SourceOptions, are_named: bool) -> None:
-    """Ask for --parallel if some of these files are evidently such a set. One after another, they would be misread.
-
-    If the user named each file, two languages may be meant as one text, so only tags and classes count.
-    """
-    if options.format or options.group_by or options.spans or options.separator:
-        return
-    folders = defaultdict(list)
-    for file in files:
-        if file.size:
-            folders[os.path.dirname(file.path)].append(file)
-    for siblings in folders.values():
-        found = (
-            options.run(_find_set, siblings, options, are_named) if 1 < len(siblings) <= _MOST_FILES_IN_A_SET else {}
-        )
-        if found:
-            raise InputError(
-                f"these are parallel files, whose lines belong together: give {shlex.join(found.values())} "
-                f"as the sources, with --parallel {','.join(found)}"
-            )
-
-
-def _find_set(files: list[SourceFile], options: SourceOptions, are_named: bool) -> dict[str, str]:
-    """The file of each column of the first set among these files, or nothing."""
-
-    def read_start(file: SourceFile) -> _TextStart | None:
-        try:
-            with open_input(file, _as_text(options), verify_unchanged=False) as (_, content):
-                lines = "\n".join(content.sample_lines).rstrip().split("\n")
-                return _TextStart(file.path, [line.split() for line in lines], content.is_short)
-        except InputError:  # It is not text, which is reported when the file is read.
-            return None
-
-    texts = list(filter(None, map_files(read_start, files)))
-    for words in texts:
-        if fraction(lambda line: len(line) > 1, words.lines) < 0.5 or _are_lines_of_tags(words.lines):
-            continue
-        others = [other for other in texts if other is not words and _may_have_same_lines(words, other)]
-        others.sort(key=lambda other: -len(_name_pieces(words.path) & _name_pieces(other.path)))
-        tags = [other.path for other in others if _holds_tags_of(words, other)]
-        classes = [other.path for other in others if other.path not in tags and _holds_classes(other)]
-        if tags or classes:
-            return (
-                {"token": words.path}
-                | dict(zip(["tag"], tags, strict=False))
-                | dict(zip(["label"], classes, strict=False))
-            )
-    for first, second in () if are_named else combinations(texts, 2):
-        if sides := _translation_sides(first, second):
-            return sides
-    return {}
-
-
-def _may_have_same_lines(first: _TextStart, second: _TextStart) -> bool:
-    shorter, longer = sorted((first, second), key=lambda text: len(text.lines))
-    return len(shorter.lines) == len(longer.lines) or not shorter.is_whole
-
-
-def _holds_tags_of(words: _TextStart, other: _TextStart) -> bool:
-    if _share_of_equal_lengths(words.lines, other.lines) < 0.6:
-        return False
-    return _are_lines_of_tags(other.lines) or (
-        bool(_TAG_FILE_NAME.search(os.path.basename(other.path))) and _vocabulary(other) < _vocabulary(words)
-    )
-
-
-def _holds_classes(text: _TextStart) -> bool:
-    """A list of the classes themselves has each of them once."""
-    is_named_so = bool(_CLASS_NAME.search(os.path.basename(text.path)))
-    return (
-        is_named_so
-        and all(len(line) == 1 for line in text.lines)
-        and (len(text.lines) < 10 or _vocabulary(text) < len(text.lines))
-    )
-
-
-def _vocabulary(text: _TextStart) -> int:
-    return len({word for line in text.lines[:200] for word in line})
-
-
-def _name_pieces(path: str) -> set[str]:
-    return set(re.findall(r"[^\W_]+", os.path.basename(path).lower()))
-
-
-def _translation_sides(first: _TextStart, second: _TextStart) -> dict[str, str]:
-    """The source and the target, if the names differ only in a language or a side and the lines go together."""
-    first_name, second_name = (re.findall(r"[^\W_]+", os.path.basename(text.path).lower()) for text in (first, second))
-    differences = [(one, other) for one, other in zip_longest(first_name, second_name) if one != other]
-    if len(differences) != 1 or not _may_have_same_lines(first, second):
-        return {}
-    ((one, other),) = differences
-    if one in _TARGET_SIDES and other in _SOURCE_SIDES:
-        first, second = second, first
-    elif not (one in _SOURCE_SIDES and other in _TARGET_SIDES) and not (
-        _is_language(one) and _is_language(other) and _lengths_go_together(first, second)
-    ):
-        return {}
-    return {"src": first.path, "tgt": second.path}
-
-
-def _lengths_go_together(first: _TextStart, second: _TextStart) -> bool:
-    """Texts in two languages may be unrelated. In a translation, long lines stand beside long ones."""
-    if first.is_whole and second.is_whole:
-        return len(first.lines) > 1
-    sizes = [(len("".join(one)), len("".join(other))) for one, other in zip(first.lines, second.lines, strict=False)]
-    try:
-        return correlation([one for one, _ in sizes], [other for _, other in sizes]) > 0.5
-    except StatisticsError:
-        return False

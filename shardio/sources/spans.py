@@ -21,7 +21,7 @@ from shardio.errors import listing
 from shardio.sources.parts import BadRecord, Layout, Occurrence, Place, Records, Remark
 
 _TEXT_FIELDS = ("text", "data", "content", "sentence")
-_TOKEN_FIELDS = ("tokens", "token", "words")
+_TOKEN_FIELDS = ("tokens", "token", "words")  # These hold strings, unlike `token_idx`.
 # Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han are written with no spaces between words.
 _UNSPACED = (
     "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3005-\u3007\u3040-\u30ff\u31f0-\u31ff\u3400-\u4dbf\u4e00-\u9fff"
@@ -30,6 +30,9 @@ _UNSPACED = (
 
 _OVERLAPS = "spans overlap a longer one, and are left out"
 _CUT_TOKENS = "tokens of the records' own are cut in two at the edge of a span"
+_CUT_WORDS = "words are cut in two at the edge of a span; if that is not meant, the offsets are shifted"
+_NO_SPANS = "records lack the field of the spans, so all their tags are O"
+_OTHER_RESULTS = "results cover some text but have no labels, and are left out"
 _MORE_LABELS = "spans have several labels, and only the first is kept"
 _MORE_ANNOTATIONS = "tasks have several annotations, and only the first is kept"
 _NOT_ACCEPTED = "records are left out, because their annotator rejected or skipped them, or they have no annotation"
@@ -118,7 +121,8 @@ class SpanTagger:
         else:
             whole = [match.span() for match in _token_pattern().finditer(text)]
         bounds = _cut_at_edges(whole, spans, text)
-        counts[_CUT_TOKENS] += len(bounds) - len(whole) if token_field else 0
+        counts[_CUT_TOKENS if token_field else _CUT_WORDS] += len(bounds) - len(whole)
+        counts[_NO_SPANS] += self.field not in record
 
         used = {text_field, token_field, self.field} - set(self.kept)
         others = {name: value for name, value in record.items() if name not in used}
@@ -162,10 +166,14 @@ def _find_spans(value: Any, counts: Counter[str]) -> list[_Span] | None:
         results = annotations[0]["result"]
         if not isinstance(results, list) or not all(isinstance(result, dict) for result in results):
             raise _SpanError(f"the result of an annotation must be a list of objects, not {results!r:.60}")
-        # The other results are relations, or choices and notes.
-        value = [
-            result.get("value") for result in results if result.get("type", "labels") in ("labels", "hypertextlabels")
+        # Relations and choices for the whole text have no start.
+        regions = [
+            result["value"]
+            for result in results
+            if isinstance(result.get("value"), dict) and "start" in result["value"]
         ]
+        value = [region for region in regions if "labels" in region]
+        counts[_OTHER_RESULTS] += len(regions) - len(value)
     return [_read_span(item, counts) for item in value]
 
 

@@ -38,7 +38,7 @@ def may_have_misaligned_tags(chunks: Mapping[str, Chunk], is_labels: IsLabels, h
     """False only if `misaligned_tags` would pass all these records. `has_tags` says if a column has any known tag."""
     words = [chunk for name, chunk in chunks.items() if name in WORD_NAMES]
     for name, chunk in chunks.items() if words else ():
-        if (name in _TAG_NAMES or _may_hold_tags(name, is_labels)) and not _have_equal_lengths([chunk, *words]):
+        if (name in _TAG_NAMES or _may_hold_tags(name, is_labels)) and not lengths_agree([chunk, *words]):
             if chunk.type == JSON:
                 is_suspect = list in map(type, chunk.values)
             else:
@@ -48,9 +48,19 @@ def may_have_misaligned_tags(chunks: Mapping[str, Chunk], is_labels: IsLabels, h
     return False
 
 
-def _have_equal_lengths(chunks: list[Chunk]) -> bool:
-    lengths = {None if chunk.lengths is None else chunk.lengths.tobytes() for chunk in chunks}
-    return len(lengths) == 1 and None not in lengths
+def lengths_agree(chunks: list[Chunk]) -> bool:
+    """Whether, in each row, all of these lists that are not missing are equally long. JSON may hold any lists."""
+    if any(chunk.type == JSON for chunk in chunks):
+        return False
+    lists = [(chunk.lengths, chunk.missing) for chunk in chunks if chunk.lengths is not None]
+    if len({lengths.tobytes() for lengths, _ in lists}) <= 1:  # This is usual, and far cheaper than calls to numpy.
+        return True
+    longest = np.max([lengths for lengths, _ in lists], axis=0)
+    for lengths, missing in lists:
+        differs = lengths != longest
+        if np.any(differs if missing is None else differs & (missing == 0)):
+            return False
+    return True
 
 
 def is_known_tag(word: str) -> bool:
@@ -62,12 +72,12 @@ def _may_hold_tags(name: str, is_labels: IsLabels) -> bool:
 
 
 def _are_plainly_tags(items: list[Any]) -> bool:
-    """A lone "B-movie" may be a class."""
+    """A lone "B-movie" or "NUM" may be a class."""
     if set(map(type, items)) != {str}:
         return False
     if all(map(is_span_tag, items)):
         return "O" in items or (len(items) > 1 and any(map(is_entity_tag, items)))
-    return fraction(is_pos_tag, items) >= 0.5
+    return len(items) > 1 and fraction(is_pos_tag, items) > 0.5
 
 
 @dataclass
@@ -107,11 +117,10 @@ def count_agreement(
         if name in references:
             continue
         agreement = counts.setdefault(name, LengthAgreement(references[0]))
-        words = lists[references[0]]
-        if (
-            chunk.lengths is not None and chunk.missing is None and _have_equal_lengths([chunk, words])
-        ):  # This is usual, and cheap to see.
-            agreement.equal += int(np.count_nonzero(chunk.lengths))
+        lengths, word_lengths = chunk.lengths, lists[references[0]].lengths
+        assert lengths is not None and word_lengths is not None
+        if chunk.missing is None and lengths.tobytes() == word_lengths.tobytes():  # This is usual, and cheap to see.
+            agreement.equal += int(np.count_nonzero(lengths))
             continue
         is_equal, is_compared = _compare(chunk, (lists[reference] for reference in references))
         agreement.equal += int(np.count_nonzero(is_equal & is_compared))

@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 from shardio.errors import InputError
+from shardio.sources.formats.json import JSON_LAYOUT, JSON_LINES_LAYOUT
 from shardio.sources.parts import Layout, Occurrence, Place, Remark
 from shardio.sources.spans import find_span_field
 from shardio.write import validate
@@ -172,5 +173,7 @@ def _may_be_a_wrapper(report: PartReport) -> bool:
     item_types = {type(item) for value in values if isinstance(value, list) for item in value}
     is_nested = bool(item_types) or any(isinstance(value, dict) for value in values)
     return (
-        is_nested and item_types <= {dict, list} and any(layout.format.startswith("JSON") for layout in report.layouts)
+        is_nested
+        and item_types <= {dict, list}
+        and any(layout in (JSON_LAYOUT, JSON_LINES_LAYOUT) for layout in report.layouts)
     )

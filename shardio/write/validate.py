@@ -16,7 +16,7 @@ from shardio.format.chunk import Chunk
 from shardio.format.schema import JSON, is_aligned_name
 from shardio.sources.parts import BadRecord, Place, Records
 from shardio.sources.spans import is_annotated_pair
-from shardio.write.alignment import IsLabels, misaligned_tags
+from shardio.write.alignment import IsLabels, lengths_agree, misaligned_tags
 
 MAX_COLUMNS = 2_000
 
@@ -104,7 +104,7 @@ def columns_are_valid(chunks: Mapping[str, Chunk], rare: Mapping[str, list[Any]]
     if any(chunk.type == JSON and _why_unstorable(chunk.values.tolist()) for chunk in chunks.values()):
         return False
     aligned = {name: chunk for name, chunk in chunks.items() if is_aligned_name(name)}
-    if any(chunk.type == JSON for chunk in aligned.values()) or not _lengths_agree(list(aligned.values())):
+    if not lengths_agree(list(aligned.values())):
         return False
     found = {name: _chunk_shape(chunk) for name, chunk in aligned.items() if chunk.type.item != "none"}
     if any(name in shapes and shapes[name].shape != shape for name, shape in found.items()):
@@ -158,19 +158,6 @@ def _why_unstorable(values: list[Any]) -> str | None:
     except orjson.JSONEncodeError as error:
         return "it is nested more than 250 deep" if "Recursion" in str(error) else str(error)
     return None
-
-
-def _lengths_agree(chunks: list[Chunk]) -> bool:
-    """Whether, in each row, all of these lists that are not missing are equally long."""
-    lists = [(chunk.lengths, chunk.missing) for chunk in chunks if chunk.lengths is not None]
-    if len({lengths.tobytes() for lengths, _ in lists}) <= 1:  # This is usual, and far cheaper than calls to numpy.
-        return True
-    longest = np.max([lengths for lengths, _ in lists], axis=0)
-    for lengths, missing in lists:
-        differs = lengths != longest
-        if np.any(differs if missing is None else differs & (missing == 0)):
-            return False
-    return True
 
 
 def _shape(value: Any) -> str | None:

@@ -59,7 +59,13 @@ def test_the_line_is_counted_across_parts_and_skipped_records(tmp_path, monkeypa
     [
         ([{"src": WORDS, "tgt": WORDS[:size]} for size in (1, 2, 3)], []),
         ([{"input_ids": [1, 2, 3], "labels": [7] * size} for size in (1, 3, 5)], []),
-        ([{"tokens": WORDS, "labels": classes} for classes in (["sport"], ["B-movie"], [], ["a", "b", "c"])], []),
+        (
+            [
+                {"tokens": WORDS, "labels": classes}
+                for classes in (["NUM"], ["NUM", "date"], ["B-movie"], [], ["a", "b", "c"])
+            ],
+            [],
+        ),
         ([{"words": WORDS, "tags": ["news", "local"]}], []),
         ([{"tokens": WORDS, "topics": ["news"]}], ["--labels", "topics"]),
         ([{"words": WORDS, "tokens": ["An", "n", "ran", "home"], "labels": ["B-PER", "I-PER", "O", "O"]}], []),

@@ -41,7 +41,6 @@ SAVED = {
     "all quoted, with tabs": lambda rows: table(rows, quoting=csv.QUOTE_ALL, delimiter="\t"),
     "title": lambda rows: "My corpus\n\n" + table(rows),
     "title in a cell": lambda rows: table([["My corpus", "", ""], ["", "", ""], *rows]),
-    "title with commas": lambda rows: "Export, March, 2024\n" + table(rows),
     "comments": lambda rows: "# Exported today\n# by a tool\n" + table(rows, delimiter="\t"),
     "sep line": lambda rows: "sep=;\n" + table(rows, delimiter=";"),
     "empty rows": lambda rows: table([*rows[:2], [], rows[2], ["", "", ""], *rows[3:], ["", "", ""]]),
@@ -62,6 +61,39 @@ SAVED = {
 def test_however_a_table_is_saved_it_gives_the_same_records(tmp_path, how, rows, records):
     assert noticed("-", input=SAVED[how](rows)) == (records, "")
     assert converted(save(tmp_path / "a.csv", SAVED[how](rows))) == records
+
+
+def test_a_title_as_wide_as_the_table_is_left_out_with_a_notice():
+    records, notice = noticed("-", input="Export, March, 2024\n" + table(TOKEN_ROWS))
+    assert records == SENTENCES and "on line 2" in notice
+
+
+def test_a_column_with_no_name_is_kept_if_it_has_values():
+    assert converted("-", input="text,,,label\na,,1,x\n") == [{"text": "a", "col3": 1, "label": "x"}]
+
+
+def test_ids_with_a_point_stay_text():
+    assert [record["id"] for record in converted("-", input="id,text\n1.1,a\n1.10,b\n")] == ["1.1", "1.10"]
+
+
+@pytest.mark.parametrize("first", ["Question\tquestion\tNOUN", "name\tname\tNOUN", "The\tthe\tDET\nwords\tword\tNOUN"])
+def test_words_that_are_also_headings_do_not_make_a_header(first):
+    records = converted("-", input=f"{first}\nran\trun\tVERB\n\nDogs\tdog\tNOUN\nran\trun\tVERB\n")
+    assert records[0]["token"][0] == first.split()[0] and records[1] == {
+        "token": ["Dogs", "ran"],
+        "tag": ["NOUN", "VERB"],
+    }
+
+
+def test_texts_with_no_spaces_are_not_tokens():
+    assert len(converted("-", input="text,label\n" + "很好看,正面\n太无聊,负面\n\n" * 3)) == 6
+
+
+def test_a_column_named_tag_is_the_tags_and_a_rival_gets_a_notice():
+    content = "sentence_id,word,tag,ner\n1,Ann,NNP,B-PER\n1,ran,VBD,O\n"
+    (record,), notice = noticed("-", input=content)
+    assert record["tag"] == ["NNP", "VBD"] and "--rename NAME=tag" in notice
+    assert converted("-", "--rename", "ner=tag", input=content)[0]["tag"] == ["B-PER", "O"]
 
 
 def test_quotes_in_tsv_may_be_plain_text():
@@ -114,8 +146,9 @@ def test_one_late_cell_keeps_a_column_text_with_a_notice():
 
 def test_decimal_commas_are_read_where_they_are_plain():
     assert converted("-", input="id;score\n1;0,5\n2;3\n") == [{"id": 1, "score": 0.5}, {"id": 2, "score": 3}]
-    records, notice = noticed("-", input="id;score\n1;1,250\n2;3\n")
-    assert records[0]["score"] == "1,250" and "thousands" in notice
+    for cell in ("1,250", "1.250"):
+        records, notice = noticed("-", input=f"id;score\n1;{cell}\n2;3\n")
+        assert records[0]["score"] == cell and "thousands" in notice
 
 
 def test_texts_that_are_all_numbers_stay_text():
@@ -244,7 +277,7 @@ def test_options_of_tables_are_refused_elsewhere():
 def test_tables_are_the_data_of_a_folder_only_where_nothing_else_is(tmp_path):
     for number, record in enumerate(RECORDS):
         save(tmp_path / f"{number}.csv", token_table([record]))
-    save(tmp_path / "notes.txt", "to do\n")
+    save(tmp_path / "notes.txt", "to do\n"), save(tmp_path / "label2id.json", '{"O": 0}')
     assert converted(tmp_path) == RECORDS
     save(tmp_path / "a.txt", "some words\n")
     assert "--format csv or --format text" in refusal(tmp_path)

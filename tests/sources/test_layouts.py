@@ -66,6 +66,12 @@ def test_the_outer_layer_is_found_below_a_header():
     assert converted("-", input=content) == ENTITIES
 
 
+def test_predictions_and_segments_are_no_layers_of_entities():
+    gold_and_predicted = "a B-X B-X\nb I-X I-X\nc B-Y O\nd O O\n"
+    assert converted("-", input=gold_and_predicted)[0]["tag"] == ["B-X", "I-X", "O", "O"]
+    assert converted("-", input=conll(ENTITIES, "{1} B-SEG {2}")) == ENTITIES
+
+
 def test_phrases_are_no_layer_of_entities():
     assert converted("-", input="It PRP B-NP O\nrained VBD B-VP O\n") == [
         {"token": ["It", "rained"], "tag": ["O", "O"]}
@@ -97,8 +103,9 @@ def test_a_spreadsheet_quotes_tokens_and_fills_blank_lines():
     assert converted("-", input=table(rows)) == records
 
 
-def test_a_row_with_another_column_is_not_one_long_token():
-    assert "line 21: expected 2 columns with ','" in refusal("-", input=conll(ENTITIES, "{1},{2}") + "a,NN,O\n")
+@pytest.mark.parametrize("row", ["a,NN,O", ",O"])
+def test_a_row_with_a_cell_too_many_or_too_few_is_bad(row):
+    assert "line 21: expected 2 columns with ','" in refusal("-", input=conll(ENTITIES, "{1},{2}") + row)
 
 
 def test_any_separator_may_be_named():
@@ -128,7 +135,7 @@ def test_the_entities_of_conll_2012_come_on_request():
     assert "--rename ner=tag" in noticed("-", input=content)[1]
     assert "never closed" in refusal("-", "--rename", "ner=tag", input=ontonotes(["(ORG*", "*"]))
     assert "line 3: the brackets" in refusal("-", "--rename", "ner=tag", input=ontonotes(["*", "*)"]))
-    assert "line 3: the number of word '2'" in refusal("-", input=content.replace("doc 0 1 ", "# "))
+    assert "line 4: the number of word '2'" in refusal("-", input=content.replace("doc 0 1 ", "# "))
 
 
 def test_conllu_with_many_predicates_is_not_conll_2009():

@@ -95,9 +95,23 @@ def test_words_and_tags_that_are_named_one_by_one_ask_too(tmp_path):
     assert len(converted(*save_set(tmp_path, PAIRS, ["a.de", "a.en"]))) == 4
 
 
-def test_texts_of_equally_many_lines_are_not_a_set(tmp_path):
-    save_set(tmp_path, PAIRS, ["part.aa", "part.ab"])
+@pytest.mark.parametrize("names", [["part.aa", "part.ab"], ["en", "en.txt"]])
+def test_texts_of_equally_many_lines_are_not_a_set(tmp_path, names):
+    save_set(tmp_path, PAIRS, names)
     assert len(converted(tmp_path)) == 4
+
+
+def test_the_splits_of_a_conll_corpus_are_not_a_set(tmp_path):
+    save(tmp_path / "ner_a.txt", "a O\nb O\nc B-X\n"), save(tmp_path / "ner_b.txt", "a O\na O\na O\n")
+    assert len(converted(tmp_path)) == 2
+
+
+def test_tags_that_are_shifted_by_a_line_are_neither_text_nor_classes(tmp_path):
+    paths = save_set(tmp_path, RECORDS[:2], ["seq.in", "seq.out"])
+    save(paths[1], column(RECORDS[1:2], "tag"))
+    assert "--parallel token,tag" in refusal(tmp_path)
+    save(paths[1], column(RECORDS[1::-1], "tag"))
+    assert "seq.out, line 1: the line has 3 tags" in refusal(*paths, "--parallel", "token,label")
 
 
 def test_bad_usage(tmp_path):

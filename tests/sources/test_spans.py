@@ -126,6 +126,10 @@ def test_of_overlapping_spans_the_longest_is_kept_and_the_rest_are_counted(tmp_p
     assert list(ShardReader(tmp_path / "out")) == [TAGGED] * 3
 
 
+def test_offsets_that_cut_words_get_a_notice():
+    assert "offsets are shifted" in noticed("-", "--spans", "s", input=jsonl([{"text": TEXT, "s": [[0, 2, "PER"]]}]))[1]
+
+
 def test_records_that_no_annotator_accepted_are_left_out_with_a_notice():
     records = [task(), task(annotation(VALUES)), task(annotation([], was_cancelled=True)), task(annotation([]))]
     found, notice = noticed("-", "--spans", "annotations", input=jsonl(records))
@@ -137,7 +141,8 @@ def test_records_that_no_annotator_accepted_are_left_out_with_a_notice():
 
 def test_a_record_may_lack_the_field_but_not_all_of_them():
     content = jsonl([{"text": "Hi"}, {"text": TEXT, "spans": TRIPLES}])
-    assert converted("-", "--spans", "spans", input=content) == [{"token": ["Hi"], "tag": ["O"]}, TAGGED]
+    records, notice = noticed("-", "--spans", "spans", input=content)
+    assert records == [{"token": ["Hi"], "tag": ["O"]}, TAGGED] and "line 1: records lack" in notice
     assert "no field 'span'; it has 'text', 'spans'" in refusal("-", "--spans", "span", input=content)
 
 

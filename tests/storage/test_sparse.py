@@ -87,6 +87,7 @@ def test_memory_does_not_follow_records_times_columns(tmp_path, way, layout):
     assert json.loads((tmp_path / "out" / "manifest.json").read_bytes())["examples"] == 12_000
 
 
+@pytest.mark.filterwarnings("ignore:.* differ in length")
 def test_a_field_may_be_common_in_some_records_and_rare_in_others(tmp_path):
     records = sparse_records(3000, 60, "random")
     for number in [*range(300, 900), *range(2000, 2300)]:

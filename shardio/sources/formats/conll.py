@@ -355,8 +355,8 @@ class _SentenceReader:
             row = dialect.split(line)
             if line[0] == "#" and self._is_comment(line, row, before_rows=not rows):
                 continue
-            if dialect.separator in row[0] and dialect.has_other_separator and self._hides_a_column(row[0]):
-                row = line.split(dialect.separator)
+            if dialect.has_other_separator and dialect.separator in row[0] and self._hides_a_column(row[0]):
+                return self._wrong_width(line, below)
             if len(row) != width:
                 if len(row) > width and not dialect.tabs:
                     too_wide.append(below)
@@ -383,7 +383,9 @@ class _SentenceReader:
 
     def _wrong_width(self, line: str, below: int) -> BadRecord:
         dialect = self._dialect
-        found = line.split(dialect.separator) if dialect.has_other_separator else dialect.split(line)
+        found = (
+            list(filter(None, line.split(dialect.separator))) if dialect.has_other_separator else dialect.split(line)
+        )
         return BadRecord(f"expected {dialect.describe()}, found {len(found)}: {line[:60]!r}", below)
 
     def _hides_a_column(self, first_cell: str) -> bool:

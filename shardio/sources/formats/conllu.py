@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from shardio.format.tags import fraction, is_pos_tag
+from shardio.format.tags import fraction, is_in_capitals, is_placeholder
 from shardio.sources.content import Content, decode_lines
 from shardio.sources.formats.base import Fit, InputFormat, ReadContext
 from shardio.sources.formats.sentences import (
@@ -65,7 +65,7 @@ def _sample_rows(content: Content) -> list[str]:
 def _is_conllu_row(row: list[str]) -> bool:
     if len(row) < len(_COLUMNS) or not (_ANY_ID.fullmatch(row[0]) and _is_head(row[6])):
         return False
-    return len(row) == len(_COLUMNS) or row[6] != "_" or bool(is_pos_tag(row[3]))
+    return len(row) == len(_COLUMNS) or bool(is_in_capitals(row[3]) or is_placeholder(row[3]))
 
 
 def _is_2009_row(row: list[str]) -> bool:

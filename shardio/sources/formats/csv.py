@@ -17,10 +17,10 @@ from shardio.sources.content import Content, decode_lines, suffix
 from shardio.sources.cuts import cut_stream
 from shardio.sources.formats.base import Fit, InputFormat, NearMiss, ReadContext, data_parts
 from shardio.sources.formats.csv_cells import CellType, ColumnSurvey
-from shardio.sources.formats.csv_layout import CSV_SUFFIXES, CsvLayout, HeaderEvidence, check_rows
+from shardio.sources.formats.csv_layout import CSV_SUFFIXES, CsvLayout, HeaderEvidence, check_rows, may_be_table
 from shardio.sources.formats.csv_rows import CsvDialect, TableRow
 from shardio.sources.formats.roles import TOKEN_HEADING
-from shardio.sources.formats.token_rows import TokenColumns, match_names, plain_heading
+from shardio.sources.formats.token_rows import ID_HEADING, TokenColumns, match_names, plain_heading
 from shardio.sources.options import SourceOptions
 from shardio.sources.parts import (
     LINE_END,
@@ -37,19 +37,22 @@ from shardio.sources.parts import (
     group_into_runs,
 )
 
-_SURVEY_ROWS = 4096
+_SURVEY_ROWS = 256
 _ADD_HEADER = "put a row above it that names the columns"
 _REPEATED_KEY = Occurrence("sentence ids come back after other rows, and each run of rows is read as its own example")
 
 
 def _fits(content: Content) -> Fit | NearMiss:
-    layout = CsvLayout.learn(content)
-    if not layout.is_table(content):
+    layout = CsvLayout.learn(content) if may_be_table(content) else None
+    if layout is None or not layout.is_table(content):
         return Fit.NO
     kind = f"a {_format_name(layout.dialect)} table"
-    if layout.evidence is HeaderEvidence.IS_DATA or layout.evenness < 0.5:
-        problem = "no header" if layout.evenness >= 0.5 else "rows of many different widths, or no header"
-        return NearMiss(f"looks like {kind} with {problem}: {_ADD_HEADER}")
+    if layout.evenness < 0.5 and not layout.has_only_known_names:
+        return NearMiss(
+            f"looks like {kind}, but most of its rows are not as wide as the first: mend those, or add a header"
+        )
+    if layout.evidence is HeaderEvidence.IS_DATA:
+        return NearMiss(f"looks like {kind} with no header: {_ADD_HEADER}")
     if layout.dialect.delimiter == "\t" and _has_sentences_of_conll(layout):
         return Fit.NO
     if layout.evidence is HeaderEvidence.KNOWN:
@@ -126,6 +129,10 @@ def _untyped_parser(content: Content, layout: CsvLayout, options: SourceOptions)
     notices = []
     if layout.evidence <= HeaderEvidence.NONE:
         notices.append(f"the first row, {listing(names, 4)}, is taken for the header; if it is data, {_ADD_HEADER}")
+    if any(sum(map(bool, row.cells)) > 1 for row in layout.title_rows):
+        notices.append(
+            f"the header is taken to be on line {layout.header.line + 1}, and the rows above it are left out"
+        )
     token_columns = None if options.spans else _token_columns(layout, options.group_by)
     if token_columns is None:
         columns = _example_columns(layout, options)
@@ -135,7 +142,7 @@ def _untyped_parser(content: Content, layout: CsvLayout, options: SourceOptions)
         columns = token_columns.field_columns(names, options, content.name)
         notices += filter(None, [token_columns.notice])
     fields = tuple(_CsvField(name, column) for name, column in columns.items())
-    return CsvParser(layout.dialect, tuple(names), fields, token_columns, layout.title_rows, tuple(notices))
+    return CsvParser(layout.dialect, tuple(names), fields, token_columns, len(layout.title_rows), tuple(notices))
 
 
 def _example_columns(layout: CsvLayout, options: SourceOptions) -> dict[str, int]:
@@ -143,9 +150,9 @@ def _example_columns(layout: CsvLayout, options: SourceOptions) -> dict[str, int
     spelt = match_names([*options.required_fields, *filter(None, [options.spans])], layout.names)
     fields = {column: name for name, column in spelt.items()}
     for column, name in enumerate(layout.names):
-        cells = [row[column] for row in layout.regular_rows]
-        if column in fields or (not name and all(cell.isdecimal() or not cell for cell in cells)):
-            continue  # A column with no name is empty, or is the index of a data frame.
+        is_index = column == 0 and not name and all(row[0].isdecimal() for row in layout.regular_rows)  # Of pandas.
+        if column in fields or is_index:
+            continue
         # These names mean something to shardio, so "Tags" must be read as "tags" is.
         lower = name.lower()
         is_special = lower in ("text", *WORD_NAMES) or is_aligned_name(lower) or is_label_name(lower)
@@ -154,45 +161,55 @@ def _example_columns(layout: CsvLayout, options: SourceOptions) -> dict[str, int
     return {fields[column]: column for column in sorted(fields)}
 
 
+class _PartCutter:
+    """Chooses the lines at which parts end: before the first example that begins in each later piece of the file."""
+
+    def __init__(self, source: str, first_line: int) -> None:
+        self.cuts: list[int] = []
+        self.line_count = 0
+        self._source = source
+        self._first_line = self._latest_start = first_line
+        self._piece_ends: list[int] = []  # Of the pieces that were read since the last cut.
+
+    def lines(self, pieces: Iterable[bytes]) -> Iterator[str]:
+        """The lines of the pieces, with blank ones in the place of the header and what is above it."""
+        for piece in filter(None, pieces):
+            lines, _ = decode_lines(piece)
+            blank = min(max(self._first_line - self.line_count, 0), len(lines))
+            self.line_count += len(lines)
+            self._piece_ends.append(self.line_count)
+            if len(self._piece_ends) > MAX_RECORD_BYTES // PART_BYTES + 2:
+                raise InputError(f"{self._source}, line {self._latest_start + 1}: {TOO_LARGE}")
+            yield from chain([""] * blank, islice(lines, blank, None))
+
+    def note_example(self, line: int) -> None:
+        """An example begins on this line."""
+        self._latest_start = line
+        if line >= self._piece_ends[0]:
+            self.cuts.append(line)
+            self._piece_ends = [end for end in self._piece_ends if end > line]
+
+
 def _first_pass(
     parser: "CsvParser", pieces: Iterator[bytes], first_line: int, source: str, is_dry_run: bool
 ) -> tuple["CsvParser", list[int]]:
     """The parser with the types of its fields, and the line at which each part ends."""
-    piece_ends: list[int] = []
+    cutter = _PartCutter(source, first_line)
 
-    def lines() -> Iterator[str]:
-        for piece in filter(None, pieces):
-            found, _ = decode_lines(piece)
-            piece_ends.append(len(found) + (piece_ends[-1] if piece_ends else 0))
-            if len(piece_ends) - passed > MAX_RECORD_BYTES // PART_BYTES + 2:
-                raise InputError(f"{source}, line {last_start + 1}: {TOO_LARGE}")
-            yield from found
+    def good_rows() -> Iterator[Sequence[str]]:
+        for group in parser.examples(cutter.lines(pieces)):
+            cutter.note_example(group[0].line)
+            if is_dry_run and len(cutter.cuts) > 1:  # A dry run reads one part, and looks whether another follows.
+                return
+            yield from (row.cells for row in group if not row.fault)
+        cutter.cuts.append(max(first_line, cutter.line_count))
 
     surveys = {field: ColumnSurvey(parser.dialect.delimiter == ";") for field in parser.fields}
-    waiting: list[Sequence[str]] = []
-
-    def survey_waiting_rows() -> None:
+    rows = good_rows()
+    while some_rows := list(islice(rows, _SURVEY_ROWS)):
         for field, survey in surveys.items():
-            survey.add([cells[field.column] for cells in waiting])
-        waiting.clear()
-
-    # A part ends before the first example that begins in a later piece.
-    cuts: list[int] = []
-    passed, last_start = 0, first_line
-    for group in parser.examples(chain([""] * first_line, islice(lines(), first_line, None))):
-        last_start = group[0].line
-        if last_start >= piece_ends[passed]:
-            cuts.append(last_start)
-            passed = sum(end <= last_start for end in piece_ends)
-            if is_dry_run and len(cuts) > 1:
-                break
-        waiting += [row.cells for row in group if not row.fault]
-        if len(waiting) >= _SURVEY_ROWS:
-            survey_waiting_rows()
-    else:
-        cuts.append(max([first_line, *piece_ends]))
-    survey_waiting_rows()
-    return parser.with_types(surveys), cuts
+            survey.add([cells[field.column] for cells in some_rows])
+    return parser.with_types(surveys), cutter.cuts
 
 
 @dataclass(frozen=True)
@@ -218,11 +235,16 @@ class CsvParser(Parser):
     def with_types(self, surveys: dict[_CsvField, ColumnSurvey]) -> "CsvParser":
         fields, notices = [], list(self.notices)
         for field, survey in surveys.items():
+            if not (self.names[field.column] or survey.sample):
+                continue  # The column has no name and no values.
             cell_type, why_text = survey.choose_type()
             is_token = self.token_columns is not None and field.column == self.token_columns.token
-            is_text = bool(TOKEN_HEADING.fullmatch(plain_heading(self.names[field.column])))
+            heading = plain_heading(self.names[field.column])
+            is_text = bool(TOKEN_HEADING.fullmatch(heading))
             if is_token or (is_text and cell_type is not CellType.LIST):  # Words stay words, even if all are numbers.
                 cell_type, why_text = CellType.TEXT, ""
+            if survey.has_point and cell_type is CellType.NUMBER and ID_HEADING.fullmatch(heading):
+                cell_type = CellType.WORD  # The ids 1.1 and 1.10 are not the same.
             if why_text:
                 notices.append(f"column {self.names[field.column]!r} stays text, because {why_text}")
             fields.append(replace(field, type=cell_type))

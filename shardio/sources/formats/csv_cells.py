@@ -13,13 +13,13 @@ from typing import Any
 from shardio.format.tags import fraction
 
 _SAMPLE_CELLS = 100
-# A number must come back as it was written, so 007, +5 and 1e5 are text, as ids and codes often are.
+# Only plain numbers count. 007, +5 and 1e5 are more likely to be ids or codes, and stay text.
 _INT = r"0|-?[1-9][0-9]{0,17}"
 _FLOAT = r"-?(?:0|[1-9][0-9]{0,17})(?:\.[0-9]+(?:[eE][-+]?[0-9]{1,2})?|[eE][-+][0-9]{1,2})"
 is_number = re.compile(f"{_INT}|{_FLOAT}").fullmatch
 _is_int = re.compile(_INT).fullmatch
 _has_decimal_comma = re.compile(r"-?(?:0|[1-9][0-9]{0,17}),[0-9]+").fullmatch
-_may_have_thousands = re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}").fullmatch
+_may_have_thousands = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}").fullmatch
 
 _STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 _ITEM = re.compile(rf"{_STRING}|-?[0-9]+\.?[0-9]*(?:e[-+][0-9]+)?|True|False|None")
@@ -64,7 +64,7 @@ class ColumnSurvey:
     comma_numbers: int = 0
     others: int = 0
     first_other: str = ""
-    has_plain_decimal_comma: bool = False  # Whether a number has a comma that cannot divide thousands.
+    has_plain_decimals: bool = False  # Whether a number has a comma or a point that cannot divide thousands.
     has_point: bool = False
 
     def add(self, cells: Sequence[str]) -> None:
@@ -78,7 +78,7 @@ class ColumnSurvey:
         if self.allows_decimal_comma:
             with_commas = list(filter(_has_decimal_comma, others))
             self.comma_numbers += len(with_commas)
-            self.has_plain_decimal_comma |= not all(map(_may_have_thousands, with_commas))
+            self.has_plain_decimals |= not all(_is_int(cell) or _may_have_thousands(cell) for cell in filled)
             others = [cell for cell in others if not _has_decimal_comma(cell)]
         self.others += len(others)
         self.first_other = self.first_other or "".join(others[:1])
@@ -92,11 +92,11 @@ class ColumnSurvey:
             why = f"{self.first_other[:40]!r} is not a plain number" if is_nearly_numbers else ""
             is_prose = fraction(lambda cell: len(cell) > 30 or " " in cell, self.sample) > 0.2
             return CellType.TEXT if is_prose else CellType.WORD, why
-        if not self.comma_numbers:
-            return CellType.NUMBER, ""
-        if self.has_plain_decimal_comma and not self.has_point:
-            return CellType.COMMA_NUMBER, ""
-        return CellType.WORD, "its commas may divide thousands or decimals"
+        has_marks = self.comma_numbers or self.has_point
+        is_unclear = (self.comma_numbers and self.has_point) or not self.has_plain_decimals
+        if self.allows_decimal_comma and has_marks and is_unclear:
+            return CellType.WORD, "its commas or points may divide thousands or decimals"
+        return CellType.COMMA_NUMBER if self.comma_numbers else CellType.NUMBER, ""
 
 
 def parse_list(cell: str) -> list[Any] | None:

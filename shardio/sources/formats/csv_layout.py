@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cached_property
+from operator import methodcaller
 
 from shardio.format.tags import are_span_tags, fraction, is_entity_tag, is_pos_tag
 from shardio.sources.content import Content, suffix
@@ -16,7 +17,7 @@ from shardio.sources.formats.token_rows import SENTENCE_HEADING, plain_heading
 
 CSV_SUFFIXES = (".csv", ".tsv")
 _DELIMITERS = "\t;,|"  # Of two that fit equally well, the earlier is less likely to be part of the text.
-_SAMPLE_LINES = 2000
+_SAMPLE_LINES = 1000
 _MOST_ROWS_ABOVE_HEADER = 10
 _KNOWN_HEADING = re.compile(
     r"(?:[^\W_]+_)?(?:id|idx|index|text|sentence|token|word|tag|label|name|class|category|score|title)s?[0-9]?"
@@ -44,14 +45,13 @@ class CsvLayout:
     dialect: CsvDialect
     header: TableRow
     rows: Sequence[TableRow]
-    title_rows: int
+    title_rows: Sequence[TableRow]  # Those above the header.
 
     @classmethod
     def learn(cls, content: Content) -> "CsvLayout":
         """The layout under the delimiter that gives the most even rows."""
         lines = content.sample_lines[:_SAMPLE_LINES]
-        start = "\n".join(lines[:100])
-        delimiters = content.separator or [mark for mark in _DELIMITERS if mark in start] or ","
+        delimiters = content.separator or _common_delimiters(lines) or ","
         layouts = [cls._under(CsvDialect.learn(lines, delimiter), lines) for delimiter in delimiters]
         return max(layouts, key=lambda layout: layout._rank(content))
 
@@ -60,10 +60,10 @@ class CsvLayout:
         rows = list(dialect.rows(lines))
         filled = [row for row in rows if row.cells]
         if not filled:
-            return cls(dialect, TableRow(0, ()), (), 0)
+            return cls(dialect, TableRow(0, ()), (), ())
         position = _find_header(filled)
         header = filled[position]
-        return cls(dialect, header, [row for row in rows if row.line > header.line], position)
+        return cls(dialect, header, [row for row in rows if row.line > header.line], filled[:position])
 
     @cached_property
     def names(self) -> list[str]:
@@ -93,22 +93,30 @@ class CsvLayout:
         unknown = [name for name in names if not _is_known(name)]
         if not names or any(name == "O" or is_entity_tag(name) for name in names):
             return HeaderEvidence.IS_DATA
+        if any(is_pos_tag(name) or name in columns.get(name, ()) for name in unknown):  # As in "names name NOUN".
+            return HeaderEvidence.IS_DATA
         if 2 * len(unknown) < len(names):
             return HeaderEvidence.KNOWN
         if any(_is_like_data(name, columns.get(name, ())) for name in names):
             return HeaderEvidence.IS_DATA
-        are_names, has_known = all(map(_NAME.fullmatch, unknown)), len(unknown) < len(names)
-        if are_names == has_known:
-            return HeaderEvidence.KNOWN if has_known else HeaderEvidence.IS_DATA
+        has_known_name, are_all_short = len(unknown) < len(names), all(map(_NAME.fullmatch, unknown))
+        if has_known_name and are_all_short:
+            return HeaderEvidence.KNOWN
+        if not has_known_name and not are_all_short:
+            return HeaderEvidence.IS_DATA
         if any(len(cells) > 2 and are_span_tags(cells) for cells in columns.values()):
             return HeaderEvidence.KNOWN
         differs = any(_differs_from_column(name, cells) for name, cells in columns.items() if name)
         return HeaderEvidence.DIFFERS if differs else HeaderEvidence.NONE
 
+    @property
+    def has_only_known_names(self) -> bool:
+        return _has_only_known_names(self.names)
+
     def is_table(self, content: Content) -> bool:
         """Whether the file is a table, with a header or without one, and not prose that has commas."""
-        has_rows = len(self.names) > 1 and bool(self.regular_rows) and self.evenness >= 0.5
-        if has_rows and all(_is_known(name) for name in self.names if name):
+        may_be_prose = self.dialect.skips_spaces and self.evenness < 0.9
+        if self.has_only_known_names and any(row.cells or row.fault for row in self.rows) and not may_be_prose:
             return True
         if suffix(content.name) in CSV_SUFFIXES or content.separator:
             return len(self.names) > 1 or suffix(content.name) == ".csv" or self.evidence is HeaderEvidence.KNOWN
@@ -123,11 +131,28 @@ class CsvLayout:
         return not (self.dialect.skips_spaces or _has_commas_of_prose(lines, delimiter))
 
     def _rank(self, content: Content) -> tuple[bool, bool, bool, float]:
-        is_known = self.evidence is HeaderEvidence.KNOWN and self.evenness >= 0.5
+        is_known = self.has_only_known_names or (self.evidence is HeaderEvidence.KNOWN and self.evenness >= 0.5)
         return self.is_table(content), is_known, len(self.names) > 1, self.evenness
 
     def _cells_at(self, column: int) -> Iterator[str]:
         return (row.cells[column].strip() for row in self.rows if column < len(row.cells))
+
+
+def may_be_table(content: Content) -> bool:
+    """A quick test that spares most other files the work of `CsvLayout.learn`."""
+    if content.separator or suffix(content.name) in CSV_SUFFIXES:
+        return True
+    return bool(_common_delimiters(content.sample_lines))
+
+
+def _common_delimiters(lines: Sequence[str]) -> list[str]:
+    """Those that are in the header or in many lines. Cells of several lines may make the latter few."""
+    filled = [line for line in lines[:200] if line.strip()]
+    return [
+        mark
+        for mark in _DELIMITERS
+        if mark in "".join(filled[:3]) or fraction(methodcaller("count", mark), filled) >= 0.2
+    ]
 
 
 def check_rows(rows: Iterable[TableRow], names: Sequence[str]) -> Iterator[TableRow]:
@@ -151,16 +176,19 @@ def _find_header(rows: Sequence[TableRow]) -> int:
     uses = Counter(column for row in rows[1:] for column, cell in enumerate(row.cells) if cell.strip())
     usual_columns = [column for column, count in uses.items() if 2 * count >= len(rows) - 1]
     starts = [[cell.strip() for cell in row.cells] for row in rows[: _MOST_ROWS_ABOVE_HEADER + 1]]
-    known = [sum(map(_is_known, cells)) for cells in starts]
     for position, cells in enumerate(starts):
-        if known[position] and (sum(map(bool, cells)) > 1 or len(cells) == 1 == len(usual_columns)):
+        if any(map(_is_known, cells)) and (sum(map(bool, cells)) > 1 or len(cells) == 1 == len(usual_columns)):
             return position
         # pandas leaves the name of its index empty.
         is_full = all(column < len(cells) and (cells[column] or column == 0) for column in usual_columns)
-        is_above_known_names = any(count > 1 for count in known[position + 1 : position + 4])
-        if is_full and not is_above_known_names:
+        if is_full and not any(map(_has_only_known_names, starts[position + 1 : position + 4])):
             return position
     return 0
+
+
+def _has_only_known_names(cells: Sequence[str]) -> bool:
+    names = [cell.lower() for cell in cells if cell]
+    return len(set(names)) == len(names) > 1 and all(map(_is_known, names))
 
 
 def _is_known(name: str) -> bool:
@@ -171,7 +199,7 @@ def _is_known(name: str) -> bool:
 
 def _is_like_data(name: str, cells: Sequence[str]) -> bool:
     recurs = name in cells and not TOKEN_HEADING.fullmatch(name)  # "Word" may well be among the words.
-    return bool(recurs or is_number(name) or is_pos_tag(name) or parse_list(name) is not None)
+    return bool(recurs or is_number(name) or parse_list(name) is not None)
 
 
 def _differs_from_column(name: str, cells: Sequence[str]) -> bool:

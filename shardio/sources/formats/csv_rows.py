@@ -52,9 +52,17 @@ class CsvDialect:
 
     def _quoted_rows(self, lines: Iterable[str]) -> Iterator[TableRow]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
-        ended = (line + "\n" for line in lines)
-        reader = csv.reader(ended, delimiter=self.delimiter, skipinitialspace=self.skips_spaces, strict=True)
         start = 0
+
+        def ended_lines() -> Iterator[str]:
+            """The strict reader would refuse spaces after the quote that closes a row."""
+            quotes = 0
+            for index, line in enumerate(lines):
+                quotes = line.count('"') + (quotes if index > start else 0)
+                is_closed = quotes and quotes % 2 == 0 and line.rstrip(" ").endswith('"')
+                yield (line.rstrip(" ") if is_closed else line) + "\n"
+
+        reader = csv.reader(ended_lines(), delimiter=self.delimiter, skipinitialspace=self.skips_spaces, strict=True)
         while True:
             try:
                 for cells in reader:

@@ -36,6 +36,7 @@ from shardio.sources.parts import (
 from shardio.sources.spans import is_annotated_pair
 
 JSON_LAYOUT = Layout("JSON")
+JSON_LINES_LAYOUT = Layout("JSON Lines")
 _BLANK = b" \t\r\n\x0b\x0c\x1a"  # DOS ends a file with Ctrl-Z.
 _MAX_FIRST_LINE = 32 << 20
 _JSON_START = re.compile(
@@ -150,7 +151,7 @@ class JsonLinesParser(Parser):
     """Cuts JSON Lines into runs of `UnparsedLines`."""
 
     def layout(self) -> Layout:
-        return Layout("JSON Lines")
+        return JSON_LINES_LAYOUT
 
     def parse(self, data: bytes, source: str) -> Iterator[Records]:
         bounds = _line_bounds(data)

@@ -6,13 +6,13 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from shardio.format.tags import are_span_tags, fraction, is_placeholder, is_pos_tag, is_span_tag, is_tag
+from shardio.sources.formats.csv_cells import is_number
 from shardio.sources.formats.sentences import find_columns
 
 Row = list[str]
 TOKEN_HEADING = re.compile(r"(?i)(?:token|word|form|text)s?")
 TAG_HEADING = re.compile(r"(?i)(?:(?:\w+_)?tag|label|ner|u?pos)s?")
 is_row_number = re.compile(r"(?:[0-9]+[-._:])*([0-9]{1,18})").fullmatch  # As in "7" and "12-7".
-_is_number = re.compile(r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+][0-9]+)?").fullmatch
 _HOW_TO_CHOOSE = "--rename colN=tag takes column N"
 
 
@@ -36,7 +36,8 @@ def roles_from_header(first_row: Row, other_rows: Sequence[Row]) -> ColumnRoles 
     tokens = [column for column, name in enumerate(first_row) if TOKEN_HEADING.fullmatch(name)]
     tags = [column for column, name in enumerate(first_row) if TAG_HEADING.fullmatch(name)]
     if tokens and tags:
-        return prefer_outer_layer(ColumnRoles(tokens[0], tags[-1]), list(zip(*other_rows, strict=True)))
+        roles = ColumnRoles(tokens[0], tags[-1])
+        return prefer_outer_layer(roles, list(zip(*other_rows, strict=True))) if len(tags) > 1 else roles
     # A row with only one known heading is a header if it stands above span tags and holds no tag itself.
     spans = [column for column, cells in enumerate(zip(*other_rows, strict=True)) if are_span_tags(cells)]
     if not spans or any(map(is_tag, first_row)) or any(is_span_tag(first_row[column]) for column in spans):
@@ -109,8 +110,9 @@ def prefer_outer_layer(roles: ColumnRoles, columns: Sequence[Sequence[str]]) -> 
         return roles
     widest = max(layers, key=lambda column: len(layers[column]))
     inner, outer = layers[roles.tag], layers[widest]
-    is_nested = inner.keys() <= outer.keys() or not set(inner.values()).isdisjoint(outer.values())
-    if len(inner) == len(outer) or not is_nested:
+    # Predicted tags beside the true ones are of the same types too, but they cover about as many tokens.
+    is_related = inner.keys() <= outer.keys() or not set(inner.values()).isdisjoint(outer.values())
+    if not (outer and is_related and 2 * len(inner) <= len(outer)):
         return roles
     notice = f"the entities are in layers, so tags are from the outer one, column {widest + 1}; {_HOW_TO_CHOOSE}"
     return ColumnRoles(roles.token, widest, notice)
@@ -121,12 +123,13 @@ def _may_be_tags(cells: Sequence[str], tokens: Sequence[str]) -> bool:
     filled = [cell for cell in cells if not is_placeholder(cell)]
     words = [(cell, token) for cell, token in zip(cells, tokens, strict=True) if token.isalpha() and not is_tag(cell)]
     repeats = sum(cell[:3].lower() == token[:3].lower() for cell, token in words)
-    return fraction(_is_number, filled) < 0.9 and 2 * repeats <= len(cells)
+    return fraction(is_number, filled) < 0.9 and 2 * repeats <= len(cells)
 
 
 def _are_chunk_tags(cells: Sequence[str]) -> bool:
-    """Whether span tags mark phrases, as in CoNLL-2003. They cover most entities, but are no layer of them."""
-    return any(cell[2:] in ("NP", "VP", "PP") for cell in cells)
+    """Whether span tags mark phrases or segments, as in CoNLL-2003. They cover entities, but are no layer of them."""
+    cover_nearly_all = len(cells) > 10 and fraction("O".__eq__, cells) < 0.2
+    return cover_nearly_all or any(cell[2:] in ("NP", "VP", "PP") for cell in cells)
 
 
 def _are_sentence_ids(cells: Sequence[str]) -> bool:

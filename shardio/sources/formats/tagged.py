@@ -26,6 +26,7 @@ class _Sample:
 
     separator: str
     width: int
+    has_span_tags: bool
     rows: list[list[str]]
     share: float  # Of the words that could be split.
 
@@ -34,8 +35,9 @@ class _Sample:
         joined = [word for word in words if separator in word[1:-1]]
         counts = sorted(word.count(separator) for word in joined) or [1]
         width = min(counts[len(counts) // 20] + 1, _MAX_WIDTH)  # Nearly all words have at least so many cells.
-        rows = [cells for word in joined if len(cells := split_joined(word, separator, width)) == width]
-        return cls(separator, width, rows, len(rows) / max(len(words), 1))
+        has_span_tags = width == 2 and fraction(lambda word: word.endswith(separator + "O"), joined) > 0.1
+        rows = [cells for word in joined if len(cells := _split_word(word, separator, width, has_span_tags)) == width]
+        return cls(separator, width, has_span_tags, rows, len(rows) / max(len(words), 1))
 
     @property
     def columns(self) -> list[list[str]]:
@@ -44,6 +46,14 @@ class _Sample:
     @property
     def has_known_tags(self) -> bool:
         return any(map(are_known_tags, self.columns[1:]))
+
+
+def _split_word(word: str, separator: str, width: int, has_span_tags: bool) -> list[str]:
+    if has_span_tags and word.count(separator) > 1:  # The tag may hold it too, as in "Oslo_B_LOC".
+        match = re.fullmatch(rf"(.+){re.escape(separator)}(O|[BIESLU][-_].+)", word)
+        if match:
+            return list(match.groups())
+    return split_joined(word, separator, width)
 
 
 def _best_sample(content: Content) -> _Sample:
@@ -77,8 +87,7 @@ def _parser(content: Content, context: ReadContext) -> Parser:
     fields = wanted_fields(context.options)
     if has_classes and not context.options.fields and "label" not in fields:
         fields += ("label",)
-    has_span_tags = sample.width == 2 and fraction("O".__eq__, sample.columns[1]) > 0.1
-    return TaggedParser(sample.separator, sample.width, roles, fields, has_span_tags, has_classes)
+    return TaggedParser(sample.separator, sample.width, roles, fields, sample.has_span_tags, has_classes)
 
 
 @dataclass(frozen=True)
@@ -121,7 +130,9 @@ class TaggedParser(Parser):
         line, mark, label = line.rpartition(_CLASS_MARK) if self.has_classes else (line, "", "")
         if self.has_classes and not mark:
             return BadRecord(f"the line has no class after {_CLASS_MARK.strip()}")
-        rows = [self._split_word(word) for word in split_cells(line, tabs=False)]
+        rows = [
+            _split_word(word, self.separator, self.width, self.has_span_tags) for word in split_cells(line, tabs=False)
+        ]
         for row in rows:
             if len(row) != self.width:
                 shape = self.separator.join(["word", *["TAG"] * (self.width - 1)])
@@ -130,13 +141,6 @@ class TaggedParser(Parser):
         if self.has_classes and "label" in self.fields:
             record["label"] = label.strip()
         return record
-
-    def _split_word(self, word: str) -> list[str]:
-        if self.has_span_tags and word.count(self.separator) > 1:  # The tag may hold it too, as in "Oslo_B_LOC".
-            match = re.fullmatch(rf"(.+){re.escape(self.separator)}(O|[BIESLU][-_].+)", word)
-            if match:
-                return list(match.groups())
-        return split_joined(word, self.separator, self.width)
 
 
 TAGGED = InputFormat(

@@ -20,7 +20,10 @@ from shardio.sources.parts import BadRecord
 _ID_ENDING = "(?:_?(?:id|idx|index|no|nr|num|number))"
 SENTENCE_HEADING = re.compile(f"(?:sent|sentence|seq|sequence)s?{_ID_ENDING}?|s_?id")
 _DOCUMENT_HEADING = re.compile(f"(?:doc|document|file|filename|article|essay|paragraph|par|para){_ID_ENDING}?")
-_ID_HEADING = re.compile(f".*{_ID_ENDING}")
+ID_HEADING = re.compile(r"(?:.*_)?(?:id|idx|index|no|nr|num|number)|\w*[tcs]id")
+# These bound the mean number of rows in a sentence.
+_LEAST_MEAN_LENGTH = 1.5
+_MOST_MEAN_LENGTH = 200
 
 Columns = Sequence[Sequence[str]]
 
@@ -70,12 +73,14 @@ class TokenColumns:
             return cls._with_keys(roles, [key], columns)
 
         key = next((column for column, heading in enumerate(headings) if SENTENCE_HEADING.fullmatch(heading)), None)
-        if key is not None and len(names) > 1 and _has_runs(columns[key], may_recur=True):
-            roles = _find_roles(names, columns, key, is_required=False)
-            # A whole sentence beside each of a few words of it is one example to a row.
-            if roles and (fraction(lambda cell: cell.count(" ") > 2, columns[key]) < 0.5 or _has_tags(roles, columns)):
-                documents = [column for column, heading in enumerate(headings) if _DOCUMENT_HEADING.fullmatch(heading)]
-                return cls._with_keys(roles, [key, *documents], columns)
+        roles = _find_roles(names, columns, key, is_required=False)
+        if key is not None and roles and _tells_sentences_apart(columns[key], _has_tags(roles, columns)):
+            documents = [
+                column
+                for column, heading in enumerate(headings)
+                if _DOCUMENT_HEADING.fullmatch(heading) and _has_long_runs(columns[column])
+            ]
+            return cls._with_keys(roles, [key, *documents], columns)
         roles = _find_roles(names, columns, None, is_required=False)
         return cls._without_sentence_heading(roles, names, rows, columns) if roles else None
 
@@ -91,11 +96,14 @@ class TokenColumns:
         if roles.tag is None:
             return None
         has_tags = _has_tags(roles, columns)
-        blocks = sum(is_filled for is_filled, _ in groupby(rows, bool))
-        keys = [column for column in run_columns(columns) if column not in (roles.token, roles.tag)]
-        ids = [column for column in keys if _ID_HEADING.fullmatch(plain_heading(names[column]))]
-        if blocks >= (2 if has_tags and not keys else 3) and 1.5 * blocks <= len(columns[0]) <= 200 * blocks:
-            return cls(roles.token, roles.tag, (), notice=roles.notice)
+        keys = [column for column in _run_columns(columns) if column not in (roles.token, roles.tag)]
+        # One empty row may be a stray, unless the tags are plain and nothing else could divide the sentences.
+        if _has_blocks_like_sentences(rows, least=2 if has_tags and not keys else 3):
+            doubt = (
+                "" if has_tags else "empty rows are taken to divide sentences; if each row is an example, delete them"
+            )
+            return cls(roles.token, roles.tag, (), notice=roles.notice or doubt)
+        ids = [column for column in keys if ID_HEADING.fullmatch(plain_heading(names[column]))]
         keys = ids or (keys if has_tags else [])
         if len(keys) == 1:
             notice = f"a new {names[keys[0]]!r} begins a new example; --group-by takes another column"
@@ -103,7 +111,8 @@ class TokenColumns:
         if keys:
             choices = " or ".join(f"--group-by {names[column]!r}" for column in keys)
             return cls(roles.token, roles.tag, (), error=f"say which column tells the sentences apart: give {choices}")
-        if not are_span_tags(columns[roles.tag]):
+        has_full_stops = "." in columns[roles.token]  # A list of words with their parts of speech has none.
+        if not (are_span_tags(columns[roles.tag]) or (has_tags and has_full_stops)):
             return None
         notice = "nothing marks where sentences end, so many are read as one example; --group-by names such a column"
         return cls(roles.token, roles.tag, (), notice=notice)
@@ -158,16 +167,40 @@ class TokenColumns:
         }
 
 
-def run_columns(columns: Columns) -> list[int]:
+# Finding what divides the sentences
+
+
+def _runs(cells: Sequence[str]) -> list[str]:
+    """The value of each run of equal cells. An empty cell continues a run, but cannot begin the first."""
+    return [value for value, _ in groupby(filter(None, cells))] if cells and cells[0] else []
+
+
+def _has_long_runs(cells: Sequence[str]) -> bool:
+    return 0 < len(_runs(cells)) <= len(cells) / _LEAST_MEAN_LENGTH
+
+
+def _run_columns(columns: Columns) -> list[int]:
     """The columns that could tell sentences apart, because each of their values fills one run of rows."""
-    return [column for column, cells in enumerate(columns) if len(set(cells)) > 1 and _has_runs(cells, may_recur=False)]
+    return [
+        column
+        for column, cells in enumerate(columns)
+        if _has_long_runs(cells) and 1 < len(_runs(cells)) == len(set(filter(None, cells)))
+    ]
 
 
-def _has_runs(cells: Sequence[str], may_recur: bool) -> bool:
-    """Whether values stand in runs, where an empty cell continues a run. They recur if each document counts anew."""
-    runs = [value for value, _ in groupby(filter(None, cells))]
-    is_long = 1.5 * len(runs) <= len(cells) or (may_recur and len(runs) < max(len(cells), 2))
-    return bool(runs and cells[0]) and is_long and (may_recur or len(set(runs)) == len(runs))
+def _tells_sentences_apart(cells: Sequence[str], has_tags: bool) -> bool:
+    """Judge a column with a heading such as "sentence". It may instead hold the context of one word."""
+    if has_tags:
+        return 0 < len(_runs(cells)) < max(len(cells), 2)
+    return _has_long_runs(cells) and fraction(lambda cell: cell.count(" ") > 2, cells) < 0.5
+
+
+def _has_blocks_like_sentences(rows: Sequence[Sequence[str]], least: int) -> bool:
+    sizes = [len(list(block)) for is_filled, block in groupby(rows, bool) if is_filled]
+    return len(sizes) >= least and _LEAST_MEAN_LENGTH <= sum(sizes) / len(sizes) <= _MOST_MEAN_LENGTH
+
+
+# Finding the tokens and the tags
 
 
 def _has_tags(roles: ColumnRoles, columns: Columns) -> bool:
@@ -176,34 +209,47 @@ def _has_tags(roles: ColumnRoles, columns: Columns) -> bool:
 
 def _find_roles(names: Sequence[str], columns: Columns, key: int | None, is_required: bool) -> ColumnRoles | None:
     """The columns of the tokens and tags, by their headings or else by their cells. None if nothing shows tokens."""
-    words = [
-        column
+    headings = {
+        column: plain_heading(names[column])
         for column, cells in enumerate(columns)
-        if column != key and fraction(lambda cell: cell and _is_one_word(cell), cells) >= 0.7
-    ]
-    tokens = [column for column in words if TOKEN_HEADING.fullmatch(plain_heading(names[column]))]
-    named_tags = [column for column in words if TAG_HEADING.fullmatch(plain_heading(names[column]))]
-    spans = [column for column in words if column not in tokens and are_span_tags(columns[column])]
-    others = [column for column in words if column not in tokens and fraction(str.isdecimal, columns[column]) < 0.9]
-    is_evident = is_required or bool(spans) or (key is not None and bool(tokens))
-    tags = [column for column in spans if column in named_tags] or spans or named_tags
-    if not tags and is_evident:
-        tags = [column for column in others if are_known_tags(columns[column])] or others[0 if tokens else 1 :]
-    tag = tags[-1] if tags else None
-    if not tokens and is_evident:  # The tokens are the most varied of the other columns.
-        rest = [column for column in others if column not in spans and column != tag]
-        tokens = sorted(rest, key=lambda column: -len(set(columns[column])))
-    if not tokens:
-        return None
+        if column != key and fraction(_is_one_word, cells) >= 0.7
+    }
+    token_headed = [column for column, heading in headings.items() if TOKEN_HEADING.fullmatch(heading)]
+    tag_headed = [column for column, heading in headings.items() if TAG_HEADING.fullmatch(heading)]
+    others = [column for column in headings if column not in token_headed]
+    spans = [column for column in others if are_span_tags(columns[column])]
+    strings = [column for column in others if fraction(str.isdecimal, columns[column]) < 0.9]
 
-    roles = ColumnRoles(tokens[0], tag)
-    outer = prefer_outer_layer(roles, columns).tag
-    if outer is not None and (outer != tag or not (outer in named_tags or spans == [outer])):
-        return ColumnRoles(
-            roles.token, outer, f"tags are from {names[outer]!r}; --rename NAME=tag takes another column"
-        )
-    return roles
+    # In scripts with no spaces, a whole text looks like one word, so the heading "text" is not enough.
+    plain_tokens = [column for column in token_headed if not headings[column].startswith("text")]
+    if plain_tokens:
+        token = plain_tokens[0]
+    elif not (is_required or spans or (token_headed and any(are_known_tags(columns[column]) for column in tag_headed))):
+        return None
+    else:  # The tokens are the most varied column.
+        unclaimed = token_headed or [column for column in strings if column not in spans + tag_headed]
+        if not unclaimed:
+            return None
+        token = max(unclaimed, key=lambda column: len(set(columns[column])))
+
+    rest = [column for column in strings if column != token] if is_required or key is not None else []
+    choices = [
+        [column for column in tag_headed if headings[column] == "tag"],
+        [column for column in tag_headed if column in spans],
+        spans,
+        tag_headed,
+        [column for column in rest if are_known_tags(columns[column])],
+        rest,
+    ]
+    best = next(filter(None, choices), None)
+    if best is None:
+        return ColumnRoles(token, None)
+    tag = best[-1] if len(best) == 1 else prefer_outer_layer(ColumnRoles(token, best[-1]), columns).tag
+    if tag is not None and (spans == [tag] or (not spans and tag_headed == [tag])):
+        return ColumnRoles(token, tag)
+    return ColumnRoles(token, tag, f"tags are from {names[tag or 0]!r}; --rename NAME=tag takes another column")
 
 
 def _is_one_word(cell: str) -> bool:
-    return " " not in cell and len(cell) <= 60 and not (len(cell) > 2 and cell[0] == "[" and cell[-1] == "]")
+    is_list = len(cell) > 2 and cell[0] == "[" and cell[-1] == "]"
+    return 0 < len(cell) <= 60 and " " not in cell and not is_list
