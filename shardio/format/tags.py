@@ -6,7 +6,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-is_span_tag = re.compile(r"O|[BIESLUM][-_]\S+|[BI]").fullmatch
+is_span_tag = re.compile(r"O(?:\^\S+)?|[BIESLUM][-_]\S+|[BI]").fullmatch  # "^" joins the tags of a word's parts.
+is_outside = re.compile(r"O(?:\^O)*").fullmatch
 is_entity_tag = re.compile(r"[BI][-_][^\W\d]\S*|[SU]-[A-Z]{2}\S*").fullmatch  # B-LOC is, but not I, E-mail or B-52.
 is_in_capitals = re.compile(r"[A-Z][A-Z\d$+|_-]*").fullmatch
 is_placeholder = re.compile(r"[_-]?").fullmatch

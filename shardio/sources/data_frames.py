@@ -74,7 +74,9 @@ def join_token_rows(
     def join(group: list[TableRow]) -> Any:
         record = columns.join(group, fields)
         if isinstance(record, BadRecord):
-            return BadRecord(f"{record.reason}, in row {group[0].line + record.below}")
+            is_null = group[record.below].cells and group[record.below].cells[columns.token] is None
+            advice = "; pandas reads words such as NA as missing, unless keep_default_na=False" if is_null else ""
+            return BadRecord(f"{record.reason}, in row {group[0].line + record.below}{advice}")
         return record
 
     return map(join, columns.group(table_row(*numbered) for numbered in enumerate(chain(first, rows))))

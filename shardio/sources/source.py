@@ -15,7 +15,7 @@ from shardio.sources.options import SourceOptions
 from shardio.sources.parallel_files import parallel_parts
 from shardio.sources.parts import LabelNames, Part, converted
 from shardio.sources.selection import FieldSelector, require_fields
-from shardio.sources.spans import SpanTagger
+from shardio.sources.spans import TEXT_FIELDS, SpanTagger
 from shardio.sources.split import Notify, split_files
 from shardio.storage.listing import locate
 
@@ -42,7 +42,8 @@ class InputSource:
         whole = _open_source(source, reading, out, left_out, note)
         parts = whole.parts
         if options.spans:
-            tagger = SpanTagger(options.spans, options.required_fields)
+            renamed_to_text = tuple(old for old, new in options.rename.items() if new == "text")
+            tagger = SpanTagger(options.spans, options.required_fields, renamed_to_text or TEXT_FIELDS)
             parts = (converted(part, tagger) for part in require_fields(parts, [options.spans], options))
         if options.required_fields:
             selector = FieldSelector(options.fields, options.rename)

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from shardio.errors import listing
 from shardio.sources.parts import BadRecord, Layout, Occurrence, Place, Records, Remark
 
-_TEXT_FIELDS = ("text", "data", "content", "sentence")
+TEXT_FIELDS = ("text", "data", "content", "sentence")
 _TOKEN_FIELDS = ("tokens", "token", "words")  # These hold strings, unlike `token_idx`.
 # Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han are written with no spaces between words.
 _UNSPACED = (
@@ -64,7 +64,7 @@ def find_span_field(record: Any) -> str | None:
     record = as_object(record)
     for name, value in record.items() if isinstance(record, dict) else ():
         try:
-            if isinstance(value, list) and _find_spans(value, Counter()) and _find_text(record):
+            if isinstance(value, list) and _find_spans(value, Counter()) and _find_text(record, TEXT_FIELDS):
                 return str(name)
         except _SpanError:
             continue
@@ -77,6 +77,7 @@ class SpanTagger:
 
     field: str
     kept: tuple[str, ...]
+    text_fields: tuple[str, ...] = TEXT_FIELDS
 
     def __call__(self, run: Records) -> Records:
         remarks = [(self._describe(remark), place) for remark, place in run.remarks]
@@ -105,7 +106,7 @@ class SpanTagger:
     def _convert(self, record: Any, counts: Counter[str]) -> Any:
         if not isinstance(record, dict):
             return record
-        text_field, text = _find_text(record)
+        text_field, text = _find_text(record, self.text_fields)
         annotations = record.get(self.field)
         is_unannotated_task = isinstance(record.get("data"), dict) and annotations == []
         spans = _find_spans(annotations or [], counts)
@@ -137,19 +138,23 @@ class SpanTagger:
 # Reading the exports
 
 
-def _find_text(record: dict[str, Any]) -> tuple[str, str]:
+def _find_text(record: dict[str, Any], text_fields: tuple[str, ...]) -> tuple[str, str]:
     """The field that holds the text, and the text."""
     task = record.get("data")
     if isinstance(task, dict):
         strings = [value for value in task.values() if isinstance(value, str)]
-        named = [task[name] for name in _TEXT_FIELDS if isinstance(task.get(name), str)]
+        named = [task[name] for name in text_fields if isinstance(task.get(name), str)]
         if named or len(strings) == 1:
             return "data", (named or strings)[0]
-    for name in _TEXT_FIELDS:
+    for name in text_fields:
         if isinstance(record.get(name), str):
             return name, record[name]
-    names = task if isinstance(task, dict) else record
-    raise _SpanError(f"the text must be in a field 'text', but the fields are {listing(names)}")
+    fields = task if isinstance(task, dict) else record
+    if text_fields[0] in fields:
+        raise _SpanError(f"the text must be a string, not {fields[text_fields[0]]!r:.60}")
+    if any(isinstance(value, list) and any(map(is_annotated_pair, value)) for value in record.values()):
+        raise _SpanError("the record wraps a list of annotated texts: unwrap it first")
+    raise _SpanError(f"there is no field 'text' among {listing(fields)}: name the text with --rename NAME=text")
 
 
 def _find_spans(value: Any, counts: Counter[str]) -> list[_Span] | None:

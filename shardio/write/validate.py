@@ -15,7 +15,7 @@ from shardio.errors import InputError
 from shardio.format.chunk import Chunk
 from shardio.format.schema import JSON, is_aligned_name
 from shardio.sources.parts import BadRecord, Place, Records
-from shardio.sources.spans import is_annotated_pair
+from shardio.sources.spans import find_span_field
 from shardio.write.alignment import IsLabels, lengths_agree, misaligned_tags
 
 MAX_COLUMNS = 2_000
@@ -128,8 +128,8 @@ def _own_fault(record: Any) -> str | None:
     """Why a record is bad whatever the other records hold."""
     if isinstance(record, BadRecord):
         return record.reason
-    if is_annotated_pair(record):
-        return f"a record must be an object; for a text with spans, give --spans {next(iter(record[1]), 'FIELD')}"
+    if isinstance(record, list) and (field := find_span_field(record)):
+        return f"a record must be an object; for a text with spans, give --spans {field}"
     if not isinstance(record, dict):
         return f"a record must be an object with named fields, not {_json_name(record)}"
     if _why_unstorable([[name, value] for name, value in record.items()]):

@@ -171,6 +171,7 @@ collates = st.builds(
     st.booleans(),
     st.sampled_from([[], ["token"]]),
 )
+@pytest.mark.filterwarnings("ignore:.* differ in length")
 def test_the_tuned_path_equals_collating_examples(tmp_path_factory, records, collate, size, shuffle, raw):
     for each in records[::2]:
         each["tag"] = each["token"]

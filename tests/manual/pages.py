@@ -74,6 +74,9 @@ def own_files():
     jsonl = "".join(json.dumps(record) + "\n" for record in records).encode()
     pq.write_table(pa.Table.from_pylist(records), parquet := pa.BufferOutputStream())
     return {
+        **{path.name: path.read_bytes() for path in (ROOT / "tests/sources/inputs/parallel-seq").iterdir()},
+        "news.de": b"Guten Tag\n",
+        "news.en": b"Hello\n",
         "train.conll": conll.encode(),
         "en_ewt-ud-train.conllu": conllu.encode(),
         "parts/a/0.jsonl.zst": zstandard.compress(jsonl),

@@ -123,6 +123,7 @@ def test_the_first_quote_of_a_tsv_file_may_come_late(quote):
         (["['a' 'b'\n 'c']", "['\\'\"' ',']", ""], [["a", "b", "c"], ["'\"", ","], None]),
         (["[0 1  2]", "[ 3 -4]", "[5]"], [[0, 1, 2], [3, -4], [5]]),
         (["[(0, 2, 'X')]", "[{'a': None}]", "[]"], [[[0, 2, "X"]], [{"a": None}], []]),
+        (["[np.int64(1), np.int64(0)]", "[np.str_('a')]", "[]"], [[1, 0], ["a"], []]),
         (["[deleted]", "[1] See", "ok"], ["[deleted]", "[1] See", "ok"]),
     ],
 )
@@ -136,6 +137,32 @@ def test_a_broken_list_is_a_bad_record(cell):
     content = table([["id", "words"], [1, "['a']"], [2, "['b']"], [3, cell]])
     assert "line 4: column 'words' holds lists" in refusal("-", input=content)
     assert len(converted("-", "--skip-bad", input=content)) == 2
+
+
+def test_lists_that_numpy_shortened_are_not_taken_for_text():
+    assert "line 2: column 'ids' holds lists, but numpy" in refusal("-", input="id,ids\n1,[1 0 0 ... 0 0 0]\n")
+
+
+def test_tags_with_spaces_between_become_lists_with_their_words():
+    content = "words,tags,note\nAnn saw Rome,B-PER O B-LOC,a b\nHi,O,c d\n"
+    assert converted("-", input=content)[1] == {"words": ["Hi"], "tags": ["O"], "note": "c d"}
+    assert "line 4: field 'tags' has length 1" in refusal("-", input=content + "Hi Bo,O,e\n")
+
+
+def test_token_numbers_may_divide_the_sentences():
+    rows = [[n, *pair] for r in RECORDS for n, pair in enumerate(zip(r["token"], r["tag"], strict=True), 1)]
+    assert converted("-", input=table([["token_id", "token", "tag"], *rows])) == RECORDS
+
+
+def test_short_texts_in_the_first_row_are_never_a_header_in_silence(tmp_path):
+    content = "Hello\tHallo\nHow are you?\tWie geht es dir?\nI am fine.\tMir geht es gut.\n"
+    assert "if its first row names the columns" in refusal("-", input=content)
+    assert "taken for the header" in noticed(save(tmp_path / "a.tsv", content))[1]
+
+
+def test_a_markdown_table_is_text_and_an_empty_table_has_no_examples(tmp_path):
+    assert len(converted("-", input="| name | text |\n|---|---|\n| a | b |\n")) == 3
+    assert "no examples" in refusal(save(tmp_path / "a.csv", "\n"))
 
 
 def test_one_late_cell_keeps_a_column_text_with_a_notice():
@@ -213,6 +240,7 @@ def test_tokens_need_no_tags():
 @pytest.mark.parametrize(
     "content",
     [
+        "sentence_id,text,word,label\n1,good food but bad staff,good,yes\n1,good food but bad staff,bad,no\n",
         "word,label\ngood,positive\nbad,negative\n",
         "sentence,word,label\nThe bank is shut now,bank,firm\nThe bank is shut now,shut,closed\n",
     ],

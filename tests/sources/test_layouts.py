@@ -66,6 +66,38 @@ def test_the_outer_layer_is_found_below_a_header():
     assert converted("-", input=content) == ENTITIES
 
 
+def test_if_inner_entities_come_first_the_outermost_of_all_layers_are_taken():
+    rows = ["her B-PER B-PER", "old O I-PER", "friend O I-PER", "in O O", "the B-FAC O", "old I-FAC O", "inn I-FAC O"]
+    content = "".join(f"{row} O\n" for row in rows)
+    assert converted("-", input=content)[0]["tag"] == ["B-PER", "I-PER", "I-PER", "O", "B-FAC", "I-FAC", "I-FAC"]
+    assert converted("-", "--rename", "col2=tag", input=content)[0]["tag"][:3] == ["B-PER", "O", "O"]
+
+
+def test_layers_may_join_the_tags_of_a_words_parts():
+    assert converted("-", input="we O O\ninRome O^S-GPE O^O\nAnn S-PER O\n")[0]["tag"] == ["O", "O^S-GPE", "S-PER"]
+
+
+@pytest.mark.parametrize("row", ["{1}\t{2}", "{1} \t{2} \t{2}"])
+def test_an_empty_tag_may_stand_for_outside(tmp_path, row):
+    content = "<HEADLINE>\t\t\n" + conll(ENTITIES, row).replace("\tO", "\t")
+    records, notice = noticed(save(tmp_path / "a.csv", content))
+    assert records == ENTITIES and "read as O" in notice
+
+
+def test_tags_among_empty_cells_may_be_of_any_kind():
+    content = "Ann\tper\nsaw\t\nBo\tper\n\nwe\t\nate\t\n"
+    assert [record["tag"] for record in converted("-", input=content)] == [["per", "O", "per"], ["O", "O"]]
+
+
+def test_a_marker_with_empty_tags_is_a_boundary():
+    assert converted("-", input="".join("<BODY>\t\t\n" + conll([r], "{1}\t{2}\tO") for r in ENTITIES)) == ENTITIES
+
+
+def test_conll_2012_with_no_annotation_gets_no_tags():
+    content = ontonotes(["_", "_"]).replace(" NN ", " _ ")
+    assert converted("-", input=content) == [{"token": ["w0", "w1"]}]
+
+
 def test_predictions_and_segments_are_no_layers_of_entities():
     gold_and_predicted = "a B-X B-X\nb I-X I-X\nc B-Y O\nd O O\n"
     assert converted("-", input=gold_and_predicted)[0]["tag"] == ["B-X", "I-X", "O", "O"]
@@ -135,7 +167,7 @@ def test_the_entities_of_conll_2012_come_on_request():
     assert "--rename ner=tag" in noticed("-", input=content)[1]
     assert "never closed" in refusal("-", "--rename", "ner=tag", input=ontonotes(["(ORG*", "*"]))
     assert "line 3: the brackets" in refusal("-", "--rename", "ner=tag", input=ontonotes(["*", "*)"]))
-    assert "line 4: the number of word '2'" in refusal("-", input=content.replace("doc 0 1 ", "# "))
+    assert "line 4: the number of word '0'" in refusal("-", input=content.replace("doc 0 2 ", "doc 0 0 "))
 
 
 def test_conllu_with_many_predicates_is_not_conll_2009():

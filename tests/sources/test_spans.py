@@ -54,6 +54,14 @@ def test_spans_may_be_in_the_cells_of_a_table():
     assert converted("-", "--spans", "label", input=table([["text", "label"], [TEXT, json.dumps(VALUES)]])) == [TAGGED]
 
 
+@pytest.mark.parametrize("record", [{"review": TEXT, "by": "Bo"}, {"data": {"review": TEXT, "by": "Bo"}}])
+def test_the_text_may_have_any_name(record):
+    content = jsonl([record | {"label": VALUES}])
+    assert "--rename NAME=text" in refusal("-", "--spans", "label", input=content)
+    found = converted("-", "--spans", "label", "--rename", "review=text", input=content)
+    assert found == [TAGGED | {"text": TEXT, "by": "Bo"}]
+
+
 def test_other_fields_stay_and_the_text_comes_on_request(tmp_path):
     record = {"id": 7, "text": TEXT, "label": TRIPLES}
     assert converted("-", "--spans", "label", input=jsonl([record])) == [TAGGED | {"id": 7}]
@@ -106,7 +114,7 @@ def test_a_record_may_have_its_own_tokens(tokens):
         ({"spans": "positive"}, "must be a list"),
         ({"spans": [{"start": 1, "end": 4, "text": "Ann", "label": "PER"}]}, "is said to be 'Ann'"),
         ({"tokens": ["Bob"]}, "not in the text"),
-        ({"text": None}, "the text must be in a field 'text'"),
+        ({"text": None}, "the text must be a string"),
         ({"tag": "news"}, "already has a field 'tag'"),
     ],
 )
@@ -149,6 +157,7 @@ def test_a_record_may_lack_the_field_but_not_all_of_them():
 def test_the_option_is_mentioned_where_it_would_help():
     assert "--spans label" in attempt("-", input=jsonl([{"text": TEXT, "label": TRIPLES}]))[0].stderr
     assert "--spans entities" in refusal("-", input=json.dumps([[TEXT, {"entities": TRIPLES}]]))
+    assert "--spans" not in refusal("-", input=json.dumps([[TEXT, {"heads": [1, 1]}]]))
 
 
 @settings(max_examples=60)

@@ -71,3 +71,7 @@ def test_a_word_with_no_tag_is_a_bad_record():
     content = tagged(RECORDS) + "an/O untagged word/O\n"
     assert "line 4: expected word/TAG, found 'untagged'" in refusal("-", input=content)
     assert converted("-", "--skip-bad", input=content) == RECORDS
+
+
+def test_the_chunks_of_a_treebank_are_refused_as_a_whole():
+    assert "many words have none" in refusal("-", "--skip-bad", input="[ The/DT dog/NN ]\nran/VBD off/RP ./.\n" * 5)

@@ -5,14 +5,15 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from itertools import dropwhile
 from typing import Any
 
 from shardio.errors import InputError
 from shardio.format.tags import (
     are_known_tags,
+    are_span_tags,
     fraction,
     is_entity_tag,
     is_in_capitals,
@@ -32,8 +33,8 @@ from shardio.sources.formats.sentences import (
     METADATA,
     NO_BREAKS,
     SENTENCE_END,
-    describe_columns,
     find_sentences,
+    is_boundary,
     parse_sentences,
     sample_sentences,
     split_cells,
@@ -47,6 +48,7 @@ _FEW_LINES = 200  # A file of fewer lines may not show its dialect.
 _LONG_SENTENCE = 100  # A file that is one sentence of more tokens probably lacks its blank lines.
 _SEPARATOR_NAMES = {"\t": "tabs", " ": "spaces"}
 _OTHER_SEPARATORS = (", ", "; ", ",", ";", "|", "/", ":")
+_EMPTY_CELL = re.compile(r"\t *(?=\t|$)")
 _is_full_stop = re.compile("[.!?\u3002\uff01\uff1f\u0964\u06d4\u061f]").fullmatch
 _SENTENCE_WITH_TAGS = NearMiss(
     "has a sentence and its tags on each line (ATIS-style TSV): put the words and the tags in two files, "
@@ -63,11 +65,14 @@ class ConllDialect:
     roles: ColumnRoles
     header: str | None  # The line that names the columns, if there is one.
     indented: bool
+    omits_outside: bool = False  # Whether an empty cell stands for the tag O.
 
     @classmethod
     def learn(cls, lines: list[str], separator: str | None) -> "ConllDialect":
         """The dialect that most of these lines are in. `separator` is the one that the user gave, if any."""
         filled = [line for sentence in sample_sentences(lines) for line in sentence]
+        if _omits_outside_tags(filled):
+            return replace(cls.learn(_with_outside_tags(lines), "\t"), omits_outside=True)
         separator = separator or _find_separator(filled)
         if separator in _SEPARATOR_NAMES:
             counts = Counter(len(split_cells(line, separator == "\t")) for line in filled)
@@ -98,8 +103,10 @@ class ConllDialect:
     def split(self, line: str) -> Row:
         return _split_row(line, self.separator, self.width)
 
-    def without_other_lines(self, lines: list[str]) -> list[str]:
-        """The lines, with blank ones in the place of empty rows and of the header, which joined files repeat."""
+    def normalize(self, lines: list[str]) -> list[str]:
+        """The lines with all their tags, and blank ones for empty rows and the header, which joined files repeat."""
+        if self.omits_outside:
+            lines = _with_outside_tags(lines)
         if self.header:
             lines = ["" if line == self.header else line for line in lines]
         return _blank_out_empty_rows(lines, self.separator, self.width)
@@ -122,6 +129,18 @@ def _find_separator(lines: list[str]) -> str:
     return " "
 
 
+def _omits_outside_tags(lines: list[str]) -> bool:
+    """Whether most rows have only empty cells after their token, and the others have entities there."""
+    tails = [line.partition("\t")[2].split() for line in lines if "\t" in line]
+    tags = [tag for tail in tails for tag in tail]
+    may_be_tags = are_span_tags(tags) or 0 < 2 * len(set(tags)) <= len(tags)
+    return 2 * tails.count([]) >= len(lines) and "O" not in tags and may_be_tags
+
+
+def _with_outside_tags(lines: list[str]) -> list[str]:
+    return [_EMPTY_CELL.sub("\tO", line) if not is_boundary(line) else line for line in lines]
+
+
 def _split_row(line: str, separator: str, width: int) -> Row:
     if separator in _SEPARATOR_NAMES:
         return split_cells(line, separator == "\t")
@@ -142,15 +161,25 @@ def _blank_out_empty_rows(lines: list[str], separator: str, width: int) -> list[
     return ["" if line == empty_row else line for line in lines]
 
 
+def _own_dialect(content: Content) -> ConllDialect:
+    return _learn_once(tuple(content.sample_lines), content.separator)
+
+
+@lru_cache(maxsize=1)
+def _learn_once(lines: tuple[str, ...], separator: str | None) -> ConllDialect:
+    """Detection and then the parser ask for the dialect, and for a small file that costs more than parsing it."""
+    return ConllDialect.learn(list(lines), separator)
+
+
 def _fits(content: Content) -> Fit | NearMiss:
     if _has_sentences_with_tags(content):
         return _SENTENCE_WITH_TAGS
-    dialect = ConllDialect.learn(content.sample_lines, content.separator)
+    dialect = _own_dialect(content)
     if content.named_as == CONLLU.name and dialect.width > 5:
         return Fit.NO  # It is damaged CoNLL-U, whose last column holds no tags.
     if any(line.startswith("-DOCSTART-") for line in content.sample_lines):
         return Fit.of(TAGGED.fits(content) is not Fit.YES)
-    sentences = sample_sentences(dialect.without_other_lines(content.sample_lines))
+    sentences = sample_sentences(dialect.normalize(content.sample_lines))
     if dialect.width == 1:
         return _judge_tokens(sentences)
     fit = _judge_rows(content, dialect, sentences)
@@ -178,7 +207,7 @@ def _common_dialect(contents: Sequence[Content]) -> ConllDialect | None:
 
 def _parser(content: Content, context: ReadContext) -> Parser:
     lines = content.sample_lines
-    dialect, common = ConllDialect.learn(lines, content.separator), context.common_layouts.get("conll")
+    dialect, common = _own_dialect(content), context.common_layouts.get("conll")
     if common and content.is_short and len(lines) < _FEW_LINES and _can_adopt(common, dialect, lines):
         dialect = common
     return ConllParser(dialect, wanted_fields(context.options), _lacks_sentence_breaks(dialect, lines))
@@ -186,7 +215,7 @@ def _parser(content: Content, context: ReadContext) -> Parser:
 
 def _lacks_sentence_breaks(dialect: ConllDialect, lines: list[str]) -> bool:
     """Whether the lines have no blank one between them, though they seem to be more than one sentence."""
-    sentences = sample_sentences(dialect.without_other_lines(lines))
+    sentences = sample_sentences(dialect.normalize(lines))
     if len(sentences) != 1:
         return False
     rows = [dialect.split(line) for line in sentences[0][:-2]]
@@ -283,6 +312,8 @@ def _capitals_set_tags_apart(rows: list[Row], token: int) -> bool:
 
 def _can_adopt(common: ConllDialect, own: ConllDialect, lines: list[str]) -> bool:
     """Whether a short file can be read in the dialect of the files around it, or its own lines speak against that."""
+    if common == own:
+        return True
     first_cells = [own.split(line)[0] for sentence in sample_sentences(lines) for line in sentence]
     if own.header or (common.roles.token < own.roles.token and len(first_cells) > 1):
         return False
@@ -296,6 +327,7 @@ def _can_adopt(common: ConllDialect, own: ConllDialect, lines: list[str]) -> boo
 
 def _read_tags(dialect: ConllDialect, lines: list[str]) -> list[str] | None:
     """The tag of every token, or None if a line does not fit the dialect."""
+    lines = dialect.normalize(lines)
     reader = _SentenceReader(dialect, {} if dialect.roles.tag is None else {"tag": dialect.roles.tag}, lines)
     records = [reader.read(sentence) for _, sentence in find_sentences(lines)]
     if any(isinstance(record, BadRecord) for record in records):
@@ -318,9 +350,13 @@ class ConllParser(Parser):
         dialect = self.dialect
         names = [f"column {column + 1}" for column in range(dialect.width)]
         notices = [dialect.roles.notice] if dialect.roles.notice and "tag" in self.fields else []
+        if dialect.omits_outside and "tag" in self.fields:
+            notices.append("only entities have tags, so an empty cell is read as O")
         if self.lacks_breaks:
             notices.append(NO_BREAKS)
-        return describe_columns(f"CoNLL, in {dialect.describe()}", names, self._field_columns(""), ". ".join(notices))
+        return dialect.roles.describe(
+            f"CoNLL, in {dialect.describe()}", names, self._field_columns(""), ". ".join(notices)
+        )
 
     def record_end(self) -> re.Pattern[bytes]:
         if not self.dialect.has_other_separator:
@@ -332,7 +368,7 @@ class ConllParser(Parser):
         if self.dialect.roles.error and "tag" in self.fields:
             raise InputError(f"{source}: {self.dialect.roles.error}")
         lines, faults = decode_lines(data)
-        lines = self.dialect.without_other_lines(lines)
+        lines = self.dialect.normalize(lines)
         reader = _SentenceReader(self.dialect, self._field_columns(source), lines)
         return parse_sentences(lines, faults, source, reader.read)
 
@@ -366,7 +402,7 @@ class _SentenceReader:
             rows.append(row)
         if len(too_wide) == len(rows) > 1:  # Another column is more likely than a space in every token.
             return self._wrong_width(lines[too_wide[0]], too_wide[0])
-        return {name: [row[column] for row in rows] for name, column in self._columns.items()} if rows else None
+        return dialect.roles.record(rows, self._columns) if rows else None
 
     @cached_property
     def _seen_tags(self) -> set[str]:

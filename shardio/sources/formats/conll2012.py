@@ -22,6 +22,11 @@ from shardio.sources.parts import BadRecord, Layout, Parser, Records
 
 _COLUMNS = ("document", "part", "id", "word", "pos", "parse", "lemma", "frameset", "sense", "speaker", "ner", "coref")
 _ID, _WORD, _POS, _NER = map(_COLUMNS.index, ("id", "word", "pos", "ner"))
+_NOTICES = {
+    _POS: "tags are the parts of speech; --rename ner=tag takes the named entities",
+    _NER: "there are no parts of speech, so tags are the named entities",
+    None: "there are neither parts of speech nor named entities, so there are tokens and no tags",
+}
 _ENTITY_BRACKETS = re.compile(r"(?:\(([^()*]+))?\*?(\))?|[-_]")  # As in "(ORG*", "*", "*)" and "(GPE)".
 
 
@@ -32,32 +37,28 @@ def _fits(content: Content) -> Fit:
         is_numbered = len(cells) >= len(_COLUMNS) and cells[1].isdecimal() and cells[_ID].isdecimal()
         return is_numbered and (begins_so or "*" in cells[_NER])
 
-    return Fit.certain_if(fraction(is_row, _sample_rows(content)) >= 0.5)
+    return Fit.certain_if(fraction(is_row, _sample_rows(content.sample_lines[:20])) >= 0.5)
 
 
 def _parser(content: Content, context: ReadContext) -> Parser:
-    has_pos = any(not is_placeholder(cells[_POS]) for cells in _sample_rows(content) if len(cells) >= len(_COLUMNS))
-    return Conll2012Parser(_POS if has_pos else _NER, wanted_fields(context.options))
+    rows = [cells for cells in _sample_rows(content.sample_lines) if len(cells) >= len(_COLUMNS)]
+    filled = (column for column in (_POS, _NER) if not all(is_placeholder(cells[column]) for cells in rows))
+    return Conll2012Parser(next(filled, None), wanted_fields(context.options))
 
 
-def _sample_rows(content: Content) -> list[list[str]]:
-    sentences = sample_sentences(content.sample_lines[:200])
-    return [split_cells(line, tabs=False) for sentence in sentences for line in sentence]
+def _sample_rows(lines: list[str]) -> list[list[str]]:
+    return [split_cells(line, tabs=False) for sentence in sample_sentences(lines) for line in sentence]
 
 
 @dataclass(frozen=True)
 class Conll2012Parser(Parser):
     """Gives the wanted `fields` of each sentence. The brackets of named entities become BIO tags."""
 
-    tag_column: int
+    tag_column: int | None
     fields: tuple[str, ...]
 
     def layout(self) -> Layout:
-        notice = ""
-        if "tag" in self.fields and self.tag_column == _POS:
-            notice = "tags are the parts of speech; --rename ner=tag takes the named entities"
-        elif "tag" in self.fields:
-            notice = "there are no parts of speech, so tags are the named entities"
+        notice = _NOTICES[self.tag_column] if "tag" in self.fields else ""
         return describe_columns("CoNLL-2012", [*_COLUMNS, "the roles of predicates"], self._field_columns(""), notice)
 
     def record_end(self) -> re.Pattern[bytes]:
@@ -68,8 +69,9 @@ class Conll2012Parser(Parser):
         return parse_sentences(lines, faults, source, partial(_parse_sentence, self._field_columns(source)))
 
     def _field_columns(self, source: str) -> dict[str, int]:
-        known = {"token": _WORD, "tag": self.tag_column} | {name: column for column, name in enumerate(_COLUMNS)}
-        return find_columns(self.fields, known, source)
+        known = {"token": _WORD} if self.tag_column is None else {"token": _WORD, "tag": self.tag_column}
+        known |= {name: column for column, name in enumerate(_COLUMNS)}
+        return find_columns([name for name in self.fields if name != "tag" or "tag" in known], known, source)
 
 
 def _parse_sentence(columns: dict[str, int], lines: list[str]) -> Any:
@@ -81,8 +83,8 @@ def _parse_sentence(columns: dict[str, int], lines: list[str]) -> Any:
         cells = split_cells(line, tabs=False)
         if len(cells) < len(_COLUMNS):
             return BadRecord(f"expected {len(_COLUMNS)} columns or more, found {len(cells)}: {line[:60]!r}", below)
-        if not cells[_ID].isdecimal() or (rows and cells[_ID] != str(int(rows[-1][_ID]) + 1)):
-            return BadRecord(f"the number of word {cells[_ID][:20]!r} does not follow: is a line missing?", below)
+        if not cells[_ID].isdecimal() or (rows and cells[_ID] == "0"):
+            return BadRecord(f"the number of word {cells[_ID][:20]!r} does not follow: is a blank line missing?", below)
         if _NER in columns.values():
             match = _ENTITY_BRACKETS.fullmatch(cells[_NER])
             if not match or (match[1] and open_entity) or (match[2] and not (match[1] or open_entity)):

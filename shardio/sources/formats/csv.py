@@ -16,7 +16,7 @@ from shardio.format.schema import WORD_NAMES, is_aligned_name, is_label_name
 from shardio.sources.content import Content, decode_lines, suffix
 from shardio.sources.cuts import cut_stream
 from shardio.sources.formats.base import Fit, InputFormat, NearMiss, ReadContext, data_parts
-from shardio.sources.formats.csv_cells import CellType, ColumnSurvey
+from shardio.sources.formats.csv_cells import CellType, ColumnSurvey, find_spaced_tags
 from shardio.sources.formats.csv_layout import CSV_SUFFIXES, CsvLayout, HeaderEvidence, check_rows, may_be_table
 from shardio.sources.formats.csv_rows import CsvDialect, TableRow
 from shardio.sources.formats.roles import TOKEN_HEADING
@@ -57,7 +57,7 @@ def _fits(content: Content) -> Fit | NearMiss:
         return Fit.NO
     if layout.evidence is HeaderEvidence.KNOWN:
         return Fit.CERTAIN
-    if layout.evidence is HeaderEvidence.DIFFERS or _is_named_table_of_words(content, layout):
+    if layout.evidence > HeaderEvidence.NONE or _is_named_table_of_words(content, layout):
         return Fit.YES
     return NearMiss(f"looks like {kind}: give --format csv if its first row names the columns, or else {_ADD_HEADER}")
 
@@ -127,7 +127,7 @@ def _untyped_parser(content: Content, layout: CsvLayout, options: SourceOptions)
     if len(set(filter(None, names))) < sum(map(bool, names)):
         raise InputError(f"{content.name} has two columns of one name, among {listing(names, 40)}")
     notices = []
-    if layout.evidence <= HeaderEvidence.NONE:
+    if layout.evidence < HeaderEvidence.ABOVE_VALUES:
         notices.append(f"the first row, {listing(names, 4)}, is taken for the header; if it is data, {_ADD_HEADER}")
     if any(sum(map(bool, row.cells)) > 1 for row in layout.title_rows):
         notices.append(
@@ -234,6 +234,7 @@ class CsvParser(Parser):
 
     def with_types(self, surveys: dict[_CsvField, ColumnSurvey]) -> "CsvParser":
         fields, notices = [], list(self.notices)
+        spaced = set() if self.token_columns else find_spaced_tags({field: surveys[field].sample for field in surveys})
         for field, survey in surveys.items():
             if not (self.names[field.column] or survey.sample):
                 continue  # The column has no name and no values.
@@ -245,6 +246,8 @@ class CsvParser(Parser):
                 cell_type, why_text = CellType.TEXT, ""
             if survey.has_point and cell_type is CellType.NUMBER and ID_HEADING.fullmatch(heading):
                 cell_type = CellType.WORD  # The ids 1.1 and 1.10 are not the same.
+            if field in spaced:
+                cell_type = CellType.SPACED
             if why_text:
                 notices.append(f"column {self.names[field.column]!r} stays text, because {why_text}")
             fields.append(replace(field, type=cell_type))
@@ -258,7 +261,8 @@ class CsvParser(Parser):
         if self.token_columns is None:
             format += ", with one example to a row"
         else:
-            divider = " and ".join(repr(self.names[column]) for column in keys) or "empty rows"
+            divider = " and ".join(repr(self.names[column]) for column in keys)
+            divider = divider or ("the numbers of the tokens" if self.token_columns.first_number else "empty rows")
             format += f", with one token to a row, grouped by {divider}"
         labels = [f"column {name!r}" if name else f"column {column + 1}" for column, name in enumerate(self.names)]
         fields = []

@@ -5,12 +5,14 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, TypeVar
 
-from shardio.format.tags import fraction
+from shardio.format.tags import are_span_tags, fraction
+
+T = TypeVar("T")
 
 _SAMPLE_CELLS = 100
 # Only plain numbers count. 007, +5 and 1e5 are more likely to be ids or codes, and stay text.
@@ -22,8 +24,10 @@ _has_decimal_comma = re.compile(r"-?(?:0|[1-9][0-9]{0,17}),[0-9]+").fullmatch
 _may_have_thousands = re.compile(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}").fullmatch
 
 _STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
-_ITEM = re.compile(rf"{_STRING}|-?[0-9]+\.?[0-9]*(?:e[-+][0-9]+)?|True|False|None")
-_FLAT_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})(?:\s*+,\s*+|\s++|(?=\])))*+\]")
+_VALUE = rf"{_STRING}|-?[0-9]+\.?[0-9]*(?:e[-+][0-9]+)?|True|False|None"
+_ITEM = re.compile(rf"(?:np\.\w+\()?({_VALUE})\)?")  # numpy 2 writes an item of a Python list as np.int64(1).
+_FLAT_LIST = re.compile(rf"\[\s*+(?:{_ITEM.pattern}(?:\s*+,\s*+|\s++|(?=\])))*\]")
+_looks_like_list = re.compile(r"""\[\s*(?:['"].*['"]|-?[0-9][^]]*\s[^]]*[0-9.])\s*\]""", re.DOTALL).fullmatch
 _STRINGS_WITH_NO_COMMA = re.compile(rf"(?:{_STRING})(\s*['\"])?")
 _WORDS_IN_ITEMS = {"True": True, "False": False, "None": None}
 
@@ -36,6 +40,7 @@ class CellType(Enum):
     NUMBER = "numbers"
     COMMA_NUMBER = "numbers with a decimal comma"
     LIST = "lists"
+    SPACED = "lists with spaces between their items"
 
     def convert(self, cell: str) -> Any:
         """The value of a cell. An empty one is null unless it is text. Raises a ValueError for a broken list."""
@@ -46,11 +51,14 @@ class CellType(Enum):
             return cell
         if not cell:
             return None
+        if self is CellType.SPACED:
+            return cell.split()
         if self is not CellType.LIST:
             return int(cell) if _is_int(cell) else float(cell.replace(",", "."))
         items = parse_list(cell)
         if items is None:
-            raise ValueError(f"holds lists, but this cell is none, or is cut short: {cell[:60]!r}")
+            why = "numpy has shortened this one" if " ... " in cell else "this cell is not a whole list"
+            raise ValueError(f"holds lists, but {why}: {cell[:60]!r}")
         return items
 
 
@@ -85,7 +93,7 @@ class ColumnSurvey:
 
     def choose_type(self) -> tuple[CellType, str]:
         """The column's type, and if it is nearly one of numbers, why it is not."""
-        if fraction(lambda cell: parse_list(cell) is not None, self.sample) > 0.5:
+        if fraction(lambda cell: _looks_like_list(cell) or parse_list(cell) is not None, self.sample) > 0.5:
             return CellType.LIST, ""
         if self.others or not self.sample:
             is_nearly_numbers = self.numbers + self.comma_numbers >= 2 * self.others > 0
@@ -97,6 +105,21 @@ class ColumnSurvey:
         if self.allows_decimal_comma and has_marks and is_unclear:
             return CellType.WORD, "its commas or points may divide thousands or decimals"
         return CellType.COMMA_NUMBER if self.comma_numbers else CellType.NUMBER, ""
+
+
+def find_spaced_tags(samples: Mapping[T, Sequence[str]]) -> set[T]:
+    """The columns with cells such as "B-PER O O", and a column whose words they mostly match in number."""
+    words = {column: [cell.split() for cell in cells] for column, cells in samples.items()}
+    tag_columns = [
+        column
+        for column, cells in words.items()
+        if any(len(tags) > 1 for tags in cells) and are_span_tags([tag for tags in cells for tag in tags])
+    ]
+    for column, cells in words.items() if tag_columns else ():
+        pairs = list(zip(cells, words[tag_columns[0]], strict=False))
+        if column not in tag_columns and fraction(lambda pair: len(pair[0]) == len(pair[1]), pairs) >= 0.5:
+            return {column, *tag_columns}
+    return set()
 
 
 def parse_list(cell: str) -> list[Any] | None:

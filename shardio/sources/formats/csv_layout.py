@@ -34,7 +34,8 @@ class HeaderEvidence(IntEnum):
 
     IS_DATA = auto()
     NONE = auto()
-    DIFFERS = auto()  # It is unlike the rows below it.
+    ABOVE_CLASSES = auto()  # A name stands above a few values that repeat, and is none of them.
+    ABOVE_VALUES = auto()  # A name stands above numbers or lists.
     KNOWN = auto()  # It has well-known names, or names above tags.
 
 
@@ -91,7 +92,7 @@ class CsvLayout:
         names = [name for name in self.names if name]
         columns = dict(zip(self.names, zip(*self.regular_rows, strict=True), strict=False))
         unknown = [name for name in names if not _is_known(name)]
-        if not names or any(name == "O" or is_entity_tag(name) for name in names):
+        if not names or any(name == "O" or is_entity_tag(name) or name.startswith("<") for name in names):
             return HeaderEvidence.IS_DATA
         if any(is_pos_tag(name) or name in columns.get(name, ()) for name in unknown):  # As in "names name NOUN".
             return HeaderEvidence.IS_DATA
@@ -106,8 +107,14 @@ class CsvLayout:
             return HeaderEvidence.IS_DATA
         if any(len(cells) > 2 and are_span_tags(cells) for cells in columns.values()):
             return HeaderEvidence.KNOWN
-        differs = any(_differs_from_column(name, cells) for name, cells in columns.items() if name)
-        return HeaderEvidence.DIFFERS if differs else HeaderEvidence.NONE
+        named = [[cell for cell in cells if cell] for name, cells in columns.items() if name]
+        if any(fraction(lambda cell: is_number(cell) or cell.startswith("["), cells) > 0.9 for cells in named):
+            return HeaderEvidence.ABOVE_VALUES
+        has_classes = any(len(cells) >= 4 and 2 * len(set(cells)) <= len(cells) for cells in named)
+        if has_classes:
+            return HeaderEvidence.ABOVE_CLASSES
+        has_phrase = any(name.count(" ") > 1 for name in names)
+        return HeaderEvidence.IS_DATA if has_phrase and not has_known_name else HeaderEvidence.NONE
 
     @property
     def has_only_known_names(self) -> bool:
@@ -115,6 +122,11 @@ class CsvLayout:
 
     def is_table(self, content: Content) -> bool:
         """Whether the file is a table, with a header or without one, and not prose that has commas."""
+        is_markdown = (
+            bool(self.regular_rows) and "---" in "".join(self.regular_rows[0]) and self.dialect.delimiter == "|"
+        )
+        if not self.names or is_markdown:
+            return False
         may_be_prose = self.dialect.skips_spaces and self.evenness < 0.9
         if self.has_only_known_names and any(row.cells or row.fault for row in self.rows) and not may_be_prose:
             return True
@@ -142,6 +154,9 @@ def may_be_table(content: Content) -> bool:
     """A quick test that spares most other files the work of `CsvLayout.learn`."""
     if content.separator or suffix(content.name) in CSV_SUFFIXES:
         return True
+    if content.named_as:  # Only a header of well-known names outweighs the suffix of another format.
+        cells = re.split(f"[{_DELIMITERS}]", "\t".join(content.sample_lines[:3]))
+        return any(map(_is_known, cells))
     return bool(_common_delimiters(content.sample_lines))
 
 
@@ -200,16 +215,6 @@ def _is_known(name: str) -> bool:
 def _is_like_data(name: str, cells: Sequence[str]) -> bool:
     recurs = name in cells and not TOKEN_HEADING.fullmatch(name)  # "Word" may well be among the words.
     return bool(recurs or is_number(name) or parse_list(name) is not None)
-
-
-def _differs_from_column(name: str, cells: Sequence[str]) -> bool:
-    """Whether a name stands above numbers, lists or a few classes, or is one word above sentences."""
-    cells = [cell for cell in cells[:200] if cell]
-    return (
-        fraction(lambda cell: is_number(cell) or cell.startswith("["), cells) > 0.9
-        or (len(cells) >= 4 and 2 * len(set(cells)) <= len(cells))
-        or (" " not in name and fraction(lambda cell: cell.count(" ") > 1, cells) > 0.7)
-    )
 
 
 def _has_commas_of_prose(lines: list[str], delimiter: str) -> bool:

@@ -1,13 +1,15 @@
 """Finds the columns of the tokens and the tags among rows of cells, from a header or from the cells themselves."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from shardio.format.tags import are_span_tags, fraction, is_placeholder, is_pos_tag, is_span_tag, is_tag
+from shardio.format.tags import are_span_tags, fraction, is_outside, is_placeholder, is_pos_tag, is_span_tag, is_tag
 from shardio.sources.formats.csv_cells import is_number
-from shardio.sources.formats.sentences import find_columns
+from shardio.sources.formats.sentences import describe_columns, find_columns
+from shardio.sources.parts import Layout
 
 Row = list[str]
 TOKEN_HEADING = re.compile(r"(?i)(?:token|word|form|text)s?")
@@ -23,12 +25,30 @@ class ColumnRoles(NamedTuple):
     tag: int | None
     notice: str = ""  # Tells of a choice that the user may not expect.
     error: str = ""  # Says why no tags can be read until the user chooses.
+    layers: tuple[int, ...] = ()  # If there are any, the tags are the `outermost_entities` of these columns.
 
     def field_columns(self, fields: Sequence[str], width: int, source: str) -> dict[str, int]:
         """The column of each field: `token`, `tag` if there are tags, or any as `col1`, `col2` and so on."""
         known = {"token": self.token} if self.tag is None else {"token": self.token, "tag": self.tag}
         known |= {f"col{column + 1}": column for column in range(width)}
         return find_columns([name for name in fields if name != "tag" or "tag" in known], known, source)
+
+    def record(self, rows: Sequence[Row], columns: Mapping[str, int]) -> dict[str, Any]:
+        """The record of a sentence's rows, with the fields that `field_columns` gave."""
+        record = {name: [row[column] for row in rows] for name, column in columns.items()}
+        if self.layers and "tag" in record:
+            record["tag"] = outermost_entities([[row[column] or "O" for row in rows] for column in self.layers])
+        return record
+
+    def describe(self, format: str, names: Sequence[str], columns: Mapping[str, int], notice: str) -> Layout:
+        """The layout of columns with these `names`, and with the fields that `field_columns` gave."""
+        layout = describe_columns(format, names, columns, notice)
+        if not self.layers or "tag" not in columns:
+            return layout
+        layers = [names[column] for column in self.layers]
+        fields = dict(layout.fields) | {"tag": " and ".join(layers)}
+        left_out = tuple(name for name in layout.left_out if name not in layers)
+        return replace(layout, fields=tuple(fields.items()), left_out=left_out)
 
 
 def roles_from_header(first_row: Row, other_rows: Sequence[Row]) -> ColumnRoles | None:
@@ -94,15 +114,16 @@ def choose_tag_column(columns: Sequence[Sequence[str]], token: int) -> ColumnRol
             error = f"the last column holds no tags, and several others may: {_HOW_TO_CHOOSE}"
             return ColumnRoles(token, last, error=error)
         tag = (likely or candidates)[-1]
-        notice = f"the last column holds no tags, so they are from column {tag + 1}; {_HOW_TO_CHOOSE}"
+        holds = "numbers or words and not tags" if last in filled and last not in candidates else "no tags"
+        notice = f"the last column holds {holds}, so they are from column {tag + 1}; {_HOW_TO_CHOOSE}"
         roles = ColumnRoles(token, tag, notice)
     return prefer_outer_layer(roles, columns)
 
 
 def prefer_outer_layer(roles: ColumnRoles, columns: Sequence[Sequence[str]]) -> ColumnRoles:
-    """If the chosen tags are an inner layer of nested entities, take the layer that covers the most tokens instead."""
+    """If the chosen tags are an inner layer of nested entities, take the outermost entities instead."""
     layers = {
-        column: {row: cell[2:] for row, cell in enumerate(cells) if cell != "O" and is_span_tag(cell)}
+        column: {row: cell[2:] for row, cell in enumerate(cells) if is_span_tag(cell) and not is_outside(cell)}
         for column, cells in enumerate(columns)
         if column != roles.token and are_span_tags(cells) and not _are_chunk_tags(cells)
     }
@@ -114,8 +135,28 @@ def prefer_outer_layer(roles: ColumnRoles, columns: Sequence[Sequence[str]]) -> 
     is_related = inner.keys() <= outer.keys() or not set(inner.values()).isdisjoint(outer.values())
     if not (outer and is_related and 2 * len(inner) <= len(outer)):
         return roles
+    uncovered = {row for layer in layers.values() for row in layer} - outer.keys()
+    if len(uncovered) > len(outer) // 50:  # The innermost entities come first, so no one layer has the outer ones.
+        notice = f"the entities are in layers, so tags are the outermost entities of them all; {_HOW_TO_CHOOSE}"
+        return ColumnRoles(roles.token, widest, notice, layers=tuple(layers))
     notice = f"the entities are in layers, so tags are from the outer one, column {widest + 1}; {_HOW_TO_CHOOSE}"
     return ColumnRoles(roles.token, widest, notice)
+
+
+def outermost_entities(layers: Sequence[Sequence[str]]) -> list[str]:
+    """One sentence's tags for the longest entities of these layers that do not overlap."""
+    entities: list[tuple[int, list[str]]] = []
+    for tags in layers:
+        for position, (above, tag) in enumerate(pairwise(["O", *tags])):
+            if tag[0] in "IMEL" and above[0] in "BIM" and tag[1:] == above[1:]:
+                entities[-1][1].append(tag)
+            elif not is_outside(tag):
+                entities.append((position, [tag]))
+    merged = ["O"] * len(layers[0])
+    for start, tags in sorted(entities, key=lambda entity: -len(entity[1])):
+        if set(merged[start : start + len(tags)]) == {"O"}:
+            merged[start : start + len(tags)] = tags
+    return merged
 
 
 def _may_be_tags(cells: Sequence[str], tokens: Sequence[str]) -> bool:

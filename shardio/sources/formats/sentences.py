@@ -17,7 +17,7 @@ SENTENCE_END = re.compile(rb"\n[ \t\r]{0,64}\n")
 NO_BREAKS = "nothing marks where sentences end, so many are read as one example; put a blank line after each"
 COMMENT = re.compile(r"#(?:[ \t]|begin |end |[\w.]+ = |#+ |#*$)")  # It does not match a hashtag.
 METADATA = re.compile(r"# ?([\w.:-]+(?: \w+)?) =(?: (.*)|$)")  # As in "# sent_id = 7".
-_DOCUMENT_START = re.compile(r"-DOCSTART-(?:[ \t,;|]|$)|###(?:[A-Z]+:)?[0-9]+\s*$")
+_DOCUMENT_START = re.compile(r"<[A-Z]+> *\t *\t\s*$|-DOCSTART-(?:[ \t,;|]|$)|###(?:[A-Z]+:)?[0-9]+\s*$")
 _SPACES = re.compile(r"[ \t]+")
 
 
@@ -69,11 +69,16 @@ def _joined_cells(separator: str, width: int) -> re.Pattern[str]:
     return re.compile("(.+?)" + f"{re.escape(separator)}([^{mark}]+|{mark})" * (width - 1))
 
 
+def is_boundary(line: str) -> bool:
+    """Whether a line is blank, or is a marker such as -DOCSTART-, or <HEADLINE> with empty tags."""
+    return not line.strip(BLANK) or (line[0] in "-#<" and _DOCUMENT_START.match(line) is not None)
+
+
 def find_sentences(lines: list[str]) -> Iterator[tuple[int, list[str]]]:
     """The index of each sentence's first line, and its lines, comments included."""
     start = 0
     for index, line in enumerate([*lines, ""]):
-        if not line.strip(BLANK) or (line[0] in "-#" and _DOCUMENT_START.match(line)):
+        if is_boundary(line):
             if start < index:
                 yield start, lines[start:index]
             start = index + 1

@@ -8,9 +8,9 @@ from typing import Any
 from shardio.errors import InputError
 from shardio.format.tags import are_known_tags, fraction
 from shardio.sources.content import Content, decode_lines
-from shardio.sources.formats.base import Fit, InputFormat, ReadContext
+from shardio.sources.formats.base import Fit, InputFormat, NearMiss, ReadContext
 from shardio.sources.formats.roles import ColumnRoles, choose_tag_column
-from shardio.sources.formats.sentences import BLANK, describe_columns, split_cells, split_joined, wanted_fields
+from shardio.sources.formats.sentences import BLANK, split_cells, split_joined, wanted_fields
 from shardio.sources.parts import BadRecord, Layout, Parser, Place, Records, group_into_runs
 
 _SEPARATORS = "/|:_\\#"
@@ -59,11 +59,12 @@ def _split_word(word: str, separator: str, width: int, has_span_tags: bool) -> l
 def _best_sample(content: Content) -> _Sample:
     """The sample under the separator that most words have. In "a|NN|B_X", two do, and the tags tell which it is."""
     words = [word for line in content.sample_lines for word in line.partition(_CLASS_MARK)[0].split()]
-    samples = [_Sample.of(words[:_SAMPLE_WORDS], separator) for separator in content.separator or _SEPARATORS]
+    separators = content.separator or [mark for mark in _SEPARATORS if mark.encode() in content.sample] or "/"
+    samples = [_Sample.of(words[:_SAMPLE_WORDS], separator) for separator in separators]
     return max(samples, key=lambda sample: (sample.share > 0.5 and sample.has_known_tags, sample.share))
 
 
-def _fits(content: Content) -> Fit:
+def _fits(content: Content) -> Fit | NearMiss:
     """Nearly every word has a tag. Paths, dates and "key:value" pairs have separators too, but not tags after them."""
     lines = [line.strip(BLANK) for line in content.sample_lines[:200] if line.strip()]
     if len(lines) > 1 and fraction(lambda line: " " in line and "\t" not in line, lines) < 0.2:
@@ -71,6 +72,10 @@ def _fits(content: Content) -> Fit:
     sample = _best_sample(content)
     if sample.share <= 0.5:
         return Fit.NO
+    if sample.has_known_tags and sample.share < 0.85 and len(sample.rows) > 10:
+        return NearMiss(
+            "has tags inside its text, but many words have none, as the brackets of chunks do: remove those"
+        )
     if sample.has_known_tags or content.separator:
         return Fit.YES
     words, *_, tags = sample.columns
@@ -108,7 +113,7 @@ class TaggedParser(Parser):
             names.append(f"the class after {_CLASS_MARK.strip()}")
             columns |= {"label": self.width} if "label" in self.fields else {}
         notice = self.roles.notice if "tag" in self.fields else ""
-        return describe_columns(f"tagged text, with {self.separator!r} before each tag", names, columns, notice)
+        return self.roles.describe(f"tagged text, with {self.separator!r} before each tag", names, columns, notice)
 
     def parse(self, data: bytes, source: str) -> Iterator[Records]:
         if self.roles.error and "tag" in self.fields:
@@ -137,7 +142,7 @@ class TaggedParser(Parser):
             if len(row) != self.width:
                 shape = self.separator.join(["word", *["TAG"] * (self.width - 1)])
                 return BadRecord(f"expected {shape}, found {row[0][:60]!r}")
-        record: dict[str, Any] = {name: [row[column] for row in rows] for name, column in columns.items()}
+        record = self.roles.record(rows, columns)
         if self.has_classes and "label" in self.fields:
             record["label"] = label.strip()
         return record

@@ -6,7 +6,7 @@ This serves CSV files and tables in memory alike.
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 from shardio.errors import listing
@@ -48,6 +48,7 @@ class TokenColumns:
         keys: The columns in which a new value begins a new example. With none, an empty row does.
         is_marked_once: Whether only the first row of an example has a value in the first of those.
         error: Says why the rows cannot be joined until the user chooses.
+        first_number: A column that numbers the tokens and its first value, if that is what begins a new example.
     """
 
     token: int
@@ -56,6 +57,7 @@ class TokenColumns:
     is_marked_once: bool = False
     notice: str = ""
     error: str = ""
+    first_number: tuple[int, str] | None = None
 
     @classmethod
     def find(cls, names: Sequence[str], rows: Sequence[Sequence[str]], group_by: str | None) -> "TokenColumns | None":
@@ -74,7 +76,7 @@ class TokenColumns:
 
         key = next((column for column, heading in enumerate(headings) if SENTENCE_HEADING.fullmatch(heading)), None)
         roles = _find_roles(names, columns, key, is_required=False)
-        if key is not None and roles and _tells_sentences_apart(columns[key], _has_tags(roles, columns)):
+        if key is not None and roles and _tells_sentences_apart(key, columns, _has_tags(roles, columns)):
             documents = [
                 column
                 for column, heading in enumerate(headings)
@@ -111,6 +113,10 @@ class TokenColumns:
         if keys:
             choices = " or ".join(f"--group-by {names[column]!r}" for column in keys)
             return cls(roles.token, roles.tag, (), error=f"say which column tells the sentences apart: give {choices}")
+        counters = [column for column, cells in enumerate(columns) if column != roles.tag and _counts_tokens(cells)]
+        if has_tags and counters:
+            notice = f"a new example begins where {names[counters[0]]!r} begins to count anew"
+            return cls(roles.token, roles.tag, (), notice=notice, first_number=(counters[0], columns[counters[0]][0]))
         has_full_stops = "." in columns[roles.token]  # A list of words with their parts of speech has none.
         if not (are_span_tags(columns[roles.tag]) or (has_tags and has_full_stops)):
             return None
@@ -130,7 +136,10 @@ class TokenColumns:
         current: dict[int, Any] = {}
         for row in rows:
             if not (row.cells or row.fault):
-                begins_example = not self.keys
+                begins_example = not (self.keys or self.first_number)
+            elif self.first_number:
+                column, number = self.first_number
+                begins_example = column < len(row.cells) and str(row.cells[column]).strip() == number
             else:
                 begins_example = False
                 for column in self.keys:
@@ -140,7 +149,7 @@ class TokenColumns:
                         is_mark = self.is_marked_once and column == self.keys[0]
                         begins_example |= is_mark or current.get(column, value) != value
                         current[column] = value
-            if begins_example and group and (group[-1].cells or not self.keys):
+            if begins_example and group and (group[-1].cells or not (row.cells or row.fault)):
                 yield group
                 group = []
             if row.cells or row.fault:
@@ -188,11 +197,19 @@ def _run_columns(columns: Columns) -> list[int]:
     ]
 
 
-def _tells_sentences_apart(cells: Sequence[str], has_tags: bool) -> bool:
-    """Judge a column with a heading such as "sentence". It may instead hold the context of one word."""
+def _tells_sentences_apart(key: int, columns: Columns, has_tags: bool) -> bool:
+    """Judge a column with a heading such as "sentence". Beside a whole sentence, each word may be an example."""
     if has_tags:
-        return 0 < len(_runs(cells)) < max(len(cells), 2)
-    return _has_long_runs(cells) and fraction(lambda cell: cell.count(" ") > 2, cells) < 0.5
+        return 0 < len(_runs(columns[key])) < max(len(columns[key]), 2)
+    has_prose = any(fraction(lambda cell: cell.count(" ") > 2, cells) >= 0.5 for cells in columns)
+    return _has_long_runs(columns[key]) and not has_prose
+
+
+def _counts_tokens(cells: Sequence[str]) -> bool:
+    """Whether the cells count up by one, and begin anew now and then."""
+    if not all(map(str.isdecimal, cells)) or cells.count(cells[0]) < 2 or len(set(cells)) < 2:
+        return False
+    return all(cell == cells[0] or int(cell) == int(above) + 1 for above, cell in pairwise(cells))
 
 
 def _has_blocks_like_sentences(rows: Sequence[Sequence[str]], least: int) -> bool:
