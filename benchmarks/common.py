@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -34,9 +34,16 @@ def workspace(args: argparse.Namespace) -> Iterator[tuple[Path, Path]]:
         yield Path(name), corpus
 
 
+def output_of(command: Sequence[object], environment: Mapping[str, str] | None = None) -> str:
+    """Runs a command and returns its stdout. Its stderr, where a write describes its input, is shown if it fails."""
+    done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(done.stderr)
+    return done.stdout
+
+
 def write(corpus: Path, out: Path, *options: str) -> Path:
-    command = [sys.executable, "-m", "shardio", "write", str(corpus), str(out), *options]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    output_of([sys.executable, "-m", "shardio", "write", corpus, out, *options])
     return out
 
 

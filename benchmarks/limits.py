@@ -1,4 +1,4 @@
-"""Where the CPU time of an epoch goes, and what its steps cost when nothing else is done. One thread."""
+"""Where the CPU time of an epoch goes, what its steps cost when nothing else is done, and what threads hide."""
 
 import time
 from collections.abc import Callable
@@ -68,6 +68,21 @@ def bare_generators(dataset: ShardDataset) -> Callable[[], object]:
     return make
 
 
+def with_threads(dataset: ShardDataset) -> dict[str, float]:
+    """Times an ordinary epoch. It cannot be shorter than the wait for its first batch and the loop's own CPU time."""
+    began = time.perf_counter()
+    batches = iter(Loader(dataset))
+    next(batches)
+    first, cpu_at_first = time.perf_counter(), time.thread_time()
+    for token, _tag in batches:
+        token.shape  # noqa: B018 - the least that a loop does
+    return {
+        "with threads: the first batch": first - began,
+        "with threads: CPU of the loop's thread": time.thread_time() - cpu_at_first,
+        "with threads: the whole epoch": time.perf_counter() - began,
+    }
+
+
 def profile(what: str, shards: Path, size: int, repeats: int) -> None:
     dataset = ShardDataset(shards, columns=COLUMNS, batch_size=size)
     floors = {
@@ -82,10 +97,12 @@ def profile(what: str, shards: Path, size: int, repeats: int) -> None:
             step()
             best[name] = min(best[name], time.process_time() - began)
     alone = {name: best.pop(name) for name in floors}
+    threaded = [with_threads(dataset) for _ in range(repeats)]
+    alone |= {name: min(run[name] for run in threaded) for name in threaded[0]}
     whole, shares = best["pad, make tensors"], np.diff([0, *best.values()])
     print(f"{what}, batch {size}: {whole:.2f} s, {len(dataset) / whole:,.0f} examples a second")
     for name, share in (*zip(best, shares, strict=True), *alone.items()):
-        print(f"  {name:<36} {share:.3f} s {share / whole:4.0%}")
+        print(f"  {name:<40} {share:.3f} s {share / whole:4.0%}")
 
 
 def main() -> None:

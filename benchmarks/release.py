@@ -18,7 +18,7 @@ from statistics import median
 from typing import NamedTuple
 
 from benchmarks import timed_epoch
-from benchmarks.common import arguments, verdict, workspace
+from benchmarks.common import arguments, output_of, verdict, workspace
 from tools.make_corpus import make_corpus
 
 ROOT = Path(__file__).parent.parent
@@ -43,9 +43,7 @@ def extract(commit: str, folder: Path) -> Path:
 
 def run_python(tree: Path, *command: object) -> str:
     """Runs Python with the shardio in `tree`. -P keeps the working folder off the import path."""
-    environment = os.environ | {"PYTHONPATH": str(tree)}
-    argv = [sys.executable, "-P", *map(str, command)]
-    return subprocess.run(argv, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return output_of([sys.executable, "-P", *command], os.environ | {"PYTHONPATH": str(tree)})
 
 
 def prepare(tree: Path) -> None:

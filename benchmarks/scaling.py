@@ -1,6 +1,5 @@
 """How memory and start-up grow with the data: 0.3 against 3 million sentences, and few against many long examples."""
 
-import subprocess
 import sys
 from functools import partial
 from itertools import chain, islice, repeat
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import arguments, in_turns, paired_ratio, rss_megabytes, verdict, workspace
+from benchmarks.common import arguments, in_turns, output_of, paired_ratio, rss_megabytes, verdict, workspace
 from shardio import ShardWriter
 
 # Through a small parent: a child's peak starts from the size of the process that forked it.
@@ -32,7 +31,7 @@ LONG = {"documents": (1_000, 24, (80_000, 320_000)), "books": (1_000_000, 2, (80
 
 
 def python(*arguments: object) -> str:
-    return subprocess.run([sys.executable, *map(str, arguments)], check=True, stdout=subprocess.PIPE, text=True).stdout
+    return output_of([sys.executable, *arguments])
 
 
 def peak(*arguments: object) -> float:

@@ -66,6 +66,13 @@ def test_however_a_table_is_saved_it_gives_the_same_records(tmp_path, how, rows,
 def test_a_title_as_wide_as_the_table_is_left_out_with_a_notice():
     records, notice = noticed("-", input="Export, March, 2024\n" + table(TOKEN_ROWS))
     assert records == SENTENCES and "on line 2" in notice
+    assert "on line 2" in noticed("-", input='"My" corpus\n' + table(TOKEN_ROWS))[1]
+
+
+def test_a_header_in_another_encoding_is_named():
+    content = "text,catégorie\na,b\n".encode("cp1252")
+    assert "line 1: not UTF-8" in refusal("-", input=content)
+    assert converted("-", "--encoding", "cp1252", input=content) == [{"text": "a", "catégorie": "b"}]
 
 
 def test_a_column_with_no_name_is_kept_if_it_has_values():

@@ -124,12 +124,15 @@ def _cut_at_lines(file: IO[bytes], first_line: int, cuts: list[int]) -> Iterator
 def _untyped_parser(content: Content, layout: CsvLayout, options: SourceOptions) -> "CsvParser":
     """A parser that has all but the types of the columns."""
     names = layout.names
+    _, faults = decode_lines(content.sample)
+    if layout.header.line in faults:
+        raise InputError(f"{content.name}, line {layout.header.line + 1}: {faults[layout.header.line].reason}")
     if len(set(filter(None, names))) < sum(map(bool, names)):
         raise InputError(f"{content.name} has two columns of one name, among {listing(names, 40)}")
     notices = []
     if layout.evidence < HeaderEvidence.ABOVE_VALUES:
         notices.append(f"the first row, {listing(names, 4)}, is taken for the header; if it is data, {_ADD_HEADER}")
-    if any(sum(map(bool, row.cells)) > 1 for row in layout.title_rows):
+    if any(row.fault or sum(map(bool, row.cells)) > 1 for row in layout.title_rows):
         notices.append(
             f"the header is taken to be on line {layout.header.line + 1}, and the rows above it are left out"
         )

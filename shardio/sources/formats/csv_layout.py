@@ -64,7 +64,8 @@ class CsvLayout:
             return cls(dialect, TableRow(0, ()), (), ())
         position = _find_header(filled)
         header = filled[position]
-        return cls(dialect, header, [row for row in rows if row.line > header.line], filled[:position])
+        above = [row for row in rows if row.line < header.line and (row.cells or row.fault)]
+        return cls(dialect, header, [row for row in rows if row.line > header.line], above)
 
     @cached_property
     def names(self) -> list[str]:
