@@ -58,8 +58,10 @@ class Content:
         encoding = _text_encoding(self.sample, encoding)
         if encoding not in ("utf-8", "utf-8-sig"):
             self._restart(_transcode(self.chunks(), encoding, self.name))
-        stripped = self.sample.rstrip()
-        if b"\n" not in stripped and b"\r" in stripped:  # Classic Mac OS ends lines with CR alone.
+        # Classic Mac OS ends lines with CR alone. Its spreadsheets still put LF inside a quoted cell.
+        whole = self.sample.rstrip()
+        unquoted = b"".join(whole.split(b'"')[::2])
+        if any(b"\n" not in text and b"\r" in text for text in (whole, unquoted)):
             self._restart(chunk.replace(b"\r", b"\n") for chunk in self.chunks())
 
     def peek(self, size: int) -> bytes:

@@ -6,11 +6,12 @@ So no cut depends on the one before, and a plain file, which is only probed ther
 import re
 from collections import deque
 from collections.abc import Iterator
+from io import BytesIO
 from itertools import chain
 
 from shardio.errors import InputError
 from shardio.sources.content import Content, read_chunks
-from shardio.sources.parts import MAX_RECORD_BYTES, PART_BYTES, TOO_LARGE
+from shardio.sources.parts import LINE_END, MAX_RECORD_BYTES, PART_BYTES, TOO_LARGE
 
 _PROBE_BYTES = 16 << 10
 _OVERLAP = 100  # No match of a `record_end` is longer than this many bytes.
@@ -36,6 +37,11 @@ def cut_stream(chunks: Iterator[bytes], record_end: re.Pattern[bytes], name: str
             lines += start.count(b"\n", 0, len(start) - len(record))
             raise InputError(f"{name}, line {lines + 1}: {TOO_LARGE}")
     yield bytes(held)
+
+
+def stream_lines(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+    """The lines of a text, with their ends. Unlike a file's own iterator, this refuses a line that is too large."""
+    return chain.from_iterable(map(BytesIO, cut_stream(chunks, LINE_END, name)))
 
 
 def find_ranges(content: Content, record_end: re.Pattern[bytes]) -> Iterator[tuple[int, int]]:

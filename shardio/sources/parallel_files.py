@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from io import BytesIO
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -15,11 +14,10 @@ from shardio.errors import InputError, UsageError
 from shardio.format.schema import WORD_NAMES, is_aligned_name, is_label_name
 from shardio.format.tags import are_known_tags, fraction
 from shardio.sources.content import Content, decode_lines
-from shardio.sources.cuts import cut_stream
+from shardio.sources.cuts import stream_lines
 from shardio.sources.detect import open_input
 from shardio.sources.options import SourceOptions
 from shardio.sources.parts import (
-    LINE_END,
     PART_BYTES,
     BadRecord,
     DataPart,
@@ -62,14 +60,10 @@ def _split(files: Sequence[SourceFile], options: SourceOptions) -> Iterator[Part
 
 def _cut_together(contents: Sequence[Content]) -> Iterator[list[bytes]]:
     """Pieces of all the files that have the same lines. Only blank lines may follow the end of another file."""
-
-    def lines(content: Content) -> Iterator[bytes]:
-        for piece in cut_stream(content.chunks(), LINE_END, content.name):
-            yield from BytesIO(piece)
-
+    lines = [stream_lines(content.chunks(), content.name) for content in contents]
     held: list[tuple[bytes, ...]] = []
     size = 0
-    for number, row in enumerate(zip_longest(*map(lines, contents), fillvalue=b""), 1):
+    for number, row in enumerate(zip_longest(*lines, fillvalue=b""), 1):
         if b"" in row:
             longer = [content for content, line in zip(contents, row, strict=True) if line.strip(b" \t\r\n\x1a")]
             if longer:

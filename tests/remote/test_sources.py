@@ -67,7 +67,7 @@ def example(number):
     return json.dumps({"token": [f"w{number}"]})
 
 
-@pytest.mark.parametrize("kind", ["conll", "small gzip files"])
+@pytest.mark.parametrize("kind", ["conll", "token_table", "small gzip files"])
 def test_large_input_gives_the_bytes_that_it_gives_on_disk(s3, tmp_path, kind):
     for name, data in INPUTS[kind]().items():
         save(tmp_path / "in" / name, data)
@@ -84,6 +84,16 @@ def test_every_format_over_http(web, ranges):
     made += [(packed(data), records) for data, records in made] + [(b"", [])]
     urls = [served(web, f"{number}", data) + "?a=[1]*" for number, (data, _) in enumerate(made)]
     assert converted(*urls, "--workers", 1) == [record for _, records in made for record in records]
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_parallel_files_and_spans_over_http(web, ranges):
+    web.ranges = ranges
+    record = {"token": ["Hi", "Ann"], "tag": ["O", "B-PER"]}
+    urls = served(web, "words", b"Hi Ann\n"), served(web, "tags", packed(b"O B-PER\n"))
+    assert converted(*urls, "--parallel", "token,tag") == [record]
+    export = served(web, "export", packed(jsonl([{"text": "Hi Ann", "label": [[3, 6, "PER"]]}]).encode()))
+    assert converted(export, "--spans", "label") == [record]
 
 
 @pytest.fixture(scope="module")

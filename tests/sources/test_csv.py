@@ -41,6 +41,7 @@ SAVED = {
     "all quoted, with tabs": lambda rows: table(rows, quoting=csv.QUOTE_ALL, delimiter="\t"),
     "title": lambda rows: "My corpus\n\n" + table(rows),
     "title in a cell": lambda rows: table([["My corpus", "", ""], ["", "", ""], *rows]),
+    "classic Mac": lambda rows: "".join(table([row])[:-1] + "\r" for row in rows),
     "comments": lambda rows: "# Exported today\n# by a tool\n" + table(rows, delimiter="\t"),
     "sep line": lambda rows: "sep=;\n" + table(rows, delimiter=";"),
     "empty rows": lambda rows: table([*rows[:2], [], rows[2], ["", "", ""], *rows[3:], ["", "", ""]]),
@@ -214,7 +215,7 @@ def test_other_columns_of_a_token_table_come_on_request():
 
 def test_unknown_headings_are_told_by_their_cells():
     records, notice = noticed("-", input=table([["Satz", "Wort", "Etikett"], *token_rows(RECORDS)]))
-    assert records == RECORDS and "'Satz'" in notice
+    assert records == RECORDS and "a new 'Satz'" in notice and "taken for the header" in notice
 
 
 def test_group_by_settles_which_column_tells_sentences_apart():
@@ -232,6 +233,11 @@ def test_sentence_ids_may_begin_anew_in_each_document():
 
 def test_rows_out_of_order_get_a_notice():
     assert "line 13: sentence ids come back" in noticed("-", input=token_table(RECORDS) + "0,late,O\n")[1]
+
+
+@pytest.mark.parametrize(("cell", "notice"), [("n/a", "change between numbers"), ("", "rows with no sentence id")])
+def test_a_damaged_sentence_id_gets_a_notice(cell, notice):
+    assert notice in noticed("-", input=token_table(RECORDS).replace("1,#go", f"{cell},#go"))[1]
 
 
 def test_empty_rows_may_divide_the_sentences():

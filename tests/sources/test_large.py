@@ -58,6 +58,24 @@ def test_parts_staged_from_a_file_since_edited_are_not_reused(tmp_path, monkeypa
     assert list(ShardReader(tmp_path / "out")) == [{"a": 2}]
 
 
+@pytest.mark.parametrize(
+    ("contents", "first", "second"),
+    [
+        (['{"text": "a b", "x": [[0, 1, "X"]], "y": []}\n'], {"spans": "x"}, {"spans": "y"}),
+        (["a b\n", "O B-X\n"], {"parallel": "token,tag"}, {"parallel": "words,tags"}),
+        (["m,n,word,tag\n1,1,a,O\n1,1,b,O\n1,2,c,B-X\n"], {"group_by": "m"}, {"group_by": "n"}),
+        (["a/N|X b/V|Y\n"], {"separator": "/"}, {"separator": "|"}),
+    ],
+)
+def test_a_write_is_resumed_only_under_the_same_layout(tmp_path, monkeypatch, contents, first, second):
+    paths = [save(tmp_path / str(number), content) for number, content in enumerate(contents)]
+    for name, options in {"same": first, "other": second}.items():
+        interrupt(monkeypatch, paths, tmp_path / name, **first)
+        flags = [f"--{option.replace('_', '-')}={value}" for option, value in options.items()]
+        assert ("Resumed" in cli("write", *paths, tmp_path / name, *flags).stderr) == (options is first)
+        assert list(ShardReader(tmp_path / name)) == converted(*paths, *flags)
+
+
 def interrupt(monkeypatch, source, out, **options):
     """Fill the disk when all is staged."""
     replace = os.replace

@@ -140,6 +140,10 @@ def test_a_row_with_a_cell_too_many_or_too_few_is_bad(row):
     assert "line 21: expected 2 columns with ','" in refusal("-", input=conll(ENTITIES, "{1},{2}") + row)
 
 
+def test_spaces_around_a_token_are_dropped():
+    assert converted("-", input=conll(ENTITIES, "{1},{2}").replace("Wind,", "Wind ,")) == ENTITIES
+
+
 def test_any_separator_may_be_named():
     assert converted("-", "--separator", "~", input=conll(ENTITIES, "{1}~{2}")) == ENTITIES
 

@@ -150,7 +150,7 @@ def _split_row(line: str, separator: str, width: int) -> Row:
             (cells,) = csv.reader([line], delimiter=separator[0], skipinitialspace=True, strict=True)
             if len(cells) == width:
                 return cells
-    return split_joined(line, separator, width)
+    return [cell.strip(" ") or cell for cell in split_joined(line, separator, width)]
 
 
 def _blank_out_empty_rows(lines: list[str], separator: str, width: int) -> list[str]:

@@ -13,8 +13,8 @@ from typing import IO, Any
 
 from shardio.errors import InputError, listing
 from shardio.format.schema import WORD_NAMES, is_aligned_name, is_label_name
-from shardio.sources.content import Content, decode_lines, suffix
-from shardio.sources.cuts import cut_stream
+from shardio.sources.content import Content, decode_lines, read_chunks, suffix
+from shardio.sources.cuts import cut_stream, stream_lines
 from shardio.sources.formats.base import Fit, InputFormat, NearMiss, ReadContext, data_parts
 from shardio.sources.formats.csv_cells import CellType, ColumnSurvey, find_spaced_tags
 from shardio.sources.formats.csv_layout import CSV_SUFFIXES, CsvLayout, HeaderEvidence, check_rows, may_be_table
@@ -39,7 +39,6 @@ from shardio.sources.parts import (
 
 _SURVEY_ROWS = 256
 _ADD_HEADER = "put a row above it that names the columns"
-_REPEATED_KEY = Occurrence("sentence ids come back after other rows, and each run of rows is read as its own example")
 
 
 def _fits(content: Content) -> Fit | NearMiss:
@@ -100,12 +99,13 @@ def _split(content: Content, context: ReadContext) -> Iterator[DataPart]:
     with ExitStack() as stack:
         file: IO[bytes] = content.stream
         pieces = cut_stream(content.chunks(), LINE_END, content.name)
-        if not content.is_plain:
+        if not content.is_plain or content.file.high_latency:
             file = stack.enter_context(tempfile.SpooledTemporaryFile(PART_BYTES))
             pieces = _copied_to(file, pieces)
         parser, cuts = _first_pass(parser, pieces, first_line, content.name, context.options.is_dry_run)
         file.seek(0)
-        yield from data_parts(content, _cut_at_lines(file, first_line, cuts), parser)
+        lines = stream_lines(read_chunks(file), content.name)
+        yield from data_parts(content, _cut_at_lines(lines, first_line, cuts), parser)
 
 
 def _copied_to(file: IO[bytes], pieces: Iterator[bytes]) -> Iterator[bytes]:
@@ -114,11 +114,11 @@ def _copied_to(file: IO[bytes], pieces: Iterator[bytes]) -> Iterator[bytes]:
         yield piece
 
 
-def _cut_at_lines(file: IO[bytes], first_line: int, cuts: list[int]) -> Iterator[bytes]:
+def _cut_at_lines(lines: Iterator[bytes], first_line: int, cuts: list[int]) -> Iterator[bytes]:
     """The pieces between the cuts. The header and the title become blank lines, so that lines keep their numbers."""
-    blank_start = b"\n" * len(list(islice(file, first_line)))
+    blank_start = b"\n" * len(list(islice(lines, first_line)))
     for start, stop in pairwise([first_line, *cuts]):
-        yield (blank_start if start == first_line else b"") + b"".join(islice(file, stop - start))
+        yield (blank_start if start == first_line else b"") + b"".join(islice(lines, stop - start))
 
 
 def _untyped_parser(content: Content, layout: CsvLayout, options: SourceOptions) -> "CsvParser":
@@ -130,7 +130,7 @@ def _untyped_parser(content: Content, layout: CsvLayout, options: SourceOptions)
     if len(set(filter(None, names))) < sum(map(bool, names)):
         raise InputError(f"{content.name} has two columns of one name, among {listing(names, 40)}")
     notices = []
-    if layout.evidence < HeaderEvidence.ABOVE_VALUES:
+    if layout.evidence is not HeaderEvidence.ABOVE_VALUES and not layout.has_known_header:
         notices.append(f"the first row, {listing(names, 4)}, is taken for the header; if it is data, {_ADD_HEADER}")
     if any(row.fault or sum(map(bool, row.cells)) > 1 for row in layout.title_rows):
         notices.append(
@@ -293,15 +293,12 @@ class CsvParser(Parser):
 
     def _entries(self, lines: list[str], faults: dict[int, BadRecord], source: str) -> Iterator[tuple[Any, int, Place]]:
         keys = self.token_columns.keys if self.token_columns and not self.token_columns.is_marked_once else ()
-        seen_keys = set()
+        id_checker = _SentenceIdChecker(keys)
         for group in self.examples(lines, faults):
             record = self._record(group)
             place = Place(source, group[0].line + 1 + (record.below if isinstance(record, BadRecord) else 0))
-            if keys and not group[0].fault:
-                key = tuple(group[0].cells[column] for column in keys)
-                if key in seen_keys and all(key):
-                    yield _REPEATED_KEY, 0, place
-                seen_keys.add(key)
+            if keys and not isinstance(record, BadRecord):
+                yield from ((doubt, 0, place) for doubt in id_checker.doubts(group))
             yield record, sum(len(cell) + 1 for row in group for cell in row.cells), place
 
     def _record(self, group: list[TableRow]) -> dict[str, Any] | BadRecord:
@@ -326,6 +323,27 @@ class CsvParser(Parser):
             except ValueError as error:
                 return BadRecord(f"column {self.names[field.column]!r} {error}")
         return cells
+
+
+class _SentenceIdChecker:
+    """Finds the ids that may have joined or divided sentences wrongly, in a table that has one on every row."""
+
+    def __init__(self, keys: tuple[int, ...]) -> None:
+        self._keys = keys
+        self._seen: set[tuple[str, ...]] = set()
+        self._was_number: bool | None = None
+
+    def doubts(self, group: list[TableRow]) -> Iterator[Occurrence]:
+        key = tuple(group[0].cells[column].strip() for column in self._keys)
+        is_number = key[0].isascii() and key[0].isdecimal()
+        if key in self._seen and all(key):
+            yield Occurrence("sentence ids come back after other rows, and each run of rows is read as its own example")
+        if self._was_number not in (None, is_number):
+            yield Occurrence("sentence ids change between numbers and other text, and each change begins an example")
+        if not all(row.cells[self._keys[0]].strip() for row in group):
+            yield Occurrence("examples have rows with no sentence id, which are joined to the row above")
+        self._seen.add(key)
+        self._was_number = is_number
 
 
 def _with_faults(rows: Iterator[TableRow], faults: dict[int, BadRecord]) -> Iterator[TableRow]:

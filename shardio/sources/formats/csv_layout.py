@@ -121,6 +121,11 @@ class CsvLayout:
     def has_only_known_names(self) -> bool:
         return _has_only_known_names(self.names)
 
+    @property
+    def has_known_header(self) -> bool:
+        """Whether the names themselves show the header, and not only the tags below them."""
+        return self.evidence is HeaderEvidence.KNOWN and any(map(_is_known, self.names))
+
     def is_table(self, content: Content) -> bool:
         """Whether the file is a table, with a header or without one, and not prose that has commas."""
         is_markdown = (
