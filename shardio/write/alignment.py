@@ -17,7 +17,7 @@ from shardio.format.tags import fraction, is_entity_tag, is_pos_tag, is_span_tag
 from shardio.sources.parts import Place
 
 _TAG_NAMES = ("tag", "tag_idx", "ner_tags", "pos_tags", "chunk_tags")  # Whatever these hold, it is one for each word.
-_USUAL_NAMES = ("ner", "pos", "upos", "xpos", "slots")
+_POSSIBLE_TAG_NAMES = ("ner", "pos", "upos", "xpos", "slots")  # These count as tags only if their values are tags.
 _WORD_LIST_NAMES = (*WORD_NAMES, "input_ids")
 
 IsLabels = Callable[[str], bool]  # Says whether the column of a name holds labels.
@@ -27,17 +27,21 @@ def misaligned_tags(record: Mapping[str, Any], is_labels: IsLabels) -> str | Non
     """Why the record is bad, if it has a list of tags that is as long as none of its lists of words."""
     lengths = {name: len(record[name]) for name in _WORD_LIST_NAMES if isinstance(record.get(name), list)}
     words = next((name for name in lengths if name in WORD_NAMES), None)
-    for name, value in record.items() if words else ():
+    if words is None:
+        return None
+    for name, value in record.items():
         is_misaligned = isinstance(value, list) and len(value) not in lengths.values()
         if is_misaligned and (name in _TAG_NAMES or (_may_hold_tags(name, is_labels) and _are_plainly_tags(value))):
-            return f"field {name!r} has length {len(value)}, but {words!r} has length {len(record[words or ''])}"
+            return f"field {name!r} has length {len(value)}, but {words!r} has length {lengths[words]}"
     return None
 
 
 def may_have_misaligned_tags(chunks: Mapping[str, Chunk], is_labels: IsLabels, has_tags: Callable[[str], bool]) -> bool:
     """False only if `misaligned_tags` would pass all these records. `has_tags` says if a column has any known tag."""
     words = [chunk for name, chunk in chunks.items() if name in WORD_NAMES]
-    for name, chunk in chunks.items() if words else ():
+    if not words:
+        return False
+    for name, chunk in chunks.items():
         if (name in _TAG_NAMES or _may_hold_tags(name, is_labels)) and not lengths_agree([chunk, *words]):
             if chunk.type == JSON:
                 is_suspect = list in map(type, chunk.values)
@@ -68,7 +72,7 @@ def is_known_tag(word: str) -> bool:
 
 
 def _may_hold_tags(name: str, is_labels: IsLabels) -> bool:
-    return name not in WORD_NAMES and (is_labels(name) or is_aligned_name(name) or name in _USUAL_NAMES)
+    return name not in WORD_NAMES and (is_labels(name) or is_aligned_name(name) or name in _POSSIBLE_TAG_NAMES)
 
 
 def _are_plainly_tags(items: list[Any]) -> bool:
@@ -97,7 +101,8 @@ class LengthAgreement:
 
     def notice(self, name: str, is_labels: bool) -> str:
         """What to tell the user, if anything. For labels, half of the records are enough."""
-        if not self.unequal or self.equal < self.unequal + (not is_labels):
+        mostly_agree = self.equal >= self.unequal if is_labels else self.equal > self.unequal
+        if not (self.unequal and mostly_agree):
             return ""
         return (
             f"{self.first_unequal}: {name!r} and {self.words!r} differ in length, as they do in {self.unequal:,} of "
@@ -113,7 +118,9 @@ def count_agreement(
     references = [name for name in lists if name in _WORD_LIST_NAMES]
     if not references:
         references = sorted(filterfalse(is_labels, lists), key=lambda name: not lists[name].type.is_text)[:1]
-    for name, chunk in lists.items() if references else ():
+    if not references:
+        return
+    for name, chunk in lists.items():
         if name in references:
             continue
         agreement = counts.setdefault(name, LengthAgreement(references[0]))

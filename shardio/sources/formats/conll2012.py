@@ -12,7 +12,7 @@ from shardio.sources.formats.base import Fit, InputFormat, ReadContext
 from shardio.sources.formats.sentences import (
     SENTENCE_END,
     describe_columns,
-    find_columns,
+    find_tagged_columns,
     parse_sentences,
     sample_sentences,
     split_cells,
@@ -31,11 +31,11 @@ _ENTITY_BRACKETS = re.compile(r"(?:\(([^()*]+))?\*?(\))?|[-_]")  # As in "(ORG*"
 
 
 def _fits(content: Content) -> Fit:
-    begins_so = content.stripped_sample.startswith(b"#begin document")
+    has_document_mark = content.stripped_sample.startswith(b"#begin document")
 
     def is_row(cells: list[str]) -> bool:
         is_numbered = len(cells) >= len(_COLUMNS) and cells[1].isdecimal() and cells[_ID].isdecimal()
-        return is_numbered and (begins_so or "*" in cells[_NER])
+        return is_numbered and (has_document_mark or "*" in cells[_NER])
 
     return Fit.certain_if(fraction(is_row, _sample_rows(content.sample_lines[:20])) >= 0.5)
 
@@ -69,9 +69,7 @@ class Conll2012Parser(Parser):
         return parse_sentences(lines, faults, source, partial(_parse_sentence, self._field_columns(source)))
 
     def _field_columns(self, source: str) -> dict[str, int]:
-        known = {"token": _WORD} if self.tag_column is None else {"token": _WORD, "tag": self.tag_column}
-        known |= {name: column for column, name in enumerate(_COLUMNS)}
-        return find_columns([name for name in self.fields if name != "tag" or "tag" in known], known, source)
+        return find_tagged_columns(self.fields, _WORD, self.tag_column, _COLUMNS, source)
 
 
 def _parse_sentence(columns: dict[str, int], lines: list[str]) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from shardio.format.tags import are_span_tags, fraction, is_outside, is_placeholder, is_pos_tag, is_span_tag, is_tag
 from shardio.sources.formats.csv_cells import is_number
-from shardio.sources.formats.sentences import describe_columns, find_columns
+from shardio.sources.formats.sentences import describe_columns, find_tagged_columns
 from shardio.sources.parts import Layout
 
 Row = list[str]
@@ -29,9 +29,8 @@ class ColumnRoles(NamedTuple):
 
     def field_columns(self, fields: Sequence[str], width: int, source: str) -> dict[str, int]:
         """The column of each field: `token`, `tag` if there are tags, or any as `col1`, `col2` and so on."""
-        known = {"token": self.token} if self.tag is None else {"token": self.token, "tag": self.tag}
-        known |= {f"col{column + 1}": column for column in range(width)}
-        return find_columns([name for name in fields if name != "tag" or "tag" in known], known, source)
+        names = [f"col{column + 1}" for column in range(width)]
+        return find_tagged_columns(fields, self.token, self.tag, names, source)
 
     def record(self, rows: Sequence[Row], columns: Mapping[str, int]) -> dict[str, Any]:
         """The record of a sentence's rows, with the fields that `field_columns` gave."""

@@ -35,6 +35,15 @@ def find_columns(fields: Sequence[str], known: dict[str, T], source: str) -> dic
     return {name: known[name] for name in fields}
 
 
+def find_tagged_columns(
+    fields: Sequence[str], token: int, tag: int | None, names: Sequence[str], source: str
+) -> dict[str, int]:
+    """Look up `token`, `tag` and the columns with these `names`. If there are no tags, that field is left out."""
+    known = {"token": token} if tag is None else {"token": token, "tag": tag}
+    known |= {name: column for column, name in enumerate(names)}
+    return find_columns([name for name in fields if name != "tag" or tag is not None], known, source)
+
+
 def describe_columns(format: str, names: Sequence[str], columns: Mapping[str, int | None], notice: str = "") -> Layout:
     """The layout of an input whose columns have these `names`, and whose fields come from these `columns`."""
     fields = tuple((field, "the comments" if column is None else names[column]) for field, column in columns.items())
