@@ -1,5 +1,6 @@
 """Shows how a write or a merge goes: a summary, notices and progress bars on stderr, and a closing line on stdout."""
 
+import shlex
 from collections.abc import Mapping
 from itertools import islice
 from typing import Any, Self
@@ -12,7 +13,7 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from shardio.cli.records import record_lines
 from shardio.cli.text import counted, printable
 from shardio.format.manifest import Manifest
-from shardio.format.schema import WORD_NAMES
+from shardio.format.schema import JSON, WORD_NAMES
 from shardio.sources.parts import Layout, Place
 from shardio.write.options import Observer
 
@@ -36,6 +37,7 @@ class WriteProgress(Observer):
         self._examples_written = 0
         self._skipped_records = 0
         self._layouts = 0
+        self._class_columns: list[str] = []
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
         self._bars = Progress(
             TextColumn("{task.description}"),
@@ -91,6 +93,9 @@ class WriteProgress(Observer):
         if span_field:
             self._print(f"  {span_field!r} holds character spans, which --spans {span_field} turns into tags")
 
+    def looks_like_classes(self, column: str) -> None:
+        self._class_columns.append(column)
+
     def omitted(self, what: str) -> None:
         self._print(f"  left out: {what}")
 
@@ -124,6 +129,8 @@ class WriteProgress(Observer):
     # The closing lines, for the committed dataset at `label`
 
     def report_write(self, label: str, manifest: Manifest) -> None:
+        plain = {column.name for column in manifest.columns if column.type == JSON}  # An append may have made labels.
+        self._suggest_labels([name for name in self._class_columns if name in plain])
         self._report_skips()
         totals = _describe_shards(manifest)
         if manifest.examples != self._examples_read:
@@ -135,9 +142,14 @@ class WriteProgress(Observer):
         click.echo(f"Merged {counted(datasets, 'dataset')} into {printable(label)} ({totals})")
 
     def report_dry_run(self, has_more: bool) -> None:
+        self._suggest_labels(self._class_columns)
         self._report_skips()
         where = "at the start of" if has_more else "in"
         click.echo(f"Dry run: read {counted(self._examples_read, 'example')} {where} the input, and wrote nothing")
+
+    def _suggest_labels(self, columns: list[str]) -> None:
+        for name in columns[:_MOST_FIELDS]:
+            self._print(f"  {name!r} stays a string; if it is a class, --labels {shlex.quote(name)} gives it ids")
 
     def _report_skips(self) -> None:
         if self._skipped_records:

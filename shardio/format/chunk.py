@@ -85,6 +85,16 @@ class Chunk:
         """The positions of the rows that have the field, be it null."""
         return np.arange(len(self)) if self.missing is None else (self.missing != IS_ABSENT).nonzero()[0]
 
+    def filled_values(self) -> Array:
+        """The values, without the placeholders of rows whose field is null or absent."""
+        return self.values if self.missing is None or self.type.is_list else self.values[self.missing == 0]
+
+    def with_filled_values(self, type: ColumnType, values: Array) -> "Chunk":
+        """The same rows, with these values of this type in place of `filled_values`. Placeholders become 0."""
+        if self.missing is not None and not self.type.is_list:
+            values = _scatter(values, np.flatnonzero(self.missing == 0), len(self))
+        return Chunk(type, values, self.lengths, self.missing)
+
     def _select(self, rows: Array | slice, items: Array | slice) -> "Chunk":
         return Chunk(
             self.type,

@@ -5,7 +5,7 @@ The stored keys and their order are spelled out in `to_json` and `from_json`, so
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeVar
@@ -14,10 +14,11 @@ import orjson
 
 from shardio.errors import CorruptError, InputError
 from shardio.format.frames import decoding
-from shardio.format.schema import LABEL_PAD, ColumnType
+from shardio.format.schema import CODE, LABEL_PAD, ColumnType
 
 NAME = "manifest.json"
-VERSION = 1
+VERSION = 1  # Most datasets have this one. `Manifest.version` gives that of each.
+VERSIONS = (VERSION, 2)
 MAX_BYTES = 256 << 20
 MAX_BLOCK_EXAMPLES = 4096
 DATA_FILE = r"[0-9]{5,}-[0-9a-f]{16}\.(?:shard|dict|index)"
@@ -108,7 +109,7 @@ class Column:
         """A column of the kind that suits its type. It holds labels if `labels` is set and the type allows it."""
         if type.is_object:
             return cls(name, type, "other", optional=optional)
-        if labels and type.item in ("int", "code", "none") and not type.width:
+        if type == CODE or (labels and type.item in ("int", "code", "none") and not type.width):
             return cls(name, type, "labels", LABEL_PAD, optional)
         return cls(name, type, "words" if type.item == "code" else "numbers", optional=optional)
 
@@ -148,6 +149,47 @@ class Column:
 
 
 @dataclass(frozen=True)
+class TokenizerRecord:
+    """The tokenizer that made a dataset. Two records are equal if their digests are, whatever their names.
+
+    Attributes:
+        name: What people call the tokenizer, for messages.
+        digest: A hash of what decides its ids.
+    """
+
+    name: str = field(compare=False)
+    digest: str
+
+    def __str__(self) -> str:
+        return f"{self.name!r} (digest {self.digest[:12]})"
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "digest": self.digest}
+
+    @classmethod
+    def from_json(cls, value: dict[str, Any]) -> "TokenizerRecord":
+        return cls(_get(value, "name", str), _get(value, "digest", str))
+
+
+def require_same_tokenizer(labelled: Iterable[tuple[str, TokenizerRecord | None]]) -> TokenizerRecord | None:
+    """Return the tokenizer of some data, each given with its name for messages, or raise an InputError if two differ.
+
+    Data with no record passes, since nothing shows that it differs. The result is None if none has a record.
+    """
+    recorded = [(label, record) for label, record in labelled if record is not None]
+    if not recorded:
+        return None
+    first_label, first = recorded[0]
+    for label, record in recorded:
+        if record != first:
+            raise InputError(
+                f"the tokenizer of {first_label} is {first}, but that of {label} is {record}, so the same id would "
+                "stand for different tokens: make both with one tokenizer"
+            )
+    return first
+
+
+@dataclass(frozen=True)
 class Manifest:
     """One version of a dataset. `checksum` is the one that was read, and is empty in a new manifest."""
 
@@ -156,6 +198,12 @@ class Manifest:
     shards: tuple[ShardFile, ...]
     index: FrameFile
     checksum: str = field(default="", compare=False)
+    tokenizer: TokenizerRecord | None = None
+
+    @property
+    def version(self) -> int:
+        """The lowest format version that can hold the dataset, so that older readers open all that they can."""
+        return 2 if any(column.type == CODE for column in self.columns) else 1
 
     def files(self) -> Iterator[File]:
         """All files of the dataset, except the manifest itself."""
@@ -176,11 +224,12 @@ class Manifest:
     def to_json(self) -> dict[str, Any]:
         return {
             "format": "shardio",
-            "version": VERSION,
+            "version": self.version,
             "examples": self.examples,
             "columns": [column.to_json() for column in self.columns],
             "shards": [shard.to_json() for shard in self.shards],
             "index": self.index.to_json(),
+            **({"tokenizer": self.tokenizer.to_json()} if self.tokenizer else {}),
         }
 
     @classmethod
@@ -194,7 +243,12 @@ class Manifest:
             raise ValueError(f"a shard declares blocks that are empty or over {MAX_BLOCK_EXAMPLES:,} examples")
         if examples != sum(shard.examples for shard in shards):
             raise ValueError("the shards' examples do not add up")
-        return cls(examples, columns, shards, FrameFile.from_json(value["index"]), _get(value, "checksum", str))
+        index, checksum = FrameFile.from_json(value["index"]), _get(value, "checksum", str)
+        tokenizer = TokenizerRecord.from_json(value["tokenizer"]) if "tokenizer" in value else None
+        manifest = cls(examples, columns, shards, index, checksum, tokenizer)
+        if value["version"] != manifest.version:
+            raise ValueError(f"it has format version {value['version']}, and the columns of version {manifest.version}")
+        return manifest
 
     def encode(self) -> bytes:
         """The file's bytes. Its first key is the checksum of everything after that key."""
@@ -211,8 +265,10 @@ class Manifest:
         with decoding(place):
             value = orjson.loads(data)
             is_intact = data[:_HEAD_SIZE] == _head(data[_HEAD_SIZE:])
-            if value["version"] != VERSION:
-                versions = f"format version {value['version']!r:.20}, and this shardio reads version {VERSION}"
+            if value["version"] not in VERSIONS:
+                versions = (
+                    f"format version {value['version']!r:.20}, and this shardio reads up to version {VERSIONS[-1]}"
+                )
                 if is_intact:
                     raise InputError(f"{place} has {versions}: upgrade shardio")
                 raise CorruptError(f"{place} is damaged, or needs an upgrade of shardio: it has {versions}")

@@ -8,7 +8,7 @@ LABEL_PAD = -100  # This is the target that torch's losses ignore.
 MAX_EXACT_INT = 2**53  # A float holds every int up to this size exactly.
 TOKEN_NAMES = ("token", "tokens", "token_idx")
 WORD_NAMES = (*TOKEN_NAMES, "word", "words")
-_TYPE = r"(int|float|bool)(\[\](\[[1-9][0-9]{0,8}\])?)?|(none|code|str)\[\]|none|json"
+_TYPE = r"(int|float|bool)(\[\](\[[1-9][0-9]{0,8}\])?)?|(none|code|str)\[\]|none|code|json"
 
 
 class ColumnType(NamedTuple):
@@ -42,7 +42,7 @@ class ColumnType(NamedTuple):
     @property
     def is_text(self) -> bool:
         """Whether the column holds lists of strings, with a dictionary or without."""
-        return self.item in ("code", "str")
+        return self.is_list and self.item in ("code", "str")
 
     @property
     def is_object(self) -> bool:
@@ -55,7 +55,7 @@ class ColumnType(NamedTuple):
             return "other JSON"
         if self.item == "none":
             return "empty lists" if self.is_list else "nulls"
-        items = "strings" if self.is_text else self.item + "s"
+        items = "strings" if self.item in ("code", "str") else self.item + "s"
         if self.width:
             return f"lists of {self.width}-{self.item} vectors"
         return f"lists of {items}" if self.is_list else items
@@ -65,6 +65,7 @@ NULL = ColumnType("none")
 EMPTY = ColumnType("none", True)
 JSON = ColumnType("json")
 INTS = ColumnType("int", True)
+CODE = ColumnType("code")  # One class for each example. Any other single string is JSON.
 CODES = ColumnType("code", True)
 STRINGS = ColumnType("str", True)
 

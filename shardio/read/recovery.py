@@ -8,14 +8,14 @@ must match the checksums of the reader's own version, or else the dataset counts
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from shardio.errors import StorageError
 from shardio.format import frames
 from shardio.format.blocks import decode_pages
-from shardio.format.chunk import Array
+from shardio.format.chunk import Array, Chunk
 from shardio.format.frames import Frame, decoding
 from shardio.format.index import PAGE, BlockTable, LengthHistogram
 from shardio.format.manifest import Column, Manifest
@@ -141,9 +141,15 @@ class AppendRecovery:
                     with decoding(successor.folder.place(shard.name)):
                         for value in frames.unpack(successor.read_frames(shard, run, 1 + number)):
                             if value is not None:
-                                np.subtract.at(counts, frames.unpack_array(value["values"]), 1)
+                                np.subtract.at(counts, _ids_in_frame(value, column), 1)
         own = slice(new.first, column.vocab_size)
         return Vocab(new.words[own], kind=new.kind, counts=counts[own])
+
+
+def _ids_in_frame(value: dict[str, Any], column: Column) -> Array:
+    """The ids in a frame's msgpack value, without the placeholders of missing fields."""
+    missing = frames.unpack_array(value["missing"]) if "missing" in value else None
+    return Chunk(column.type, frames.unpack_array(value["values"]), missing=missing).filled_values()
 
 
 def _extends(new: Manifest, old: Manifest) -> bool:

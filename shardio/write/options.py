@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardio.errors import ShardWarning, name_list, parse_size
-from shardio.format.manifest import Column
+from shardio.format.manifest import Column, TokenizerRecord
 from shardio.format.schema import is_label_name
 from shardio.format.vocab import Vocab
 from shardio.sources.parts import Layout, Place
@@ -27,6 +27,7 @@ class WriteOptions:
         pads: The padding of each of these columns, if it turns out to hold numbers.
         inherited: Label columns of another dataset, with their labels. A new column of the same name and item type
             begins with their ids.
+        tokenizer: The tokenizer that made the records, which the dataset is to record.
     """
 
     shard_size: int
@@ -34,6 +35,7 @@ class WriteOptions:
     skip_bad: bool = False
     pads: Mapping[str, int] = field(default_factory=dict)
     inherited: Mapping[str, tuple[Column, LabelOrder | None]] = field(default_factory=dict)
+    tokenizer: TokenizerRecord | None = None
 
     @classmethod
     def of(cls, shard_size: int | str = SHARD_SIZE, labels: Labels = (), skip_bad: bool = False) -> "WriteOptions":
@@ -48,9 +50,10 @@ class WriteOptions:
 
     def __repr__(self) -> str:
         """This text is hashed to recognise an interrupted write, also one of an earlier release, so it is fixed."""
+        tokenizer = f", tokenizer={self.tokenizer.digest!r}" if self.tokenizer else ""
         return (
             f"Options(shard_size={self.shard_size!r}, labels={self.labels!r}, skip_bad={self.skip_bad!r}, "
-            f"pads={self.pads!r}, inherited={self.inherited!r})"
+            f"pads={self.pads!r}, inherited={self.inherited!r}{tokenizer})"
         )
 
 
@@ -71,6 +74,9 @@ class Observer:
 
     def first_example(self, record: Mapping[str, Any], span_field: str | None) -> None:
         """This is the start of the first example. If it has character spans, they are in `span_field`."""
+
+    def looks_like_classes(self, column: str) -> None:
+        """A column that was not named as labels begins with a few short strings, one for each example."""
 
     def omitted(self, what: str) -> None:
         """Rows were left out that the format never stores."""

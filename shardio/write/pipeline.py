@@ -17,7 +17,7 @@ from itertools import chain, islice
 from typing import Any
 
 from shardio.errors import InputError, UsageError, listing, whole_number
-from shardio.format.manifest import STAGING, Manifest, ShardFile
+from shardio.format.manifest import STAGING, Manifest, ShardFile, require_same_tokenizer
 from shardio.parallel import cores, map_on_threads, process_pool
 from shardio.read.files import read_manifest
 from shardio.read.store import Store
@@ -35,7 +35,7 @@ from shardio.write.recode import cut_sections, load_ahead, plan_recoding, recode
 from shardio.write.shards import DatasetBuilder, ScratchBlock, Segment, write_shard_files
 from shardio.write.shuffle import shuffle_examples
 from shardio.write.stage import preview_parts, stage_parts
-from shardio.write.unify import InputTally, UnifiedSchema, unify_schemas
+from shardio.write.unify import InputTally, UnifiedSchema, unify_schemas, unify_tokenizers
 
 _MIN_BYTES_FOR_THREADS = 1 << 20
 
@@ -58,6 +58,10 @@ def write_dataset(
     """
     if shuffle_seed is not None:
         shuffle_seed = whole_number("the seed", shuffle_seed, None)
+    if output.base:  # This is checked again below, but by then the whole input has been tokenised.
+        require_same_tokenizer(
+            [(output.folder.label, output.base.manifest.tokenizer), ("the input", options.tokenizer)]
+        )
 
     # The processes that stage the parts also encode the blocks, since threads would mostly wait for the GIL.
     process_count = 0
@@ -88,11 +92,13 @@ def write_dataset(
         is_parallel = processes is not None or _is_worth_threads(inputs, output)
         with task_runner(executor, processes, workers if is_parallel else 1, output.work) as run:
             # Unify the inputs' columns and dictionaries.
+            tokenizer = unify_tokenizers(tally, options, observer)
             schema = unify_schemas(tally, options, observer, run)
             # Write the shards, the dictionaries and the index. No reader sees them yet.
             manifest = _write_data_files(inputs, schema, output, options.shard_size, shuffle_seed, observer, run)
 
     # Commit: publish the manifest, and delete what it replaces.
+    manifest = replace(manifest, tokenizer=tokenizer)
     output.commit(manifest, write_id)
     return manifest
 

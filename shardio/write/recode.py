@@ -17,7 +17,7 @@ from shardio.format.chunk import Array, Chunk
 from shardio.format.frames import NO_FRAME, Frame
 from shardio.format.index import BlockTable
 from shardio.format.manifest import Column
-from shardio.format.schema import CODES
+from shardio.format.schema import CODE, CODES, JSON
 from shardio.format.vocab import Vocab, has_ties, hashes
 from shardio.parallel import map_in_batches
 from shardio.read.fetch import fetch_blocks_ahead
@@ -57,7 +57,7 @@ def load_ahead(stores: Sequence[Store], *, tables: bool, dictionaries: bool) -> 
         copy = store.for_section(store.unloaded().table) if tables else store.unloaded()
         if dictionaries and store.folder.high_latency:  # Otherwise each is loaded when it is needed.
             for name, column in store.columns.items():
-                if column.type == CODES:
+                if column.type.item == "code":
                     copy.vocab(name)
         return copy
 
@@ -101,7 +101,7 @@ class RecodeTask:
     """All that a worker needs to recode one section. Of the dictionaries, that is the new code of each old code.
 
     Attributes:
-        codes: A frame with those new codes, by column.
+        codes: A frame with those new codes by column, and with the classes of each column whose strings become codes.
         codes_file: The scratch file that holds the frame's data instead, if several tasks share it.
     """
 
@@ -116,19 +116,22 @@ class RecodeTask:
         if self.codes_file:
             codes, place = codes._replace(data=self.work.read(self.codes_file)), self.work.place(self.codes_file)
         with frames.decoding(place):
-            (packed,) = frames.unpack([codes])
+            ((packed, class_names),) = frames.unpack([codes])
             new_codes = {name: frames.unpack_array(array).astype(np.int32) for name, array in packed.items()}
-        return Recoder(self.section.open(), self.columns, new_codes)
+        classes = {name: Vocab(words, kind="labels") for name, words in class_names.items()}
+        return Recoder(self.section.open(), self.columns, new_codes, classes)
 
 
 def plan_recoding(
     stores: Sequence[Store], columns: Sequence[Column], vocabs: Mapping[str, Vocab], work: Folder
 ) -> Iterator[RecodeTask]:
     """One task for each section of each input, in order."""
-    lookups = {column.name: _lookup(vocabs[column.name]) for column in columns if column.type == CODES}
+    lookups = {column.name: _lookup(vocabs[column.name]) for column in columns if column.type.item == "code"}
     for store in load_ahead(stores, tables=True, dictionaries=True):
-        coded = [name for name, column in store.columns.items() if column.type == CODES and name in lookups]
-        codes = frames.pack({name: frames.pack_array(lookups[name](store.vocab(name).words)) for name in coded})
+        coded = [name for name, column in store.columns.items() if column.type.item == "code" and name in lookups]
+        plain = [name for name, column in store.columns.items() if column.type == JSON and name in lookups]
+        new_codes = {name: frames.pack_array(lookups[name](store.vocab(name).words)) for name in coded}
+        codes = frames.pack([new_codes, {name: vocabs[name].words for name in plain}])
         sections, codes_file = cut_sections(store), None
         if len(sections) > 1:
             codes_file = str(write_scratch(work, [codes.data]))
@@ -145,12 +148,18 @@ def recode_section(task: RecodeTask, shard_size: int) -> Segment:
 
 
 class Recoder:
-    """Converts the blocks of one store to the given columns. `new_codes` maps its codes to theirs."""
+    """Converts the blocks of one store to the given columns.
 
-    def __init__(self, store: Store, columns: Sequence[Column], new_codes: Mapping[str, Array]) -> None:
+    `new_codes` maps its codes to theirs, and `classes` gives codes to its columns of one plain string for each example.
+    """
+
+    def __init__(
+        self, store: Store, columns: Sequence[Column], new_codes: Mapping[str, Array], classes: Mapping[str, Vocab]
+    ) -> None:
         self._store = store
         self._columns = columns
         self._new_codes = new_codes
+        self._classes = classes
         self._numbers = {column.name: number for number, column in enumerate(columns)}
         self._word_sizes = {  # These are the columns that give up their dictionary.
             name: 1 + np.fromiter(map(len, store.vocab(name).words), np.int64)
@@ -205,7 +214,9 @@ class Recoder:
 
     def _convert(self, chunk: Chunk, column: Column) -> Chunk:
         if column.name in self._new_codes:
-            chunk.values = self._new_codes[column.name].take(chunk.values)
+            chunk = chunk.with_filled_values(chunk.type, self._new_codes[column.name].take(chunk.filled_values()))
+        elif column.name in self._classes:
+            chunk = chunk.with_filled_values(CODE, self._classes[column.name].lookup(chunk.filled_values()))
         return chunk if chunk.type == column.type else chunk.cast(column.type, self._store.words(column.name))
 
     def _shares(self, old: InputBlock, name: str, chunk: Chunk) -> Array | float:

@@ -32,6 +32,7 @@ class PartReport:
         agreements: For each list column, how its lengths agree with those of the words.
         first_example: The first good record, with long lists and strings cut short.
         span_field: A field of that record which --spans could name.
+        class_columns: The columns that look like one class for each example, and were not named as labels.
         resumed: Whether an earlier run had staged the part.
     """
 
@@ -48,6 +49,7 @@ class PartReport:
     agreements: dict[str, LengthAgreement] = field(default_factory=dict)
     first_example: dict[str, Any] | None = None
     span_field: str | None = None
+    class_columns: list[str] = field(default_factory=list)
     resumed: bool = False
 
     def add_remarks(self, remarks: Iterable[tuple[Remark, Place]]) -> None:
@@ -78,6 +80,7 @@ class PartReport:
             "agreements": {name: astuple(agreement) for name, agreement in self.agreements.items()},
             "first_example": self.first_example,
             "span_field": self.span_field,
+            "class_columns": self.class_columns,
         }
         return json.dumps(stored).encode()
 
@@ -101,6 +104,7 @@ class PartReport:
             },
             first_example=stored["first_example"],
             span_field=stored["span_field"],
+            class_columns=stored["class_columns"],
         )
 
 
@@ -118,6 +122,9 @@ class ReportReviewer:
         totals = self._totals
         earlier = totals.lines if report.continues else 0
         totals.lines = earlier + report.lines
+        if not totals.examples:
+            for name in report.class_columns:
+                self._observer.looks_like_classes(name)
         totals.examples += report.examples
         self._raise_faults(report, earlier)
         self.describe(report)

@@ -41,10 +41,14 @@ from shardio.write.unify import explain_mixed_types
 
 _PART_NAME = re.compile(r"[0-9]{5,}(-[0-9a-f]{32})?")
 _REPORT = "report.json"
-_REPORT_VERSION = 2  # Parts that were staged with another are not reused.
+_REPORT_VERSION = 3  # Parts that were staged with another are not reused.
 _NO_EXAMPLES = "the input holds no examples, so nothing was written"
 _KINDS = {int: "numbers", float: "numbers", bool: "bools", str: "strings", dict: "objects", NoneType: "nulls"}
 _TYPED_KINDS = {"numbers", "bools", "lists of numbers", "lists of bools", "lists of strings"}
+_CLASS_NAMES = ("label", "labels", "intent", "class", "category", "sentiment")
+_CLASS_SAMPLE = 2_000  # This many values of a column show whether it looks like classes.
+_MOST_CLASSES = 300
+_LONGEST_CLASS = 60
 
 
 def stage_parts(
@@ -168,6 +172,11 @@ class PartBuilder:
             self.add_run(run)
             if self.report.faults and not self._options.skip_bad:
                 return
+        self.report.class_columns = [
+            name
+            for name, buffer in self._columns.items()
+            if name not in self._options.labels and _look_like_classes(name, buffer.first_json_values(_CLASS_SAMPLE))
+        ]
 
     def add_run(self, run: Records) -> None:
         """Add the good records of a run, and report the others."""
@@ -300,6 +309,11 @@ class _ColumnBuffer:
             self._rare.rows.extend(found.rows)
             self._rare.values.extend(found.values)
 
+    def first_json_values(self, count: int) -> list[Any]:
+        """Up to `count` values of the runs in which the column has no typed array."""
+        runs = (chunk.filled_values() for chunk in self._chunks if chunk.type == JSON)
+        return list(islice(chain.from_iterable(runs), count))
+
     def finish(self, examples: int) -> tuple[Array | None, Chunk]:
         """The rows that the column covers, or None if it covers all examples, and their values under one type."""
         self._convert_rare()
@@ -339,9 +353,18 @@ def _code_by_frequency(chunk: Chunk, words: Array, are_labels: bool) -> tuple[Vo
     return vocab, replace(chunk, values=new_codes.take(old_codes))
 
 
+def _look_like_classes(name: str, values: list[Any]) -> bool:
+    """Whether the values are a few short strings. They must also repeat, unless the name speaks for classes."""
+    if set(map(type, values)) != {str}:
+        return False
+    distinct = set(values)
+    most = _MOST_CLASSES if name in _CLASS_NAMES else min(_MOST_CLASSES, len(values) // 2)
+    return len(distinct) <= most and max(map(len, distinct)) <= _LONGEST_CLASS
+
+
 def _mixed_kinds(chunk: Chunk) -> list[str]:
     """The kinds of value in a JSON column, if there are several and one of them alone would make a typed array."""
-    values = (chunk.values if chunk.missing is None else chunk.values[chunk.missing == 0]).tolist()
+    values = chunk.filled_values().tolist()
     kinds = {_KINDS.get(found, "lists") for found in set(map(type, values))}
     if "lists" in kinds:
         item_types = {type(value[0]) for value in values if isinstance(value, list) and value}

@@ -1,21 +1,23 @@
 """Unifying: settles the columns and dictionaries of a dataset that joins staged parts or other datasets."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, filterfalse, islice, repeat
+from itertools import filterfalse, islice, repeat
 from operator import add
 from typing import NamedTuple
 
 import numpy as np
 
 from shardio.errors import InputError, listing
-from shardio.format.manifest import STAGING, Column
-from shardio.format.schema import CODES, JSON, MAX_EXACT_INT, NULL, STRINGS, ColumnType, is_aligned_name, join
+from shardio.format.manifest import STAGING, Column, TokenizerRecord, require_same_tokenizer
+from shardio.format.schema import CODE, CODES, JSON, MAX_EXACT_INT, NULL, STRINGS, ColumnType, is_aligned_name, join
 from shardio.format.vocab import UNKNOWN, Vocab
 from shardio.read.store import Store
+from shardio.sources.parts import Place
 from shardio.write.executors import RunTasks
 from shardio.write.options import LabelOrder, Observer, WriteOptions
-from shardio.write.recode import Section, cut_sections, load_ahead, read_batches
+from shardio.write.recode import load_ahead
+from shardio.write.survey import IntSurvey, StringSurvey, survey_columns
 from shardio.write.validate import limit_columns
 
 # A column with more distinct strings, or more characters in them, gets no dictionary.
@@ -65,6 +67,7 @@ def unify_schemas(counted: InputTally, options: WriteOptions, observer: Observer
         fields = listing(tallies, 40)
         raise InputError(f"there is no field {listing(unknown)} to take as labels; the fields are {fields}")
     _demote_inexact_floats(stores, tallies, run)
+    _find_classes(stores, tallies, options, run)
 
     examples = sum(store.manifest.examples for store in stores)
     schema = UnifiedSchema([], {})
@@ -82,6 +85,17 @@ def unify_schemas(counted: InputTally, options: WriteOptions, observer: Observer
         schema.columns.append(column)
     _require_label_names(stores, schema, run)
     return schema
+
+
+def unify_tokenizers(counted: InputTally, options: WriteOptions, observer: Observer) -> TokenizerRecord | None:
+    """The tokenizer that the new dataset records. An input that records none is taken to have it, with a warning."""
+    stores = [counted.base, *counted.inputs] if counted.base else counted.inputs
+    records = {_origin(store): options.tokenizer if _is_staged(store) else store.manifest.tokenizer for store in stores}
+    tokenizer = require_same_tokenizer(records.items())
+    for origin in dict.fromkeys(_origin(store) for store in stores if _int_columns(store)):
+        if tokenizer is not None and records[origin] is None:
+            observer.risk(f"{origin} records no tokenizer, so nothing shows that its ids are those of {tokenizer}")
+    return tokenizer or options.tokenizer
 
 
 def explain_mixed_types(kinds: Sequence[str]) -> str:
@@ -121,10 +135,17 @@ class _ColumnTally:
             self.pads.setdefault(column.pad, _origin(store))
         if column.ordered:
             self.set_orders.setdefault(store.vocab(self.name).words, _origin(store))
-        if column.type == CODES and self.type == CODES:
-            self._count(store.vocab(self.name))
-        if self.type != CODES:
+        if column.type == CODE or (column.type == CODES and self.type == CODES):
+            vocab = store.vocab(self.name)
+            self.count(vocab.words[vocab.first :], vocab.counts[vocab.first :], are_labels=vocab.kind == "labels")
+        if self.type == CODES and self.is_too_large():
+            self.type = STRINGS
+        if self.type != CODES and CODE not in self.types:
             self.counts.clear()
+
+    def is_too_large(self) -> bool:
+        """Whether the strings are too many for a dictionary."""
+        return len(self.counts) > MAX_WORDS or self.characters > MAX_WORD_TEXT
 
     def inherit(self, source: Column, order: LabelOrder | None) -> None:
         """Begin with the labels of another dataset's column, unless ints have replaced strings or the reverse."""
@@ -132,20 +153,18 @@ class _ColumnTally:
             self.shared_order = order
             self.set_orders = {order: "the source"} if source.ordered else {}
 
-    def _count(self, vocab: Vocab) -> None:
+    def count(self, words: tuple[str, ...], occurrences: Iterable[int], *, are_labels: bool) -> None:
         """Add one input's counts. This runs over every word of every part, so its loops are left to built-ins."""
-        words, counts = vocab.words[vocab.first :], self.counts
+        counts = self.counts
         known = len(counts)
-        totals = map(add, map(counts.get, words, repeat(0)), vocab.counts[vocab.first :])
+        totals = map(add, map(counts.get, words, repeat(0)), occurrences)
         counts.update(zip(words, totals, strict=True))
         new_words = islice(reversed(counts), len(counts) - known)
         self.characters += sum(map(len, new_words))
         if counts.get(UNKNOWN) == 0:  # Every vocabulary of words lists it, and it must not turn into a label.
             del counts[UNKNOWN]
-        if len(counts) > MAX_WORDS or self.characters > MAX_WORD_TEXT:
-            self.type = STRINGS
         if self.shared_order is not None:
-            self.shared_order = _longer_order(self.shared_order, words) if vocab.kind == "labels" else None
+            self.shared_order = _longer_order(self.shared_order, words) if are_labels else None
 
 
 def _is_staged(store: Store) -> bool:
@@ -173,28 +192,75 @@ def _review_type(tally: _ColumnTally, observer: Observer) -> None:
         if len(types) < 2:  # Then empty lists are part of the disagreement.
             types = {type: origin for type, origin in tally.types.items() if type != NULL}
         # Within one input, validation has already compared the token and tag fields of all records.
-        if tally.set_orders or (is_aligned_name(tally.name) and len(set(types.values())) > 1):
+        if tally.set_orders or CODE in types or (is_aligned_name(tally.name) and len(set(types.values())) > 1):
             held = ", but ".join(f"{type.describe()} in {origin}" for type, origin in types.items())
             raise InputError(f"field {tally.name!r} holds {held}")
         observer.demoted(tally.name, explain_mixed_types([type.describe() for type in types]))
     elif tally.type == STRINGS and CODES in tally.types:
-        limits = f"{MAX_WORDS:,} distinct strings or {MAX_WORD_TEXT:,} characters in them"
-        observer.demoted(tally.name, f"has over {limits}, so it is stored as plain strings and has no vocabulary")
+        observer.demoted(tally.name, f"has over {_limits()}, so it is stored as plain strings and has no vocabulary")
+
+
+def _limits() -> str:
+    return f"{MAX_WORDS:,} distinct strings or {MAX_WORD_TEXT:,} characters in them"
+
+
+def _find_classes(
+    stores: Sequence[Store], tallies: Mapping[str, _ColumnTally], options: WriteOptions, run: RunTasks
+) -> None:
+    """Give the type CODE to columns of one string for each example that are to be labels, and count their strings.
+
+    The user must have asked for that, in this write or for one of its inputs. A name such as "label" is not enough.
+    """
+    plain = {
+        name: tally for name, tally in tallies.items() if tally.type == JSON and set(tally.types) <= {JSON, CODE, NULL}
+    }
+    required = {
+        name for name, tally in plain.items() if name in options.labels or CODE in tally.types or tally.set_orders
+    }
+    inherited = {name for name, (source, _) in options.inherited.items() if name in plain and source.type == CODE}
+    classes = required | inherited
+    wanted = [
+        [name for name, column in store.columns.items() if name in classes and column.type == JSON] for store in stores
+    ]
+    for number, name, found in survey_columns(stores, wanted, StringSurvey, run):
+        tally = tallies[name]
+        tally.count(tuple(found.counts), found.counts.values(), are_labels=False)
+        if found.other is None and not tally.is_too_large():
+            continue
+        if name not in required:  # A function has put something else in the place of its source's classes.
+            classes.discard(name)
+        elif found.other is None:
+            raise InputError(f"field {name!r} has over {_limits()}, which is too many for labels")
+        else:
+            position, value = found.other
+            raise InputError(
+                f"{_place(stores, number, position)}: field {name!r} holds {value!r:.60}, and labels are either "
+                "all ints, all strings, all lists of ints or all lists of strings"
+            )
+    for name in classes:
+        tallies[name].type = CODE
+
+
+def _place(stores: Sequence[Store], number: int, position: int) -> Place:
+    """Where an example of one store is for the user, who sees all staged parts as one input."""
+    if _is_staged(stores[number]):
+        position += sum(store.manifest.examples for store in stores[:number] if _is_staged(store))
+    return Place(_origin(stores[number]), position, "example")
 
 
 def _build_vocab(column: Column, tally: _ColumnTally, kept: Vocab | None, options: WriteOptions) -> Vocab | None:
     """A column's vocabulary, if it has one. It begins with `kept`, the one of the dataset that is appended to."""
     name, given = column.name, options.labels.get(column.name)
     if column.kind != "labels" and (name in options.labels or tally.set_orders):
-        raise InputError(f"field {name!r} holds {column.type.describe()}; labels are ints, or lists of ints or strings")
+        raise InputError(f"field {name!r} holds {column.type.describe()}; labels are ints or strings, or lists of them")
     if column.kind == "other":
         return None
-    order = given
-    if order is None and not (kept is not None and column.type == CODES):  # Appended strings take the existing ids.
+    order, has_codes = given, column.type.item == "code"
+    if order is None and not (kept is not None and has_codes):  # Appended strings take the existing ids.
         order = _agreed_order(tally)
     if kept is not None and (kept.kind != column.kind or (order is not None and order[: len(kept)] != kept.words)):
         raise InputError(f"these labels would change the ids that {name!r} already has: {listing(kept.words)}")
-    if column.type != CODES:
+    if not has_codes:
         return None if order is None else Vocab(order, kind="labels")
 
     if order is None:
@@ -219,7 +285,7 @@ def _agreed_order(tally: _ColumnTally) -> LabelOrder | None:
     for other, origin in tally.set_orders.items():
         longer = _longer_order(order, other)
         if longer is None:
-            advice = f": choose an order with --labels {tally.name}=A,B,..." if tally.type == CODES else ""
+            advice = f": choose an order with --labels {tally.name}=A,B,..." if tally.type.item == "code" else ""
             raise InputError(
                 f"the labels of {tally.name!r} are {listing(order)} in {tally.set_orders[order]}, "
                 f"but {listing(other)} in {origin}{advice}"
@@ -237,9 +303,9 @@ def _longer_order(first: LabelOrder, second: LabelOrder) -> LabelOrder | None:
 def _demote_inexact_floats(stores: Sequence[Store], tallies: Mapping[str, _ColumnTally], run: RunTasks) -> None:
     """Make a column JSON if it mixes floats with ints that a float would round."""
     wanted = [[name for name in _int_columns(store) if tallies[name].type.item == "float"] for store in stores]
-    for found in _int_ranges(stores, wanted, run):
+    for _, name, found in survey_columns(stores, wanted, IntSurvey, run):
         if max(-found.least, found.largest) > MAX_EXACT_INT:
-            tallies[found.name].type = JSON
+            tallies[name].type = JSON
 
 
 def _require_label_names(stores: Sequence[Store], schema: UnifiedSchema, run: RunTasks) -> None:
@@ -253,7 +319,8 @@ def _require_label_names(stores: Sequence[Store], schema: UnifiedSchema, run: Ru
         ]
         for store in stores
     ]
-    for name, origin, _, largest in _int_ranges(stores, wanted, run):
+    for number, name, found in survey_columns(stores, wanted, IntSurvey, run):
+        largest, origin = found.largest, _origin(stores[number])
         if largest >= max(len(vocabs[name]), 1):
             raise InputError(
                 f"field {name!r} holds the label {largest} in {origin}, but has only {len(vocabs[name])} names "
@@ -263,31 +330,3 @@ def _require_label_names(stores: Sequence[Store], schema: UnifiedSchema, run: Ru
 
 def _int_columns(store: Store) -> list[str]:
     return [name for name, column in store.columns.items() if column.type.item == "int"]
-
-
-class _IntRange(NamedTuple):
-    """The least and the largest int of one column in one section, counting 0 among them."""
-
-    name: str
-    origin: str
-    least: int
-    largest: int
-
-
-def _int_ranges(stores: Sequence[Store], wanted: Sequence[list[str]], run: RunTasks) -> Iterator[_IntRange]:
-    """Scan the `wanted` columns of each store, in one pass."""
-    needed = [store for store, names in zip(stores, wanted, strict=True) if names]
-    loaded = zip(load_ahead(needed, tables=True, dictionaries=False), filter(None, wanted), strict=True)
-    for ranges in run(_scan_ints, ((section, names) for store, names in loaded for section in cut_sections(store))):
-        yield from ranges
-
-
-def _scan_ints(section: Section, names: list[str]) -> list[_IntRange]:
-    store = section.open()
-    least, largest = dict.fromkeys(names, 0), dict.fromkeys(names, 0)
-    for block in chain.from_iterable(read_batches(store, names)):
-        for name, frame in block.frames.items():
-            values = store.decode_frame(block.number, name, frame, block.lengths.get(name)).values
-            least[name] = min(least[name], int(values.min(initial=0)))
-            largest[name] = max(largest[name], int(values.max(initial=0)))
-    return [_IntRange(name, _origin(store), least[name], largest[name]) for name in names]

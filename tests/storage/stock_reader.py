@@ -1,4 +1,4 @@
-"""A reader of format 1, written from docs/format.md with stock libraries alone."""
+"""A reader of formats 1 and 2, written from docs/format.md with stock libraries alone."""
 
 import hashlib
 import io
@@ -42,7 +42,7 @@ def rows(value, lengths, words):
 
 def read(folder):
     manifest = json.loads(text := (folder / "manifest.json").read_bytes())
-    assert manifest["version"] == 1 and manifest["checksum"] == hashlib.sha256(text[83:]).hexdigest()
+    assert manifest["version"] in (1, 2) and manifest["checksum"] == hashlib.sha256(text[83:]).hexdigest()
     table, index = last_frame(folder, manifest["index"]), io.BytesIO((folder / manifest["index"]["name"]).read_bytes())
     shards = io.BytesIO(b"".join((folder / shard["name"]).read_bytes() for shard in manifest["shards"]))
     words = [c["dictionary"] and last_frame(folder, c["dictionary"])["words"] for c in manifest["columns"]]

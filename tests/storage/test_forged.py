@@ -162,8 +162,8 @@ def test_a_file_name_cannot_lead_out_of_the_folder(forgery, tmp_path):
 
 
 def test_a_later_version_asks_for_an_upgrade(forgery, tmp_path):
-    with pytest.raises(InputError, match=r"version 2.*upgrade"):
-        read(forgery.save(tmp_path / "forged", manifest=lambda manifest: manifest.update(version=2)))
+    with pytest.raises(InputError, match=r"version 3.*upgrade"):
+        read(forgery.save(tmp_path / "forged", manifest=lambda manifest: manifest.update(version=3)))
 
 
 @pytest.mark.parametrize("value", [b"bytes", {"a": msgpack.ExtType(1, b"x")}, {b"key": 1}], ids=repr)
