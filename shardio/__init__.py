@@ -8,6 +8,7 @@ from shardio.errors import CorruptError, InputError, ShardError, ShardWarning, S
 if TYPE_CHECKING:
     from shardio.derived.derive import derive
     from shardio.derived.subwords import to_words, tokenize
+    from shardio.exports.api import export
     from shardio.format.vocab import Vocab
     from shardio.read.mixture import Mixture, mix
     from shardio.read.reader import ShardReader
@@ -41,6 +42,7 @@ __all__ = [
     "UsageError",
     "Vocab",
     "derive",
+    "export",
     "head",
     "mix",
     "split",
@@ -64,6 +66,7 @@ _MODULES = {
     "TokenStream": "torch.stream",
     "Vocab": "format.vocab",
     "derive": "derived.derive",
+    "export": "exports.api",
     "head": "read.subset",
     "mix": "read.mixture",
     "split": "read.subset",

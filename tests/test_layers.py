@@ -20,9 +20,10 @@ BELOW = {
     "sources": [*BASE, "storage", "format"],
     "read": [*BASE, "storage", "format", "plan"],
     "write": [*BASE, "storage", "format", "plan", "read", "sources"],
+    "exports": [*BASE, "storage", "format", "plan", "read", "sources"],
     "derived": [*BASE, "storage", "format", "plan", "read", "sources", "write"],
     "torch": [*BASE, "storage", "format", "plan", "read"],
-    "cli": [*BASE, "storage", "format", "plan", "read", "sources", "write"],
+    "cli": [*BASE, "storage", "format", "plan", "read", "sources", "write", "exports"],
 }
 ONLY_IN = {"torch": "torch", **dict.fromkeys(["fsspec", "aiohttp", "botocore", "s3fs"], "storage")}
 

@@ -1,4 +1,4 @@
-"""The `shardio` command and its five subcommands.
+"""The `shardio` command and its six subcommands.
 
 Each subcommand imports what it needs when it runs, so that `--help` does not wait for numpy and rich.
 """
@@ -6,17 +6,17 @@ Each subcommand imports what it needs when it runs, so that `--help` does not wa
 import json
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import click
-import orjson
 
 from shardio import __version__
 from shardio.cli import options
 from shardio.cli.text import counted, printable
-from shardio.errors import InputError, ShardError, UsageError
+from shardio.errors import InputError, ShardError, ShardWarning, UsageError
 from shardio.sources.options import SourceOptions
 from shardio.sources.registry import FORMAT_NAMES
 from shardio.storage.urls import redact
@@ -262,11 +262,38 @@ def verify(dataset: str, storage_options: dict[str, Any]) -> None:
 @options.storage_option
 def cat(dataset: str, columns: str | None, storage_options: dict[str, Any]) -> None:
     """Print a dataset's records as JSONL, in stored order."""
+    from shardio.exports.jsonl import json_line
     from shardio.read.reader import ShardReader
 
     names = None if columns is None else options.split_list(columns)
     reader = ShardReader(dataset, columns=names, storage_options=storage_options)
-    sys.stdout.buffer.writelines(map(_json_line, reader))
+    sys.stdout.buffer.writelines(json_line(record, allow_nan=True) for record in reader)
+
+
+@main.command()
+@options.dataset_argument
+@click.argument("file", type=click.Path(readable=False))
+@click.option("--format", type=click.Choice(["conll", "jsonl", "parquet"]), help="[default: told from FILE's suffix]")
+@click.option("--columns", metavar="A,B,...", help="Write only these columns, in this order.")
+@options.storage_option
+def export(
+    dataset: str,
+    file: str,
+    format: Literal["conll", "jsonl", "parquet"] | None,
+    columns: str | None,
+    storage_options: dict[str, Any],
+) -> None:
+    """Write a dataset's records to the path or URL FILE, as CoNLL, JSONL or Parquet."""
+    from shardio.exports import api
+
+    if file == "-":
+        raise click.UsageError("FILE cannot be stdout; shardio cat prints the records as JSONL")
+    names = None if columns is None else options.split_list(columns)
+    with warnings.catch_warnings(record=True, action="always", category=ShardWarning) as notices:
+        examples = api.export(dataset, file, format=format, columns=names, storage_options=storage_options)
+    for notice in notices:
+        click.echo(printable(str(notice.message)), err=True)
+    click.echo(f"Wrote {counted(examples, 'example')} to {printable(redact(file))}")
 
 
 @main.command()
@@ -326,10 +353,3 @@ def _advice_on_bad_records(advice: str) -> Iterator[None]:
 def _refuse_both(first_option: str, first_value: object, second_option: str, second_value: object) -> None:
     if first_value and second_value:
         raise click.UsageError(f"choose either {first_option} or {second_option}, not both")
-
-
-def _json_line(record: dict[str, Any]) -> bytes:
-    line = orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE)
-    if b"null" in line and orjson.loads(line) != record:  # orjson writes NaN and Infinity as null, and json does not.
-        return json.dumps(record, ensure_ascii=False, separators=(",", ":")).encode() + b"\n"
-    return line

@@ -1,6 +1,8 @@
 """The entry to storage/: opens what the user names, as a local or a remote folder."""
 
 import importlib.util
+import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from shardio.errors import StorageError
@@ -51,3 +53,25 @@ def write_file(path: PathLike, data: bytes, storage_options: StorageOptions = No
         return
     with reporting("write", name):
         Path(name).write_bytes(data)
+
+
+def write_large_file(path: PathLike, pieces: Iterable[bytes], storage_options: StorageOptions = None) -> None:
+    """Write a file piece by piece, at a path or a URL. If anything fails, what was there before stays."""
+    label = path_text(path, "the path of a file")
+    if is_url(label):
+        folder, name = open_folder(label, storage_options), ""
+    else:
+        target = Path(label).expanduser()
+        with reporting("write", label):
+            if label.endswith("/") or (target.exists() and not target.is_file()):  # A rename would replace a device.
+                raise StorageError(f"{label}: cannot write: it is a folder, a pipe or a device, and not a file")
+            if target.is_symlink():
+                target = Path(os.path.realpath(target))
+        folder, name = LocalFolder(target.parent), target.name
+    file = folder.create()
+    try:
+        for piece in pieces:
+            file.write(piece)
+        file.publish(name)
+    finally:
+        file.discard()

@@ -49,6 +49,8 @@ class NewFile(Protocol):
 
     def write(self, data: bytes) -> None: ...
     def publish(self, name: str) -> None: ...
+    def discard(self) -> None:
+        """Delete what was written, unless it has been published."""
 
 
 class Folder(ABC):

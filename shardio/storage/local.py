@@ -151,6 +151,10 @@ class _TemporaryFile:
                     os.fsync(file.fileno())
             os.replace(self._path, self._folder.locate(name))
 
+    def discard(self) -> None:
+        with suppress(OSError):
+            os.unlink(self._path)
+
 
 def _file_info(status: os.stat_result) -> FileInfo:
     if not stat.S_ISREG(status.st_mode):

@@ -230,6 +230,10 @@ class _Upload:
         with self._file:
             self._folder.child(name).call("write", lambda fs, path: fs.put_file(self._file.name, path))
 
+    def discard(self) -> None:
+        with suppress(OSError):  # Closing writes what a full disk has left in the buffer.
+            self._file.close()
+
 
 def _remove_empty_folders(fs: Any, path: str) -> None:
     if not fs.async_impl:
