@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from shardio.format.vocab import Vocab
     from shardio.read.mixture import Mixture, mix
     from shardio.read.reader import ShardReader
-    from shardio.read.subset import Subset, head, split
+    from shardio.read.subset import Subset, head, select, split
     from shardio.torch.batch import Batch
     from shardio.torch.collate import Collate
     from shardio.torch.dataset import Batches, ShardDataset
@@ -45,6 +45,7 @@ __all__ = [
     "export",
     "head",
     "mix",
+    "select",
     "split",
     "to_words",
     "tokenize",
@@ -69,6 +70,7 @@ _MODULES = {
     "export": "exports.api",
     "head": "read.subset",
     "mix": "read.mixture",
+    "select": "read.subset",
     "split": "read.subset",
     "to_words": "derived.subwords",
     "tokenize": "derived.subwords",

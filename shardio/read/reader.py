@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
+from functools import cached_property
 from typing import Any, SupportsIndex, overload
 
 import numpy as np
@@ -12,7 +13,7 @@ from shardio.format.chunk import Array, Chunk
 from shardio.format.schema import JSON
 from shardio.read.fetch import fetch_blocks_ahead
 from shardio.read.store import Store, Vocabs
-from shardio.storage.folder import open_folder
+from shardio.read.subset import OpenSubset, Subset
 from shardio.storage.interface import PathLike, StorageOptions
 
 Record = dict[str, Any]
@@ -31,7 +32,7 @@ class ShardReader:
     shares nothing with any other, so you may change it.
 
     Args:
-        path: The dataset's folder or URL.
+        path: The dataset's folder or URL, or a subset of it. Positions then count the subset's examples.
         columns: The fields to read. All by default.
         storage_options: Options for the file system of a URL.
 
@@ -49,33 +50,55 @@ class ShardReader:
     """
 
     def __init__(
-        self, path: PathLike, *, columns: str | Iterable[str] | None = None, storage_options: StorageOptions = None
+        self,
+        path: PathLike | Subset,
+        *,
+        columns: str | Iterable[str] | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
-        self._store = Store(open_folder(path, storage_options))
+        self._data = OpenSubset.of(path, storage_options)
+        self._store = self._data.store
         self.columns = [column.name for column in self._store.select(columns)]
         self.vocab = Vocabs(self._store)
         self._decoder = RecordDecoder(self._store, self.columns)
 
+    @cached_property
+    def lengths(self) -> Array:
+        """Each example's number of tokens, as an int64 array. It comes from the index, so no shard is read.
+
+        The tokens are the token column among `columns`, or else the first list column.
+        """
+        name = self._store.length_column(self._store.select(self.columns))
+        if name is None:
+            raise UsageError(f"{self._store.folder.label} has no column of lists, so its examples have no lengths")
+        return self._data.lengths(name)
+
+    @cached_property
+    def ids(self) -> Array:
+        """Each example's position in the stored dataset, as an int64 array. These are the ids of `batch.ids`."""
+        return self._data.all_ids()
+
     def __len__(self) -> int:
         """Returns the number of records."""
-        return self._store.manifest.examples
+        return self._data.examples
 
     def __repr__(self) -> str:
-        return f"<ShardReader {self._store.folder.label!r}: {len(self):,} examples>"
+        return f"<ShardReader {self._store.folder.label!r}: {len(self):,} examples of {self.columns}>"
 
     def __iter__(self) -> Iterator[Record]:
         """Yields every record, in stored order."""
-        store = self._store
-        for blocks in fetch_blocks_ahead(store, self.columns, store.batches_of_blocks()):
+        store, has_examples = self._store, self._data.sizes() > 0
+        runs = (blocks[has_examples[blocks]] for blocks in store.batches_of_blocks())
+        for blocks in fetch_blocks_ahead(store, self.columns, (run for run in runs if run.size)):
             for block in blocks.tolist():
-                yield from self._decoder.in_block(block, np.arange(store.table.examples[block]))
+                yield from self._decoder.in_block(block, self._data.rows(np.array([block])))
 
     @overload
     def __getitem__(self, key: SupportsIndex) -> Record: ...
     @overload
     def __getitem__(self, key: slice | Iterable[int]) -> list[Record]: ...
     def __getitem__(self, key: Any) -> Record | list[Record]:
-        """Reads records by their stored positions.
+        """Reads records by their positions.
 
         Args:
             key: A position, a slice, or a list, array or tensor of positions. Negative ones count from the end.
@@ -84,12 +107,15 @@ class ShardReader:
             The record at a position, or else a list of records in the order that was asked for.
         """
         if isinstance(key, slice):
-            return self._decoder.at(np.arange(*key.indices(len(self))))
+            return self._at(np.arange(*key.indices(len(self))))
         if hasattr(key, "tolist"):  # An array or a tensor may hold one position, or many.
             key = key.tolist()
         if isinstance(key, Iterable) and not isinstance(key, str):
-            return self._decoder.at(np.array([self._position(item) for item in key], np.int64))
-        return self._decoder.at(np.array([self._position(key)]))[0]
+            return self._at(np.array([self._position(item) for item in key], np.int64))
+        return self._at(np.array([self._position(key)]))[0]
+
+    def _at(self, positions: Array) -> list[Record]:
+        return self._decoder.at(self._data.ids(positions))
 
     def _position(self, key: Any) -> int:
         """Checks a position, and returns it counted from the start."""
@@ -97,7 +123,7 @@ class ShardReader:
             raise UsageError(f"a reader takes a position, a slice or a list of positions, not {key!r}")
         position = operator.index(key)
         if not -len(self) <= position < len(self):
-            raise PositionError(f"position {position} is outside {self._store.folder.label}, of {len(self):,} examples")
+            raise PositionError(f"position {position} is outside {self._data.label}, of {len(self):,} examples")
         return position % len(self)
 
 

@@ -1,14 +1,16 @@
-"""Subsets of a dataset. They are chosen by arithmetic on positions, so nothing is rewritten and no ids are kept."""
+"""Subsets of a dataset. Each is a series of filters on positions, so nothing is rewritten."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from fractions import Fraction
+from hashlib import sha256
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
-from shardio.errors import UsageError, whole_number
+from shardio.errors import UsageError, listing, whole_number
 from shardio.format.chunk import Array
 from shardio.format.index import LengthHistogram
 from shardio.kernels import ranges
@@ -27,6 +29,9 @@ class _Head:
     """A filter that keeps the first `count` examples."""
 
     count: int
+
+    def __str__(self) -> str:
+        return f"the first {self.count:,}"
 
     @property
     def key(self) -> str:
@@ -50,6 +55,10 @@ class _Side:
     smaller: bool
     seed: int
 
+    def __str__(self) -> str:
+        share = self.top / self.bottom
+        return f"a share of {share if self.smaller else 1 - share:.4g} with seed {self.seed}"
+
     @property
     def key(self) -> str:
         return f"{self.top}:{self.bottom}:{int(self.smaller)}:{self.seed}"
@@ -64,30 +73,58 @@ class _Side:
 
 
 @dataclass(frozen=True)
+class _Chosen:
+    """A filter that keeps the examples at some positions, which are in rising order."""
+
+    key: str
+    positions: Array = field(compare=False)
+
+    def __str__(self) -> str:
+        return f"{len(self.positions):,} selected"
+
+    @classmethod
+    def of(cls, positions: Array) -> "_Chosen":
+        positions = positions.astype("<i8")
+        return cls(f"ids:{sha256(positions.data).hexdigest()[:16]}", positions)
+
+    def count_before(self, positions: Array) -> Array:
+        return self.positions.searchsorted(positions)
+
+
+@dataclass(frozen=True)
 class Subset:
     """Some of a dataset's examples, in stored order.
 
-    `split` and `head` return one. Give it to `ShardDataset`, `TokenStream`, `mix` or `derive` in place of a path. It
-    has no public members.
+    `split`, `head` and `select` return one. Give it in place of a path to whatever reads a dataset. It has `len()`, and
+    no other public members.
 
     Example:
-        >>> from shardio import Subset, head
-        >>> isinstance(head("out/", 10), Subset)
-        True
+        >>> from shardio import head
+        >>> len(head("out/", 10))
+        10
     """
 
     path: str
-    steps: tuple[_Head | _Side, ...] = ()
+    steps: tuple[_Head | _Side | _Chosen, ...] = ()
 
     def __repr__(self) -> str:
-        return f"<{'part' if self.steps else 'all'} of {redact(self.path)!r}>"
+        filters = "".join(f", then {step}" for step in self.steps).replace(", then", ":", 1)
+        return f"<Subset of {redact(self.path)!r}{filters}>"
+
+    def __len__(self) -> int:
+        """Return the number of examples. This reads the dataset's manifest."""
+        return OpenSubset.of(self, None).examples
+
+    def __bool__(self) -> bool:
+        """Return True, as a path does, without opening the dataset."""
+        return True
 
     @classmethod
     def of(cls, path: "PathLike | Subset") -> "Subset":
         """Return a subset as it is, and for a path the subset that holds the whole dataset."""
         if isinstance(path, Subset):
             return path
-        return cls(path_text(path, "the path of a folder, or a subset of one from split or head"))
+        return cls(path_text(path, "the path of a folder, or a subset of one from split, head or select"))
 
     @property
     def key(self) -> str:
@@ -155,13 +192,81 @@ def split(path: PathLike | Subset, *shares: float, seed: int = 0) -> list[Subset
     return [*subsets, rest]
 
 
+def select(source: PathLike | Subset, ids: Iterable[Any], *, storage_options: StorageOptions = None) -> Subset:
+    """Take any examples of a dataset. They keep their stored order.
+
+    Args:
+        source: A folder, a URL or a subset.
+        ids: The stored positions of the examples, as in `batch.ids`, or a mask with a bool for each example of
+            `source`. It may be a list, a range, a set, an array or a tensor.
+        storage_options: Options for the file system of a URL.
+
+    Returns:
+        A subset, which goes where a path goes.
+
+    Example:
+        >>> from shardio import ShardReader, select
+        >>> len(select("out/", [0, 5, 7]))
+        3
+        >>> short = select("out/", ShardReader("out/").lengths <= 10)
+        >>> int(ShardReader(short).lengths.max())
+        10
+    """
+    data = OpenSubset.of(source, storage_options)
+    given = _as_array(ids)
+    if given.dtype == bool:
+        if len(given) != data.examples:
+            raise UsageError(f"the mask has {len(given):,} entries, but {data.label} has {data.examples:,} examples")
+        positions = np.flatnonzero(given)
+    else:
+        positions = _find_ids(data, np.sort(given.astype(np.int64)))
+    return Subset(data.subset.path, (*data.subset.steps, _Chosen.of(positions)))
+
+
+def _as_array(ids: Any) -> Array:
+    """Return the `ids` of `select` as a flat array of ints or of bools."""
+    expected = "ids must be a flat list of stored positions, or a mask of bools"
+    if isinstance(ids, str) or not isinstance(ids, Iterable):
+        raise UsageError(f"{expected}, not {ids!r:.60}")
+    try:
+        array = np.asarray(ids.cpu() if hasattr(ids, "cpu") else ids if hasattr(ids, "__array__") else list(ids))
+    except ValueError as error:
+        raise UsageError(f"{expected}: {error}") from None
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
+        raise UsageError(f"{expected}, not {array.dtype} of shape {list(array.shape)}")
+    return array
+
+
+def _find_ids(data: "OpenSubset", ids: Array) -> Array:
+    """Return where the examples with these sorted ids are in a subset, or refuse ids that it does not have."""
+    if (repeated := np.unique(ids[1:][ids[1:] == ids[:-1]])).size:
+        raise UsageError(
+            f"ids has {listing(repeated.tolist(), 5)} more than once, but a subset holds each example once. "
+            "Give a mask as bools, and repeat examples with mix"
+        )
+    stored = data.store.manifest.examples
+    positions = data.subset.count_before(ids.clip(0, stored))
+    is_absent = data.subset.count_before((ids + 1).clip(0, stored)) == positions
+    if is_absent.any():
+        raise UsageError(
+            f"{data.label} has no example with the id {listing(ids[is_absent].tolist(), 5)}. Ids are positions in "
+            f"the stored dataset, which has {stored:,} examples; ShardReader(source).ids lists those of a subset"
+        )
+    return positions
+
+
 class OpenSubset:
     """A subset together with its open dataset. It tells which rows of which blocks the subset holds."""
 
     def __init__(self, store: Store, subset: Subset) -> None:
         self.store = store
         self.subset = subset
-        self.examples = int(subset.count_before(np.array([store.manifest.examples]))[0])
+        self.label = repr(subset) if subset.steps else store.folder.label
+        self.examples = store.manifest.examples
+        for step in subset.steps:
+            if isinstance(step, _Chosen) and step.positions.max(initial=-1) >= self.examples:
+                raise UsageError(f"{store.folder.label} has lost examples since they were selected: select them again")
+            self.examples = int(step.count_before(np.array([self.examples]))[0])
         self.is_whole = self.examples == store.manifest.examples
         self._histograms: dict[str | None, LengthHistogram] = {}
 
@@ -187,6 +292,28 @@ class OpenSubset:
         rises = np.delete(counts[1:] != counts[:-1], (sizes + 1).cumsum()[:-1] - 1)
         return np.flatnonzero(rises)
 
+    def ids(self, positions: Array) -> Array:
+        """Return the stored positions of the examples that are at these positions in the subset."""
+        if self.is_whole:
+            return positions
+        # This is a binary search for each position at once. The id is the last one that has no more examples before it.
+        ids = np.zeros(len(positions), np.int64)
+        stored = self.store.manifest.examples
+        for bit in reversed(range(stored.bit_length())):
+            candidates = np.minimum(ids + (1 << bit), stored)
+            ids = np.where(self.subset.count_before(candidates) <= positions, candidates, ids)
+        return ids
+
+    def all_ids(self) -> Array:
+        """Return the stored position of every example."""
+        table = self.store.table
+        runs = self._runs(np.flatnonzero(self.sizes()))
+        return _join(ranges(table.starts[run], table.examples[run]).take(self.rows(run)) for run in runs)
+
+    def lengths(self, name: str | None) -> Array:
+        """Return every example's length in a column. This reads all the index."""
+        return _join(self._lengths_in_runs(name))
+
     def items(self, name: str) -> Array:
         """Return how many list items of a column each stored block holds for the subset."""
         sizes = self.sizes()
@@ -204,12 +331,21 @@ class OpenSubset:
         if name not in self._histograms:
             known = self.store.histogram(name).lengths
             counts = np.zeros_like(known)
-            for blocks in self._fetch_pages(np.flatnonzero(self.sizes())):
-                lengths = self.store.lengths(blocks, name).take(self.rows(blocks))
+            for lengths in self._lengths_in_runs(name):
                 counts += np.bincount(known.searchsorted(lengths), minlength=len(known))
             self._histograms[name] = LengthHistogram(known[counts > 0], counts[counts > 0])
         return self._histograms[name]
 
+    def _lengths_in_runs(self, name: str | None) -> Iterator[Array]:
+        for blocks in self._fetch_pages(np.flatnonzero(self.sizes())):
+            yield self.store.lengths(blocks, name).take(self.rows(blocks))
+
     def _fetch_pages(self, blocks: Array) -> Iterator[Array]:
-        runs = (blocks[first : first + _BLOCKS_PER_READ] for first in range(0, len(blocks), _BLOCKS_PER_READ))
-        return fetch_blocks_ahead(self.store, [], runs)
+        return fetch_blocks_ahead(self.store, [], self._runs(blocks))
+
+    def _runs(self, blocks: Array) -> Iterator[Array]:
+        return (blocks[first : first + _BLOCKS_PER_READ] for first in range(0, len(blocks), _BLOCKS_PER_READ))
+
+
+def _join(arrays: Iterable[Array]) -> Array:
+    return np.concatenate([np.zeros(0, np.int64), *arrays])

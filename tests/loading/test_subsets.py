@@ -1,14 +1,16 @@
-"""Splits and first-n subsets."""
+"""Subsets from `split`, `head` and `select`."""
 
 import shutil
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardio import Collate, Loader, ShardDataset, ShardError, head, split
+from shardio import Collate, Loader, ShardDataset, ShardError, ShardReader, UsageError, head, select, split
 from tests.loading.ways import WAYS, load
-from tests.support import files, sentence, write
+from tests.support import files, sentence, sentences, write
 
 
 def ids(data):
@@ -90,3 +92,64 @@ def test_a_state_of_another_part_is_refused(shards):
 def test_bad_shares_are_refused(shards, shares):
     with pytest.raises(ShardError, match="add up to 1"):
         split(shards, *shares)
+
+
+@pytest.mark.parametrize("form", [list, set, tuple, np.array, torch.tensor, iter, lambda ids: np.array(ids, np.uint16)])
+def test_select_takes_stored_positions_in_any_form(shards, records, form):
+    chosen = select(shards, form([999, 3, 500, 4]))
+    assert len(chosen) == 4 and chosen == select(shards, [3, 4, 500, 999])
+    assert list(ShardReader(chosen)) == [records[id] for id in (3, 4, 500, 999)]
+    assert sorted(example.id for example in ShardDataset(chosen)) == [3, 4, 500, 999]
+
+
+def test_a_mask_covers_the_examples_of_its_source_and_ids_are_stored_positions(shards, records):
+    part = split(shards, 0.5, 0.5)[0]
+    reader = ShardReader(part)
+    assert reader.ids.tolist() == [example.id for example in ShardDataset(part, shuffle=False)]
+    assert reader.lengths.tolist() == [len(records[id]["token"]) for id in reader.ids]
+    assert reader[[-1, 0, 77]] == [records[id] for id in reader.ids[[-1, 0, 77]]]
+    is_short = reader.lengths < 9
+    assert select(part, is_short) == select(part, reader.ids[is_short]) == select(part, is_short.tolist())
+    short_ids = reader.ids[is_short].tolist()
+    assert ShardReader(select(part, is_short)).ids.tolist() == short_ids
+    assert ShardReader(head(select(part, is_short), 5))[:] == [records[id] for id in short_ids[:5]]
+
+
+def test_an_empty_selection_has_no_examples(shards):
+    nothing = select(shards, [])
+    assert len(nothing) == 0 and list(ShardReader(nothing)) == [] and ShardReader(nothing).lengths.tolist() == []
+    assert list(Loader(ShardDataset(nothing, batch_size=4))) == []
+
+
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [
+        ([1, 1000], "no example with the id 1000"),
+        ([-1], "no example with the id -1"),
+        ([0, 1, 1, 0], "0, 1 more than once"),
+        ([True, False], "the mask has 2 entries, but .* has 1,000 examples"),
+        ([0.5], "not float64"),
+        ([[1, 2]], r"shape \[1, 2\]"),
+        ([[1, 2], [3]], "flat list"),
+        (7, "not 7"),
+    ],
+)
+def test_select_refuses_what_names_no_set_of_examples(shards, ids, message):
+    with pytest.raises(UsageError, match=message):
+        select(shards, ids)
+
+
+def test_select_refuses_an_id_outside_its_subset_and_a_dataset_that_shrank(tmp_path):
+    path = write(tmp_path / "data", sentences(20))
+    with pytest.raises(UsageError, match="the first 5> has no example with the id 5"):
+        select(head(path, 5), [4, 5])
+    chosen = select(path, [2, 19])
+    write(path, sentences(10), overwrite=True)
+    with pytest.raises(UsageError, match="has lost examples"):
+        ShardDataset(chosen)
+
+
+def test_a_state_of_another_selection_is_refused(shards):
+    first, second = (Loader(ShardDataset(select(shards, ids), batch_size=2)) for ids in ([1, 2, 3], [1, 2, 4]))
+    with pytest.raises(UsageError, match="other data"):
+        second.load_state_dict(first.state_dict())

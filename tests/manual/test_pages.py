@@ -100,7 +100,7 @@ def test_a_public_name_has_its_arguments_and_members_in_the_reference(name):
     members = {member for member in vars(thing) if not member.startswith("_")} - INNER.get(name, set())
     assert members - quoted(section) == set()
     for member in members:
-        if inspect.isroutine(method := getattr(thing, member)):
+        if callable(method := getattr(thing, member)):
             (shown,) = set(re.findall(rf"`(?:{name}\.)?{member}\((.*?)\)`", section)) - {""} or [""]
             assert names(shown) == [each for each in inspect.signature(method).parameters if each != "self"], member
 
