@@ -18,12 +18,13 @@ BELOW = {
     "format": [*BASE, "storage"],
     "plan": [*BASE, "format"],
     "sources": [*BASE, "storage", "format"],
+    "tokenizing": [*BASE, "storage", "format", "sources"],
     "read": [*BASE, "storage", "format", "plan"],
-    "write": [*BASE, "storage", "format", "plan", "read", "sources"],
-    "exports": [*BASE, "storage", "format", "plan", "read", "sources"],
-    "derived": [*BASE, "storage", "format", "plan", "read", "sources", "write"],
+    "write": [*BASE, "storage", "format", "plan", "read", "sources", "tokenizing"],
+    "exports": [*BASE, "storage", "format", "plan", "read", "sources", "tokenizing"],
+    "derived": [*BASE, "storage", "format", "plan", "read", "sources", "tokenizing", "write"],
     "torch": [*BASE, "storage", "format", "plan", "read"],
-    "cli": [*BASE, "storage", "format", "plan", "read", "sources", "write", "exports"],
+    "cli": [*BASE, "storage", "format", "plan", "read", "sources", "tokenizing", "write", "exports"],
 }
 ONLY_IN = {"torch": "torch", **dict.fromkeys(["fsspec", "aiohttp", "botocore", "s3fs"], "storage")}
 

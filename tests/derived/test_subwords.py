@@ -19,6 +19,7 @@ from shardio import (
     Vocab,
     derive,
     head,
+    mix,
     to_words,
     tokenize,
 )
@@ -158,33 +159,112 @@ def test_dev_data_gets_the_training_ids_or_is_noticed(tmp_path):
 def test_pads_survive_derive_append_and_merge(source, tmp_path):
     result, merged = tokenize(head(source, 2), hub(ROBERTA)), tmp_path / "merged"
     assert cli("merge", result, derive(result, dict, version=1), merged).exit_code == 0
-    write(merged, [{"input_ids": [0, 2], "attention_mask": [1, 1], "labels": [-100, -100]}], append=True)
+    with pytest.warns(ShardWarning, match="records no tokenizer"):
+        write(merged, [{"input_ids": [0, 2], "attention_mask": [1, 1], "labels": [-100, -100]}], append=True)
     (batch,) = load(LOADER, merged, 5)
     assert set(batch["input_ids"][~batch.mask].tolist()) == {1}
     refused = cli("merge", result, tokenize(source, hub(BERT)), tmp_path / "mixed")
-    assert refused.exit_code == 1 and "'input_ids' is padded with 1 in" in refused.stderr
+    assert refused.exit_code == 1 and ROBERTA in refused.stderr and BERT in refused.stderr
 
 
 def test_unfit_tokenizers_and_columns_are_refused(source, tmp_path, monkeypatch):
-    two = write(tmp_path / "two", [{"token": ["a"], "pos_tags": ["N"], "ner_tags": ["O"], "short": []}])
+    two = write(tmp_path / "two", [{"token": ["a"], "pos_tags": ["N"], "ner_tags": ["O"], "labels": 1}])
     for data, tokenizer, options, message in [
-        (source, hub(GPT2), {}, "no pad token"),
-        (source, hub(BERT, padding_side="left"), {}, "padded on the right"),
         (source, str.split, {}, "must be a fast one"),
         (source, hub(BERT), {"max_length": 2}, "at least 3"),
         (source, hub(BERT), {"overlong": "drop"}, "overlong must be"),
         (source, hub(BERT), {"words": "tag_idx"}, "words must name"),
         (source, hub(BERT), {"vocab": {"token": Vocab([])}}, "must have 'tag' or 'labels'"),
         (two, hub(BERT), {}, "tags must name one column"),
+        (two, hub(BERT), {"tags": "ner_tags", "keep": "pos_tags"}, "'pos_tags' has one for each word"),
+        (two, hub(BERT), {"tags": ["ner_tags", "pos_tags"], "vocab": Vocab([])}, "must be a dict by column"),
+        (two, hub(BERT), {"tags": "ner_tags", "keep": ["labels"]}, "makes a column 'labels' of its own"),
+        (two, hub(BERT), {"tags": "ner_tags", "text": "token"}, "give either"),
+        (two, hub(BERT), {"text": "token"}, "text must name a column of strings"),
     ]:
         with pytest.raises(UsageError, match=message):
             tokenize(data, tokenizer, **options)
-    assert round_trip(tokenize(two, hub(BERT), tags="ner_tags")) == {0: ["O"]}
+    assert round_trip(tokenize(two, hub(BERT), tags="ner_tags", keep=[])) == {0: ["O"]}
     with pytest.raises(StorageError, match="cannot load the tokenizer"):
         tokenize(source, tmp_path / "none")
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(UsageError, match=re.escape('pip install ".[subwords]"')):
         tokenize(source, BERT)
+
+
+JOINT = [
+    {"token": ["Unbelievably", "good", "food"], "slots": list("OOB"), "upos": list("RAN"), "intent": "eat", "id": 7},
+    {"token": ["go"], "slots": ["O"], "upos": ["V"], "intent": "move", "id": 8},
+    {"token": ["run", "home"], "slots": list("OB"), "upos": list("VN"), "intent": "move", "id": 9},
+]
+
+
+def first_pieces(result, column):
+    reader = ShardReader(result)
+    rows = {row: reader.vocab[column].decode(each[column]) for row, each in enumerate(reader)}
+    return list(to_words(result, rows).values())
+
+
+def test_kept_columns_are_on_every_row_and_labels_keep_their_ids(tmp_path):
+    source = write(tmp_path / "data", JOINT, labels=["slots", "intent"])
+    result = tokenize(head(source, 1), hub(BERT), keep=["intent", "id"], max_length=4, overlong="split")
+    assert ShardReader(result).vocab["intent"].words == ("move", "eat")
+    (batch,) = load(LOADER, result, 50)
+    rows = len(batch.ids)
+    assert rows > 1 and batch["intent"].tolist() == [1] * rows and batch["id"].tolist() == [7] * rows
+
+
+@pytest.mark.parametrize("stored", ["class", "string", "named int"])
+def test_a_kept_label_column_takes_a_vocabulary(tmp_path, stored):
+    rows = [{"token": ["a"], "intent": int(name == "b") if stored == "named int" else name} for name in "bab"]
+    labels = {"class": ["intent"], "string": [], "named int": {"intent": ["a", "b"]}}[stored]
+    source = write(tmp_path / "data", rows, labels=labels)
+    result = tokenize(source, hub(BERT), keep="intent", vocab={"intent": Vocab(list("xab"), kind="labels")})
+    assert [example["intent"] for example in ShardDataset(result, shuffle=False)] == [2, 1, 2]
+    with pytest.raises(InputError, match="'intent' has labels that"):
+        tokenize(source, hub(BERT), keep="intent", vocab={"intent": Vocab(["a"], kind="labels")})
+
+
+def test_dropped_labels_are_named(tmp_path):
+    source = write(tmp_path / "data", JOINT, labels=["slots", "upos", "intent"])
+    with pytest.warns(ShardWarning, match=r"'upos', 'intent'.*tags=\['slots', 'upos'\] and keep=\['intent'\]"):
+        result = tokenize(source, hub(BERT), tags="slots")
+    assert tokenize(source, hub(BERT), tags="slots", keep=[]) == result
+
+
+def test_several_tag_columns_keep_their_names_and_get_no_special_classes(tmp_path):
+    source = write(tmp_path / "data", JOINT, labels=["slots"])  # So upos is stored as words.
+    result = tokenize(source, hub(ROBERTA), tags=["slots", "upos"])
+    assert ShardReader(result).columns == ["input_ids", "attention_mask", "slots", "upos"]
+    for column in ("slots", "upos"):
+        assert first_pieces(result, column) == [record[column] for record in JOINT]
+    (batch,) = load(LOADER, result, 3)
+    assert torch.equal(batch["slots"] == -100, batch["upos"] == -100) and (batch["upos"][~batch.mask] == -100).all()
+    for vocab in (None, ShardReader(source).vocab):
+        single = tokenize(source, hub(ROBERTA), tags="upos", keep=[], vocab=vocab)
+        assert ShardReader(single).vocab["labels"].words == tuple("NVAR")
+        assert first_pieces(single, "labels") == [record["upos"] for record in JOINT]
+
+
+def test_a_mixture_gets_one_numbering_and_keeps_its_weights(tmp_path):
+    first = write(tmp_path / "first", JOINT, labels=["slots", "intent"])
+    other = write(tmp_path / "other", [{"token": list("abc"), "tag": list("IIO"), "intent": "ask"}], labels="intent")
+    mixture = tokenize(mix([first, other], [1, 3], examples=12), hub(BERT), keep="intent")
+    dataset = ShardDataset(mixture, shuffle=False)
+    labels, intents = dataset.vocab["labels"], dataset.vocab["intent"]
+    assert (labels.words, intents.words) == (tuple("OBI"), ("move", "eat", "ask"))
+    found = [(intents.words[each["intent"]], [labels.words[n] for n in each["labels"] if n >= 0]) for each in dataset]
+    assert sorted(found) == sorted([("ask", list("IIO"))] * 9 + [(each["intent"], each["slots"]) for each in JOINT])
+    unnamed = write(tmp_path / "unnamed", [{"token": ["a"], "tag": [0]}])
+    with pytest.raises(UsageError, match="cannot be numbered jointly"):
+        tokenize(mix([other, unnamed]), hub(BERT), keep=[])
+
+
+def test_words_need_no_pad_token_and_no_padding_on_the_right(source):
+    tokenizer = hub(GPT2, padding_side="left")
+    (batch,) = load(LOADER, tokenize(head(source, 4), tokenizer), 4)
+    assert set(batch["input_ids"][batch["attention_mask"] == 0].tolist()) == {tokenizer.eos_token_id}
+    assert batch["attention_mask"][:, 0].all() and tokenizer.pad_token is None
 
 
 def test_a_byte_level_step_late_in_a_sequence_gets_one_space_a_word(tmp_path, transformers):

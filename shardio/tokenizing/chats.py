@@ -1,0 +1,253 @@
+"""Applies a tokenizer's chat template, and labels the pieces that the assistant wrote.
+
+Few templates mark the assistant's turns with `{% generation %}`. With the others, a chat is rendered a second time with
+a stand-in for what the assistant says. What comes before and after the stand-in must be in the real text too, and the
+turn is what lies between. The text is never searched for a message, so it does not matter if messages repeat, quote
+the template's own markers, or are rewritten by the template.
+"""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import orjson
+
+from shardio.errors import UsageError
+from shardio.format.schema import LABEL_PAD
+from shardio.sources.parts import BadRecord, Occurrence, Place
+from shardio.tokenizing.encoder import Encoder, Fields, Pieces, explain_wrong_type, has_label
+
+TOOLS = "tools"  # A record's field of this name goes to the template, as in `apply_chat_template(tools=)`.
+NO_ASSISTANT = "chats have no turn with the role 'assistant', so all their labels are -100"
+
+_STAND_IN = "7391046528517"  # Digits survive a template that changes case or escapes its text.
+_GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
+_MARKING_ADVICE = "mark the assistant's turns in the chat template with {% generation %} and {% endgeneration %}"
+
+Message = dict[str, Any]
+Span = tuple[int, int]  # The start and the end of a turn, in characters.
+
+
+class _Chat(NamedTuple):
+    """A rendered chat, and where the assistant's turns are in it."""
+
+    text: str
+    turns: list[Span]
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    """One chat template, and what it puts around the assistant's words.
+
+    Attributes:
+        variables: The special tokens that the template may name, such as `bos_token`.
+        added_tokens: The strings that are always one piece, longest first.
+        opening: What comes between the generation prompt and the assistant's words, such as an empty <think> block.
+        closing: What follows the assistant's words, up to and including the end token.
+    """
+
+    source: str
+    variables: dict[str, Any]
+    added_tokens: tuple[str, ...]
+    opening: str = ""
+    closing: str = ""
+
+    @classmethod
+    def of(cls, tokenizer: Any, *, with_tools: bool) -> "ChatTemplate":
+        """Takes a tokenizer's template, and learns its form from a short chat. Raises if it is of no use."""
+        try:
+            source = tokenizer.get_chat_template(tools=[] if with_tools else None)
+        except ValueError as error:
+            raise UsageError(
+                f"the tokenizer {tokenizer.name_or_path!r} has no default chat template: "
+                "use that of a chat model, or set tokenizer.chat_template"
+            ) from error
+        added = tuple(sorted(tokenizer.get_added_vocab(), key=lambda token: (-len(token), token)))
+        bare = cls(source, dict(sorted(tokenizer.special_tokens_map.items())), added)
+
+        question = [{"role": "user", "content": "Hello"}]
+        try:
+            text = bare._render([*question, {"role": "assistant", "content": _STAND_IN}], None)
+            prompt = bare._render(question, None, add_generation_prompt=True)
+            has_prompt = prompt != bare._render(question, None)
+        except Exception as error:  # A template is a program, and may fail in any way.
+            raise UsageError(f"the chat template fails on a question and its answer: {error}") from error
+        if text.count(_STAND_IN) != 1 and not bare._marks_turns:
+            raise UsageError(f"the chat template does not give an answer exactly once: {_MARKING_ADVICE}")
+
+        before, _, after = text.partition(_STAND_IN)
+        opening = before.removeprefix(prompt) if has_prompt and before.startswith(prompt) else ""
+        token_ends = [after.index(token) + len(token) for token in added if token in after and token.strip()]
+        closing = after[: min(token_ends)] if token_ends else after.rstrip() or after
+        return cls(source, bare.variables, added, opening, closing)
+
+    @property
+    def _marks_turns(self) -> bool:
+        return bool(_GENERATION_TAG.search(self.source))
+
+    def apply(self, messages: list[Message], tools: Any) -> _Chat | BadRecord:
+        """Renders a chat and finds the assistant's turns, each with its end token."""
+        try:
+            if self._marks_turns:
+                (text,), (marked,) = self._call(messages, tools, return_assistant_tokens_mask=True)
+                return _Chat(text, [self._close_marked(text, *span) for span in marked])
+            text = self._render(messages, tools)
+            turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+            spans = self._find_plain_turns(text, messages, tools, turns)
+            if spans is None:
+                spans = [self._find_turn(text, messages, tools, turn) for turn in turns]
+        except _TurnNotFoundError as error:
+            return BadRecord(f"the text around the assistant's message {error} depends on it: {_MARKING_ADVICE}")
+        except Exception as error:
+            return BadRecord(f"the chat template fails: {error}")
+        return _Chat(text, [(start, self._end_of_turn(text, end)) for start, end in spans])
+
+    def _find_plain_turns(self, text: str, messages: list[Message], tools: Any, turns: list[int]) -> list[Span] | None:
+        """Finds all turns with one rendering, if the template only copies or trims what the assistant says."""
+        contents = [messages[turn].get("content") for turn in turns]
+        if set(map(type, contents)) - {str}:
+            return None
+        frames = self._render(_with_stand_ins(messages, turns, _STAND_IN), tools).split(_STAND_IN)
+        if len(frames) != len(turns) + 1:
+            return None
+        for form in (str, str.strip):
+            spans, parts, end = [], [], 0
+            for frame, content in zip(frames, map(form, map(str, contents)), strict=False):
+                start, end = end + len(frame.removesuffix(self.opening)), end + len(frame) + len(content)
+                spans.append((start, end))
+                parts += frame, content
+            if "".join(parts) + frames[-1] == text:
+                return spans
+        return None
+
+    def _find_turn(self, text: str, messages: list[Message], tools: Any, turn: int) -> Span:
+        """Finds one turn, whatever the template makes of it, such as calls of tools."""
+        stand_in = _STAND_IN
+        while stand_in in text:
+            stand_in += "3"
+        before, found, after = self._render(_with_stand_ins(messages, [turn], stand_in), tools).partition(stand_in)
+        before = before.removesuffix(self.opening)
+        # A template may trim the space around an empty turn.
+        if not text.startswith(before):
+            before = before.rstrip()
+        if not text[len(before) :].endswith(after):
+            after = after.lstrip()
+        if not (found and text.startswith(before) and text[len(before) :].endswith(after)):
+            raise _TurnNotFoundError(turn)
+        return len(before), len(text) - len(after)
+
+    def _end_of_turn(self, text: str, end: int) -> int:
+        """Returns where a turn ends whose words end at `end`. Some templates close the last turn unlike the others."""
+        closings = (self.closing, *self.added_tokens) if self.closing else ()
+        return end + next((len(closing) for closing in closings if text.startswith(closing, end)), 0)
+
+    def _close_marked(self, text: str, start: int, end: int) -> Span:
+        """Adds the end token to a marked turn that lacks it, since a model would not learn to stop without it."""
+        is_open = not text[start:end].rstrip().endswith(self.closing.strip()) and text.startswith(self.closing, end)
+        return start, end + len(self.closing) if is_open else end
+
+    def _render(self, messages: list[Message], tools: Any, **options: bool) -> str:
+        (text,), _ = self._call(messages, tools, **options)
+        return str(text)
+
+    def _call(self, messages: list[Message], tools: Any, **options: bool) -> Any:
+        """Does what `apply_chat_template` does before it tokenizes. That needs no tokenizer in the workers."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        return render_jinja_template([messages], tools=tools, chat_template=self.source, **options, **self.variables)
+
+
+class _TurnNotFoundError(Exception):
+    """The rest of a chat's text changes with the assistant's message at this index."""
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("role"), str)
+
+
+def _with_stand_ins(messages: list[Message], turns: list[int], stand_in: str) -> list[Message]:
+    """Returns the chat with a stand-in for all that the assistant says in these turns."""
+    replaced = list(messages)
+    for turn in turns:
+        has_parts = isinstance(messages[turn].get("content"), list)
+        replaced[turn] = {
+            "role": "assistant",
+            "content": [{"type": "text", "text": stand_in}] if has_parts else stand_in,
+        }
+        if "name" in messages[turn]:
+            replaced[turn]["name"] = messages[turn]["name"]
+    return replaced
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatEncoder(Encoder):
+    """Gives the `input_ids` of a list of messages, and `labels` that are -100 outside the assistant's turns.
+
+    Attributes:
+        template: For chats without tools.
+        tools_template: For chats with tools. Most tokenizers have one template for both.
+        escaped_tokens: Special tokens that `apply_chat_template` would spell out in a message. This does not, so it
+            refuses a chat that holds one.
+    """
+
+    template: ChatTemplate
+    tools_template: ChatTemplate
+    escaped_tokens: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, tokenizer: Any, **options: Any) -> "ChatEncoder":
+        """An encoder with the templates of a loaded tokenizer. The `options` are the fields of `Encoder`."""
+        plain, for_tools = (ChatTemplate.of(tokenizer, with_tools=with_tools) for with_tools in (False, True))
+        escapes = getattr(tokenizer, "sanitize_control_tokens", False)
+        escaped = tuple(token for token in plain.added_tokens if escapes and token.strip())
+        return cls(template=plain, tools_template=for_tools, escaped_tokens=escaped, **options)
+
+    @property
+    def inputs(self) -> list[str]:
+        return [self.column, TOOLS]
+
+    @property
+    def outputs(self) -> list[str]:
+        return ["input_ids", "labels"]
+
+    def _label_columns(self) -> list[str]:
+        return ["labels"]
+
+    def _special_counts(self) -> tuple[int, int]:
+        return 0, 0  # The template writes all special pieces itself.
+
+    def _prepare(self, record: Fields) -> _Chat | BadRecord:
+        messages, tools = record.get(self.column), record.get(TOOLS)
+        if not (messages and isinstance(messages, list) and all(map(_is_message, messages))):
+            return explain_wrong_type(self.column, record, "a list of objects that have 'role' and 'content'")
+        # A table gives each message the fields of all others, as nulls.
+        messages = [{key: value for key, value in message.items() if value is not None} for message in messages]
+        if isinstance(tools, str):  # Tables hold the schemas of tools as JSON text.
+            try:
+                tools = orjson.loads(tools or "null")
+            except orjson.JSONDecodeError:
+                return explain_wrong_type(TOOLS, record, "a list of tools")
+        if self.escaped_tokens and any(map(str([messages, tools]).__contains__, self.escaped_tokens)):
+            return BadRecord(
+                "the chat holds a special token: set tokenizer.sanitize_control_tokens = False to allow it"
+            )
+        chat = (self.template if tools is None else self.tools_template).apply(messages, tools)
+        if isinstance(chat, _Chat):
+            chat.text.encode()
+        return chat
+
+    def _run(self, prepared: list[_Chat]) -> list[Any]:
+        return list(self.settings.backend(post_processes=False).encode_batch([chat.text for chat in prepared]))
+
+    def _rows(self, prepared: _Chat, encoding: Any, place: Place) -> Iterator[Pieces | Occurrence]:
+        input_ids = encoding.ids
+        labels, positions = [LABEL_PAD] * len(input_ids), range(len(input_ids))
+        for start, end in prepared.turns:  # A piece that is partly in a turn belongs to it.
+            first = bisect_right(positions, start, key=lambda piece: encoding.token_to_chars(piece)[1])
+            stop = bisect_left(positions, end, key=lambda piece: encoding.token_to_chars(piece)[0])
+            labels[first:stop] = input_ids[first:stop]
+        if not has_label(labels):
+            yield Occurrence(NO_ASSISTANT)
+        yield from self._fit({"input_ids": input_ids, "labels": labels}, place)

@@ -1,0 +1,157 @@
+"""`Encoder`, which turns a batch of records into rows of a model's inputs, and its simplest kind, for raw text.
+
+A piece is one token of the model's tokenizer.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Literal
+
+from shardio.errors import InputError
+from shardio.format.schema import LABEL_PAD
+from shardio.sources.parts import BadRecord, Occurrence, Place
+from shardio.tokenizing.tokenizer import TokenizerSettings
+
+OverlongExample = Literal["error", "truncate", "split"]
+Fields = Mapping[str, Any]
+Pieces = dict[str, list[Any]]  # Columns that have an item for each piece of one example, or of one row.
+
+# An encoder counts these things, as an `Occurrence` each.
+TRUNCATED = "examples are truncated"
+DROPPED_PIECES = "pieces are dropped by truncation"
+DROPPED_WORDS = "words are dropped by truncation"
+LEFT_UNLABELLED = "examples are left with no label by truncation"
+SPLIT = "examples have more pieces than the model takes, and are each stored as several"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoder(ABC):
+    """Tokenizes the `column` of records. It is picklable, and its repr tells it from one that gives other rows.
+
+    Attributes:
+        max_length: The most pieces in a row, special ones included. None sets no limit.
+        overlong: What to do with a longer example.
+    """
+
+    settings: TokenizerSettings
+    column: str
+    max_length: int | None = None
+    overlong: OverlongExample = "error"
+
+    @property
+    def inputs(self) -> list[str]:
+        """The fields that are read."""
+        return [self.column]
+
+    @property
+    def outputs(self) -> list[str]:
+        """The columns that the model takes."""
+        return ["input_ids"]
+
+    def encode(
+        self, records: Sequence[Fields], places: Sequence[Place]
+    ) -> Iterator[tuple[int, dict[str, Any] | BadRecord | Occurrence]]:
+        """Yields the rows of each record, or else its fault, and what is to be counted. Each has the record's index."""
+        prepared = [self._prepare_safely(record) for record in records]
+        encodings = iter(self._run([item for item in prepared if not isinstance(item, BadRecord)]))
+        for index, item in enumerate(prepared):
+            if isinstance(item, BadRecord):
+                yield index, item
+                continue
+            for result in self._rows(item, next(encodings), places[index]):
+                yield index, result
+
+    @abstractmethod
+    def _prepare(self, record: Fields) -> Any:
+        """Returns what `_run` and `_rows` need of a record, or a `BadRecord`."""
+
+    @abstractmethod
+    def _run(self, prepared: list[Any]) -> list[Any]:
+        """Runs the tokenizer on a batch, and returns a `tokenizers.Encoding` for each item."""
+
+    @abstractmethod
+    def _rows(self, prepared: Any, encoding: Any, place: Place) -> Iterator[dict[str, Any] | Occurrence]:
+        """Yields the rows of one example, and what is to be counted of it."""
+
+    def _prepare_safely(self, record: Fields) -> Any:
+        try:
+            return self._prepare(record)
+        except UnicodeEncodeError as error:  # JSON can spell half of a surrogate pair, which no tokenizer takes.
+            return BadRecord(f"field {self.column!r} holds {error.object[error.start]!a}, which is no character")
+
+    def _fit(self, pieces: Pieces, place: Place) -> Iterator[Pieces | Occurrence]:
+        """Yields an example as rows of at most `max_length` pieces, each with the special pieces around it."""
+        length = len(pieces["input_ids"])
+        if self.max_length is None or length <= self.max_length:
+            yield pieces
+            return
+        if self.overlong == "error":
+            raise InputError(
+                f"{place} has {length:,} pieces, over max_length={self.max_length}: "
+                "choose overlong='split', which keeps every word, or overlong='truncate'"
+            )
+        # The example's own pieces run from `first` to `end`, and the special pieces are before and after them.
+        before, after = self._special_counts()
+        first, end, room = before, length - after, self.max_length - before - after
+        if self.overlong == "truncate":
+            cuts = [first, first + room]
+            yield from self._count_losses(pieces, first + room)
+        else:
+            cuts = self._cuts(pieces, first, end, room)
+            yield Occurrence(SPLIT)
+        for start, stop in pairwise(cuts):
+            yield {name: values[:first] + values[start:stop] + values[end:] for name, values in pieces.items()}
+
+    def _special_counts(self) -> tuple[int, int]:
+        """Returns how many special pieces begin each row, and how many end it."""
+        return len(self.settings.before), len(self.settings.after)
+
+    def _cuts(self, pieces: Pieces, first: int, end: int, room: int) -> list[int]:
+        """Returns the bounds of the rows of a split example, from `first` to `end` and at most `room` apart."""
+        return [*range(first, end, room), end]
+
+    def _count_losses(self, pieces: Pieces, cut: int) -> Iterator[Occurrence]:
+        """Counts what an example loses if it is truncated before the piece at `cut`."""
+        yield Occurrence(TRUNCATED)
+        yield Occurrence(DROPPED_PIECES, len(pieces["input_ids"]) - self._special_counts()[1] - cut)
+        labels = [pieces[name] for name in self._label_columns()]
+        if any(map(has_label, labels)) and not any(has_label(values[:cut]) for values in labels):
+            yield Occurrence(LEFT_UNLABELLED)
+
+    def _label_columns(self) -> list[str]:
+        """Returns those of the outputs that hold labels."""
+        return []
+
+
+def has_label(labels: list[Any]) -> bool:
+    """Whether a loss would count any of these labels."""
+    return labels.count(LABEL_PAD) < len(labels)
+
+
+def explain_wrong_type(name: str, record: Fields, wanted: str) -> BadRecord:
+    """The fault of a record whose field does not hold what is `wanted`."""
+    if record.get(name) is None:
+        return BadRecord(f"field {name!r} is missing or null")
+    return BadRecord(f"field {name!r} must be {wanted}, not {record[name]!r:.60}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextEncoder(Encoder):
+    """Gives the `input_ids` of a string, with the tokenizer's special pieces, and an EOS if it puts none last."""
+
+    def _prepare(self, record: Fields) -> str | BadRecord:
+        text = record.get(self.column)
+        if not isinstance(text, str):
+            return explain_wrong_type(self.column, record, "a string")
+        text.encode()
+        return text
+
+    def _run(self, prepared: list[str]) -> list[Any]:
+        return list(self.settings.backend().encode_batch_fast(prepared))
+
+    def _rows(self, prepared: str, encoding: Any, place: Place) -> Iterator[Pieces | Occurrence]:
+        input_ids = encoding.ids
+        input_ids += self.settings.final_eos
+        return self._fit({"input_ids": input_ids}, place)
