@@ -81,7 +81,8 @@ labels_option = click.option(
     multiple=True,
     metavar="COLUMN[=A,B,...]",
     callback=_parse_labels,
-    help="Take a column as labels, optionally with their ids in this order. Repeatable.",
+    help="Take a column as labels, optionally with their ids in this order, or several columns, as in upos,deprel. "
+    "Repeatable.",
 )
 storage_option = click.option(
     "--storage-option",

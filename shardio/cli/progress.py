@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from shardio.cli.records import record_lines
 from shardio.cli.text import counted, printable
 from shardio.format.manifest import Manifest
-from shardio.format.schema import JSON, WORD_NAMES
+from shardio.format.schema import JSON, LABEL_PAD, WORD_NAMES
 from shardio.sources.parts import Layout, Place
 from shardio.write.options import Observer
 
@@ -131,6 +131,7 @@ class WriteProgress(Observer):
     def report_write(self, label: str, manifest: Manifest) -> None:
         plain = {column.name for column in manifest.columns if column.type == JSON}  # An append may have made labels.
         self._suggest_labels([name for name in self._class_columns if name in plain])
+        self._report_pads(manifest)
         self._report_skips()
         totals = _describe_shards(manifest)
         if manifest.examples != self._examples_read:
@@ -138,6 +139,7 @@ class WriteProgress(Observer):
         click.echo(f"Wrote {counted(self._examples_read, 'example')} to {printable(label)} ({totals})")
 
     def report_merge(self, label: str, manifest: Manifest, datasets: int) -> None:
+        self._report_pads(manifest)
         totals = f"{counted(manifest.examples, 'example')}, {_describe_shards(manifest)}"
         click.echo(f"Merged {counted(datasets, 'dataset')} into {printable(label)} ({totals})")
 
@@ -150,6 +152,11 @@ class WriteProgress(Observer):
     def _suggest_labels(self, columns: list[str]) -> None:
         for name in columns[:_MOST_FIELDS]:
             self._print(f"  {name!r} stays a string; if it is a class, --labels {shlex.quote(name)} gives it ids")
+
+    def _report_pads(self, manifest: Manifest) -> None:
+        for column in manifest.columns:
+            if column.kind == "numbers" and column.pad == LABEL_PAD:
+                self._print(f"  {column.name!r} holds {LABEL_PAD}, which losses ignore, so it is padded with that")
 
     def _report_skips(self) -> None:
         if self._skipped_records:

@@ -89,6 +89,11 @@ class Chunk:
         """The values, without the placeholders of rows whose field is null or absent."""
         return self.values if self.missing is None or self.type.is_list else self.values[self.missing == 0]
 
+    def count_ids(self, size: int) -> Array:
+        """How often each int from 0 to `size - 1` occurs."""
+        values = self.filled_values()
+        return np.bincount(values[(values >= 0) & (values < size)], minlength=size)
+
     def with_filled_values(self, type: ColumnType, values: Array) -> "Chunk":
         """The same rows, with these values of this type in place of `filled_values`. Placeholders become 0."""
         if self.missing is not None and not self.type.is_list:

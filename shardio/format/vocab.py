@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import repeat
 from typing import Any, Literal, overload
@@ -24,6 +24,10 @@ UNKNOWN_ID = 1
 _FILE_FORMAT, _FILE_VERSION = "shardio-vocab", 1
 
 VocabKind = Literal["words", "labels"]
+
+
+class NotAWordError(UsageError, TypeError):
+    """Something other than strings was looked up. It is a TypeError too, as users of `x[key]` expect."""
 
 
 class Vocab:
@@ -54,6 +58,8 @@ class Vocab:
         >>> Vocab(["NOUN", "VERB"], kind="labels")["VERB"]
         1
     """
+
+    _count: Callable[[], Iterable[int]]  # Only `with_lazy_counts` sets this.
 
     def __init__(
         self,
@@ -91,6 +97,11 @@ class Vocab:
         self.words = tuple(entries)
         self.counts = tuple(totals)
         self.fold_case = bool(fold_case)
+
+    @cached_property
+    def counts(self) -> tuple[int, ...]:
+        """How often each string occurs."""
+        return tuple(_as_ints(self._count()))
 
     @property
     def pad(self) -> int:
@@ -187,9 +198,16 @@ class Vocab:
         """
         if isinstance(words, str):
             return self.encode([words])[0]
+        try:
+            words = iter(words)
+        except TypeError:  # This is probably an id, which may be a number or a tensor.
+            words = [words]  # type: ignore[list-item]
         words = list(words)
         if not _are_strings(words):
-            raise UsageError(f"encode takes strings, not {listing(_other_than_strings(words), 3)}")
+            others = listing(_other_than_strings(words), 3)
+            raise NotAWordError(
+                f"encode takes strings, not {others}, and so does vocab[...]; decode(ids) gives strings"
+            )
         ids: list[int] = self.lookup(words).tolist()
         if LABEL_PAD in ids:
             unseen = dict.fromkeys(word for word in words if word not in self)
@@ -345,6 +363,14 @@ def by_count(totals: Counter[str], kind: VocabKind = "words", fold_case: bool = 
     """A vocabulary with the commonest strings first, so that trimming keeps those."""
     ranked = dict(totals.most_common())
     return Vocab(list(ranked), kind=kind, counts=ranked.values(), fold_case=fold_case)
+
+
+def with_lazy_counts(labels: Vocab, count: Callable[[], Iterable[int]]) -> Vocab:
+    """The same labels, whose counts come from a call to `count` when they are first needed."""
+    vocab = Vocab(labels.words, kind="labels")
+    del vocab.counts
+    vocab._count = count
+    return vocab
 
 
 def encode_dictionary(vocab: Vocab, *, high_compression: bool = False) -> Frame:

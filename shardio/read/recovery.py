@@ -59,10 +59,14 @@ class AppendRecovery:
         stored = column.dictionary
         assert stored is not None
         vocab = self._with_successor(stored.name, lambda successor: self._rebuild_vocab(successor, column))
-        frame = encode_dictionary(vocab, high_compression=True)
-        if (frame.raw, frame.crc) != (stored.raw, stored.crc):
-            raise self._own.replaced_error(stored.name)
-        return vocab
+        candidates = [vocab]
+        if column.type.item == "int":  # The first release stored the names of int labels with counts of zero.
+            candidates.append(Vocab(vocab.words, kind="labels"))
+        for candidate in candidates:
+            frame = encode_dictionary(candidate, high_compression=True)
+            if (frame.raw, frame.crc) == (stored.raw, stored.crc):
+                return candidate
+        raise self._own.replaced_error(stored.name)
 
     def _with_successor(self, missing_file: str, rebuild: Callable[[DatasetFiles], T]) -> T:
         """Call `rebuild` with the successor, and with the next one if a further append deletes that one's files."""
@@ -135,21 +139,21 @@ class AppendRecovery:
         number = self._own.manifest.columns.index(column)
         new = successor.read_vocab(successor.manifest.columns[number])
         counts = np.array(new.counts, np.int64)
-        if column.type.item == "code":  # The names of int labels have no counts.
-            for blocks in successor.batches_of_blocks(self._block_count):
-                for shard, run in successor.by_file(blocks, 1 + number):
-                    with decoding(successor.folder.place(shard.name)):
-                        for value in frames.unpack(successor.read_frames(shard, run, 1 + number)):
-                            if value is not None:
-                                np.subtract.at(counts, _ids_in_frame(value, column), 1)
+        for blocks in successor.batches_of_blocks(self._block_count):
+            for shard, run in successor.by_file(blocks, 1 + number):
+                with decoding(successor.folder.place(shard.name)):
+                    for value in frames.unpack(successor.read_frames(shard, run, 1 + number)):
+                        if value is not None:
+                            np.subtract.at(counts, _ids_in_frame(value, column), 1)
         own = slice(new.first, column.vocab_size)
         return Vocab(new.words[own], kind=new.kind, counts=counts[own])
 
 
 def _ids_in_frame(value: dict[str, Any], column: Column) -> Array:
-    """The ids in a frame's msgpack value, without the placeholders of missing fields."""
+    """The ids in a frame's msgpack value, without the placeholders of missing fields and without negative labels."""
     missing = frames.unpack_array(value["missing"]) if "missing" in value else None
-    return Chunk(column.type, frames.unpack_array(value["values"]), missing=missing).filled_values()
+    ids = Chunk(column.type, frames.unpack_array(value["values"]), missing=missing).filled_values()
+    return np.asarray(ids[ids >= 0])
 
 
 def _extends(new: Manifest, old: Manifest) -> bool:

@@ -1,13 +1,15 @@
 """An open dataset: checked access to its index, its vocabularies and its blocks."""
 
 import copy
+import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from shardio.errors import NoColumnError, UsageError, listing, name_list
+from shardio.errors import NoColumnError, ShardWarning, StorageError, UsageError, listing, name_list
 from shardio.format import frames
 from shardio.format.blocks import decode_columns, decode_pages
 from shardio.format.chunk import Array, Chunk, concat_one_by_one
@@ -15,7 +17,7 @@ from shardio.format.frames import Frame, decoding
 from shardio.format.index import PAGE, BlockTable, LengthHistogram
 from shardio.format.manifest import Column, File
 from shardio.format.schema import pick_length_column
-from shardio.format.vocab import Vocab
+from shardio.format.vocab import Vocab, with_lazy_counts
 from shardio.read.files import DatasetFiles, ReplacedError
 from shardio.read.recovery import AppendRecovery
 from shardio.storage.interface import Folder
@@ -119,11 +121,29 @@ class Store:
     def vocab(self, name: str) -> Vocab:
         """The vocabulary of a column that has a dictionary."""
         if name not in self._vocabs:
-            try:
-                self._vocabs[name] = self._files.read_vocab(self.columns[name])
-            except ReplacedError:
-                self._vocabs[name] = (self._index_recovery or AppendRecovery(self._files)).vocab(self.columns[name])
+            vocab = self.stored_vocab(name)
+            if self.columns[name].type.item == "int" and not any(vocab.counts):  # The first release stored zeros.
+                vocab = with_lazy_counts(vocab, partial(self.unloaded()._count_int_labels, name))
+            self._vocabs[name] = vocab
         return self._vocabs[name]
+
+    def stored_vocab(self, name: str) -> Vocab:
+        """Read a column's dictionary, with the counts that it holds."""
+        try:
+            return self._files.read_vocab(self.columns[name])
+        except ReplacedError:
+            return (self._index_recovery or AppendRecovery(self._files)).vocab(self.columns[name])
+
+    def _count_int_labels(self, name: str) -> Array:
+        """Read a column to count its labels. A vocabulary may outlive its dataset, and must then still be saved."""
+        counts = np.zeros(self.columns[name].vocab_size, np.int64)
+        try:
+            for blocks in self.batches_of_blocks():
+                counts += self.read(blocks, [name])[name].count_ids(len(counts))
+        except StorageError as error:
+            warnings.warn(f"the labels of {name!r} have counts of zero, since {error}", ShardWarning, stacklevel=4)
+            counts[:] = 0
+        return counts
 
     def words(self, name: str) -> Array | None:
         """The strings that a column's codes stand for, or None if it has no codes."""

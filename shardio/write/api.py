@@ -106,6 +106,8 @@ def write_shards(
         parallel=parallel,
         spans=spans,
     )
+    if seed != 0 and not shuffle:
+        warnings.warn("seed has no effect without shuffle=True: the order stays as it is", ShardWarning, stacklevel=2)
     log = _WriteLog()
     write_source(
         source,

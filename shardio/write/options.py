@@ -1,8 +1,9 @@
 """What a caller gives to a write besides its input: the options, and an observer of its progress."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from shardio.errors import ShardWarning, name_list, parse_size
@@ -23,6 +24,7 @@ class WriteOptions:
     Attributes:
         shard_size: The most bytes in a shard.
         labels: The columns that the user named as labels, each with the order of its labels if that was given.
+            An entry such as "upos,deprel" stands for several columns, unless a column turns out to have that name.
         skip_bad: Whether bad records are left out. Otherwise the first one ends the write.
         pads: The padding of each of these columns, if it turns out to hold numbers.
         inherited: Label columns of another dataset, with their labels. A new column of the same name and item type
@@ -45,8 +47,25 @@ class WriteOptions:
         return cls(parse_size(shard_size), checked, skip_bad)
 
     def is_labels(self, name: str) -> bool:
-        """Whether the column of this name is to hold labels."""
-        return name in self.labels or name in self.inherited or is_label_name(name)
+        """Whether the column of this name is to hold labels, as far as can be told before all columns are known."""
+        return name in self.named_labels or self.implies_labels(name)
+
+    def implies_labels(self, name: str) -> bool:
+        """Whether the column of this name holds labels without being named in `labels`."""
+        return name in self.inherited or is_label_name(name)
+
+    @cached_property
+    def named_labels(self) -> tuple[str, ...]:
+        """All columns that `labels` may stand for."""
+        return tuple({**self.for_columns(()).labels, **self.labels})
+
+    def for_columns(self, columns: Container[str]) -> "WriteOptions":
+        """The options for a dataset with these columns, with an entry of its own for each column in `labels`."""
+        labels: dict[str, LabelOrder | None] = {}
+        for entry, order in self.labels.items():
+            names = [entry] if entry in columns or order is not None else map(str.strip, entry.split(","))
+            labels |= {name: self.labels.get(name) for name in names}
+        return replace(self, labels=labels)
 
     def __repr__(self) -> str:
         """This text is hashed to recognise an interrupted write, also one of an earlier release, so it is fixed."""

@@ -70,7 +70,7 @@ def write_dataset(
 
     with process_pool(process_count) as processes:
         # Validate the records, and stage each part as a small dataset. From here on, a write is the same as a merge.
-        tally = InputTally(output.base, options)
+        tally = InputTally(output.base)
         if parts is None:
             tally.add(_open_inputs(datasets))
         else:
@@ -223,6 +223,7 @@ def write_source(
         workers = 1 if executor else cores()
     workers = max(whole_number("workers", workers, 0), 1)
     out = writable(path, reading.storage_options)
+    reading = replace(reading, labels=options.named_labels)
     if executor is not None:
         reading = replace(reading, executor=CheckedExecutor(executor))
     with explain_lost_workers():
@@ -246,7 +247,8 @@ def preview_source(
 ) -> bool:
     """Read the start of the input as `write_source` would, and write nothing. Returns whether more input follows."""
     out = open_folder(path, reading.storage_options)
-    found = InputSource.of(source, replace(reading, is_dry_run=True), out.path, observer.left_out, observer.note)
+    reading = replace(reading, labels=options.named_labels, is_dry_run=True)
+    found = InputSource.of(source, reading, out.path, observer.left_out, observer.note)
     return preview_parts(found.parts, _with_label_names(options, found), observer)
 
 

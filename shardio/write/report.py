@@ -1,11 +1,14 @@
 """What a worker reports of a staged part, and how the driver turns the reports into errors, notices and a summary."""
 
 import json
-from collections.abc import Iterable
+import shlex
+from collections.abc import Container, Iterable
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
-from shardio.errors import InputError
+from shardio.errors import InputError, listing
+from shardio.format.schema import WORD_NAMES
+from shardio.sources.formats.conllu import target_fields
 from shardio.sources.formats.json import JSON_LAYOUT, JSON_LINES_LAYOUT
 from shardio.sources.parts import Layout, Occurrence, Place, Remark
 from shardio.sources.spans import find_span_field
@@ -109,9 +112,13 @@ class PartReport:
 
 
 class ReportReviewer:
-    """Takes the reports in input order, gives their places true line numbers, and passes on or raises what they say."""
+    """Takes the reports in input order, gives their places true line numbers, and passes on or raises what they say.
 
-    def __init__(self, options: WriteOptions, observer: Observer) -> None:
+    `settled` are the columns of the dataset that is appended to. No advice is given on what they should be.
+    """
+
+    def __init__(self, options: WriteOptions, observer: Observer, settled: Container[str] = ()) -> None:
+        self._settled = settled
         self._options = options
         self._observer = observer
         self._totals = PartReport()
@@ -147,9 +154,10 @@ class ReportReviewer:
             if report.first_example and not totals.first_example:
                 totals.first_example = report.first_example
                 self._observer.first_example(report.first_example, report.span_field)
-            if layout.notice and layout.notice not in self._told_notices:
-                self._told_notices.add(layout.notice)
-                self._observer.note(f"{source}: {layout.notice}")
+            for notice in (layout.notice, self._padding_notice(layout)):
+                if notice and notice not in self._told_notices:
+                    self._told_notices.add(notice)
+                    self._observer.note(f"{source}: {notice}")
 
     def finish(self) -> None:
         """Tell what was counted over all parts."""
@@ -163,6 +171,21 @@ class ReportReviewer:
         for name, agreement in self._totals.agreements.items():
             if notice := agreement.notice(name, self._options.is_labels(name)):
                 self._observer.note(notice)
+
+    def _padding_notice(self, layout: Layout) -> str:
+        """What to say of a treebank's fields that look like targets and are not labels, if there are any."""
+        fields = {
+            name: column
+            for name, column in target_fields(layout).items()
+            if not (self._options.is_labels(name) or name in self._settled or name in WORD_NAMES)
+        }
+        if not fields:
+            return ""
+        root = " (as a head, 0 is the root)" if "HEAD" in fields.values() else ""
+        return (
+            f"{listing(fields)} will be padded with 0, which a loss counts as a class{root}; for a model to predict, "
+            f"give --labels {shlex.quote(','.join(fields))}, which pads with -100"
+        )
 
     def _raise_faults(self, report: PartReport, earlier_lines: int) -> None:
         shapes = self._totals.shapes

@@ -21,7 +21,7 @@ from shardio.format import manifest
 from shardio.format.chunk import ABSENT, Array, Chunk, concat
 from shardio.format.infer import Coder, infer
 from shardio.format.manifest import Column
-from shardio.format.schema import CODES, JSON, join
+from shardio.format.schema import CODES, JSON, LABEL_PAD, join
 from shardio.format.vocab import UNKNOWN, Vocab
 from shardio.kernels import IS_COMPILED
 from shardio.read.store import Store
@@ -59,7 +59,7 @@ def stage_parts(
     leftovers: defaultdict[int, set[str]] = defaultdict(set)
     for name in filter(_PART_NAME.fullmatch, output.earlier_staged_names()):
         leftovers[int(name.partition("-")[0])].add(name)
-    reviewer = ReportReviewer(options, observer)
+    reviewer = ReportReviewer(options, observer, output.base.columns if output.base else ())
     examples, resumed = 0, []
     tasks = ((part, number, staging, options) for number, part in enumerate(parts))
     for number, reports in enumerate(run(_stage_part, tasks)):
@@ -172,10 +172,11 @@ class PartBuilder:
             self.add_run(run)
             if self.report.faults and not self._options.skip_bad:
                 return
+        named = self._options.named_labels
         self.report.class_columns = [
             name
             for name, buffer in self._columns.items()
-            if name not in self._options.labels and _look_like_classes(name, buffer.first_json_values(_CLASS_SAMPLE))
+            if name not in named and _look_like_classes(name, buffer.first_json_values(_CLASS_SAMPLE))
         ]
 
     def add_run(self, run: Records) -> None:
@@ -208,6 +209,8 @@ class PartBuilder:
             rows, chunk = buffer.finish(examples)
             optional = rows is not None or chunk.missing is not None
             column = Column.of(name, chunk.type, labels=self._options.is_labels(name), optional=optional)
+            if chunk.type.item == "int" and chunk.values.min(initial=0) == LABEL_PAD:
+                column = replace(column, pad=LABEL_PAD)  # This is a proposal, which is settled over all parts.
             columns.append(column)
             if chunk.type == CODES:
                 vocabs[name], chunk = _code_by_frequency(chunk, buffer.coder.words(), column.kind == "labels")

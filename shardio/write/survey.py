@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
+
 from shardio.format.chunk import Chunk
+from shardio.format.schema import LABEL_PAD
 from shardio.read.store import Store
 from shardio.write.executors import RunTasks
 from shardio.write.recode import Section, cut_sections, load_ahead, read_batches
@@ -32,6 +35,30 @@ class IntSurvey:
     def add(self, chunk: Chunk, first: int) -> None:
         self.least = min(self.least, int(chunk.values.min(initial=0)))
         self.largest = max(self.largest, int(chunk.values.max(initial=0)))
+
+
+@dataclass
+class NegativeSurvey:
+    """Whether -100 occurs, and whether a negative int does that cannot stand for "no label", as -100 and -1 can."""
+
+    has_label_pad: bool = False
+    has_others: bool = False
+
+    def add(self, chunk: Chunk, first: int) -> None:
+        is_label_pad = chunk.values == LABEL_PAD
+        self.has_label_pad |= bool(is_label_pad.any())
+        self.has_others |= bool(((chunk.values < -1) & ~is_label_pad).any())
+
+
+@dataclass
+class LabelSurvey:
+    """How often each int occurs."""
+
+    counts: Counter[int] = field(default_factory=Counter)
+
+    def add(self, chunk: Chunk, first: int) -> None:
+        labels, counts = np.unique(chunk.filled_values(), return_counts=True)
+        self.counts.update(dict(zip(labels.tolist(), counts.tolist(), strict=True)))
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Unifying: settles the columns and dictionaries of a dataset that joins staged parts or other datasets."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import filterfalse, islice, repeat
@@ -10,14 +11,25 @@ import numpy as np
 
 from shardio.errors import InputError, listing
 from shardio.format.manifest import STAGING, Column, TokenizerRecord, require_same_tokenizer
-from shardio.format.schema import CODE, CODES, JSON, MAX_EXACT_INT, NULL, STRINGS, ColumnType, is_aligned_name, join
+from shardio.format.schema import (
+    CODE,
+    CODES,
+    JSON,
+    LABEL_PAD,
+    MAX_EXACT_INT,
+    NULL,
+    STRINGS,
+    ColumnType,
+    is_aligned_name,
+    join,
+)
 from shardio.format.vocab import UNKNOWN, Vocab
 from shardio.read.store import Store
 from shardio.sources.parts import Place
 from shardio.write.executors import RunTasks
 from shardio.write.options import LabelOrder, Observer, WriteOptions
 from shardio.write.recode import load_ahead
-from shardio.write.survey import IntSurvey, StringSurvey, survey_columns
+from shardio.write.survey import IntSurvey, LabelSurvey, NegativeSurvey, StringSurvey, survey_columns
 from shardio.write.validate import limit_columns
 
 # A column with more distinct strings, or more characters in them, gets no dictionary.
@@ -41,11 +53,10 @@ class InputTally:
         base: The dataset that the inputs are appended to, if there is one. It is counted first, and keeps its ids.
     """
 
-    def __init__(self, base: Store | None, options: WriteOptions) -> None:
+    def __init__(self, base: Store | None) -> None:
         self.base = base
         self.inputs: list[Store] = []
         self.columns: dict[str, _ColumnTally] = {}
-        self._options = options
 
     def add(self, inputs: Sequence[Store]) -> None:
         """Count the next inputs. The base waits for the first call, so that workers are forked without its words."""
@@ -55,7 +66,7 @@ class InputTally:
             for name, column in store.columns.items():
                 if name not in self.columns:
                     limit_columns(len(self.columns) + 1, name, "the input")
-                    self.columns[name] = _ColumnTally(name, self._options.is_labels(name))
+                    self.columns[name] = _ColumnTally(name)
                 self.columns[name].add(store, column)
 
 
@@ -63,11 +74,15 @@ def unify_schemas(counted: InputTally, options: WriteOptions, observer: Observer
     """Join the columns and dictionaries of all inputs."""
     base, tallies = counted.base, counted.columns
     stores = [base, *counted.inputs] if base else counted.inputs
+    options = options.for_columns(tallies)
+    for name, tally in tallies.items():
+        tally.is_labels |= name in options.labels or options.implies_labels(name)
     if unknown := [name for name in options.labels if name not in tallies]:
         fields = listing(tallies, 40)
         raise InputError(f"there is no field {listing(unknown)} to take as labels; the fields are {fields}")
     _demote_inexact_floats(stores, tallies, run)
     _find_classes(stores, tallies, options, run)
+    with_ignored_labels = _find_ignored_labels(stores, tallies, run)
 
     examples = sum(store.manifest.examples for store in stores)
     schema = UnifiedSchema([], {})
@@ -75,7 +90,7 @@ def unify_schemas(counted: InputTally, options: WriteOptions, observer: Observer
         _review_type(tally, observer)
         column = Column.of(name, tally.type, labels=tally.is_labels, optional=tally.present < examples)
         if column.kind == "numbers":
-            column = replace(column, pad=_choose_pad(tally, options))
+            column = replace(column, pad=_choose_pad(tally, options, name in with_ignored_labels))
         if name in options.inherited and name not in options.labels:
             tally.inherit(*options.inherited[name])
         kept = base.vocab(name) if base and name in base.columns and base.columns[name].dictionary else None
@@ -83,7 +98,7 @@ def unify_schemas(counted: InputTally, options: WriteOptions, observer: Observer
             schema.vocabs[name] = vocab
             column = replace(column, ordered=bool(tally.set_orders) or options.labels.get(name) is not None)
         schema.columns.append(column)
-    _require_label_names(stores, schema, run)
+    _count_int_labels(stores, schema, run)
     return schema
 
 
@@ -116,7 +131,7 @@ class _ColumnTally:
     """
 
     name: str
-    is_labels: bool
+    is_labels: bool = False
     type: ColumnType = NULL
     types: dict[ColumnType, str] = field(default_factory=dict)
     pads: dict[int, str] = field(default_factory=dict)
@@ -130,7 +145,7 @@ class _ColumnTally:
         self.type = join(self.type, column.type)
         self.types.setdefault(column.type, _origin(store))
         self.present += 0 if column.optional else store.manifest.examples
-        self.is_labels |= column.kind == "labels"
+        self.is_labels |= column.kind == "labels" and not _is_staged(store)
         if column.kind == "numbers" and (column.pad or column.type.item != "none") and not _is_staged(store):
             self.pads.setdefault(column.pad, _origin(store))
         if column.ordered:
@@ -151,7 +166,8 @@ class _ColumnTally:
         """Begin with the labels of another dataset's column, unless ints have replaced strings or the reverse."""
         if order is not None and self.type.item == source.type.item and not self.type.width:
             self.shared_order = order
-            self.set_orders = {order: "the source"} if source.ordered else {}
+            if source.ordered:
+                self.set_orders.setdefault(order, "the source")
 
     def count(self, words: tuple[str, ...], occurrences: Iterable[int], *, are_labels: bool) -> None:
         """Add one input's counts. This runs over every word of every part, so its loops are left to built-ins."""
@@ -176,9 +192,13 @@ def _origin(store: Store) -> str:
     return "the input" if _is_staged(store) else store.folder.label
 
 
-def _choose_pad(tally: _ColumnTally, options: WriteOptions) -> int:
+def _choose_pad(tally: _ColumnTally, options: WriteOptions, has_ignored_labels: bool) -> int:
     """The padding of a column of numbers. The inputs must agree, which the ids of two tokenizers may not."""
     pads = {options.pads[tally.name]: "the input", **tally.pads} if tally.name in options.pads else tally.pads
+    if has_ignored_labels and tally.name not in options.pads:
+        return LABEL_PAD
+    if set(pads) == {0, LABEL_PAD}:  # Some inputs happen to have no label that is ignored.
+        return LABEL_PAD
     if len(pads) > 1:
         held = ", but ".join(f"{pad} in {origin}" for pad, origin in pads.items())
         raise InputError(f"field {tally.name!r} is padded with {held}")
@@ -308,24 +328,61 @@ def _demote_inexact_floats(stores: Sequence[Store], tallies: Mapping[str, _Colum
             tallies[name].type = JSON
 
 
-def _require_label_names(stores: Sequence[Store], schema: UnifiedSchema, run: RunTasks) -> None:
-    """If int labels have names, each must have one, except for negative ones, which stand for no label."""
+def _find_ignored_labels(stores: Sequence[Store], tallies: Mapping[str, _ColumnTally], run: RunTasks) -> set[str]:
+    """The lists of ints in which -100 marks what a loss ignores, whatever their names. They are padded with it.
+
+    A column with other negative ints holds measurements, among which -100 is a value like any other. A column is read
+    only if some input suggests that it holds -100, and none has a padding of its own for it.
+    """
+    undecided = {
+        name
+        for name, tally in tallies.items()
+        if tally.type.item == "int" and tally.type.is_list and not tally.is_labels and not any(tally.pads)
+    }
+    columns = [[name for name in _int_columns(store) if name in undecided] for store in stores]
+    suspects = {name for store, names in zip(stores, columns, strict=True) for name in _show_label_pad(store, names)}
+    wanted = [[name for name in names if name in suspects] for names in columns]
+    surveys = [(name, found) for _, name, found in survey_columns(stores, wanted, NegativeSurvey, run)]
+    measurements = {name for name, found in surveys if found.has_others}
+    return {name for name, found in surveys if found.has_label_pad} - measurements
+
+
+def _show_label_pad(store: Store, names: list[str]) -> list[str]:
+    """Those columns of which it is quick to see that they hold -100.
+
+    A staged part says so. A dataset of an earlier release does not, so its first block has to stand for all.
+    """
+    if _is_staged(store):
+        return [name for name in names if store.columns[name].pad == LABEL_PAD]
+    if not (names and store.manifest.examples):
+        return []
+    first_block = store.unloaded().read(np.array([0]), names)
+    return [name for name, chunk in first_block.items() if chunk.values.min(initial=0) == LABEL_PAD]
+
+
+def _count_int_labels(stores: Sequence[Store], schema: UnifiedSchema, run: RunTasks) -> None:
+    """Give counts to the names of int labels. Each must have a name, except for negative ones, which mean no label."""
     vocabs = schema.vocabs
-    wanted = [  # An input whose own names are among these has been checked before.
-        [
-            name
-            for name in _int_columns(store)
-            if name in vocabs and not 0 < store.columns[name].vocab_size <= len(vocabs[name])
-        ]
-        for store in stores
-    ]
-    for number, name, found in survey_columns(stores, wanted, IntSurvey, run):
-        largest, origin = found.largest, _origin(stores[number])
-        if largest >= max(len(vocabs[name]), 1):
+    totals = {c.name: Counter[int]() for c in schema.columns if c.type.item == "int" and c.name in vocabs}
+    wanted: list[list[str]] = [[] for _ in stores]
+    for store, names in zip(stores, wanted, strict=True):
+        for name in filter(totals.__contains__, _int_columns(store)):
+            # An input whose own names are among these has been checked before, and counted unless it is old.
+            is_checked = 0 < store.columns[name].vocab_size <= len(vocabs[name])
+            if is_checked and any(counts := store.stored_vocab(name).counts):
+                totals[name].update(dict(enumerate(counts)))
+            else:
+                names.append(name)
+    for number, name, found in survey_columns(stores, wanted, LabelSurvey, run):
+        if (largest := max(found.counts, default=0)) >= max(len(vocabs[name]), 1):
             raise InputError(
-                f"field {name!r} holds the label {largest} in {origin}, but has only {len(vocabs[name])} names "
-                f"({listing(vocabs[name].words)}): name them all with --labels {name}=A,B,..."
+                f"field {name!r} holds the label {largest} in {_origin(stores[number])}, but has only "
+                f"{len(vocabs[name])} names ({listing(vocabs[name].words)}): name them all with --labels {name}=A,B,..."
             )
+        totals[name].update(found.counts)
+    for name, total in totals.items():
+        words = vocabs[name].words
+        vocabs[name] = Vocab(words, kind="labels", counts=[total[label] for label in range(len(words))])
 
 
 def _int_columns(store: Store) -> list[str]:

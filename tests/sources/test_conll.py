@@ -8,6 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.sources.support import RECORDS, attempt, conll, conll2003, conllu, converted, refusal
+from tests.storage.support import pads
+from tests.support import cli, notices
 
 
 def pairs(content, *options):
@@ -125,3 +127,22 @@ def test_a_mangled_line_harms_only_its_own_sentence(form):
         else:
             assert records[:3] == records[-3:] == RECORDS
     assert outcomes == {0, 1}
+
+
+def test_a_treebanks_targets_are_said_to_be_padded_with_0(tmp_path):
+    def write(out, *flags):
+        result = cli("write", "-", tmp_path / out, "--fields", "token,lemma,upos,head,deprel", *flags, input=TREEBANK)
+        assert result.exit_code == 0, result.stderr
+        return notices(result.stderr)
+
+    (notice,) = write("plain")
+    assert "padded with 0" in notice and "root" in notice and "--labels upos,head,deprel," in notice
+    (notice,) = write("renamed", "--rename", "deprel=relation", "--labels", "upos,head")
+    assert "--labels relation," in notice and "root" not in notice
+    assert write("labels", "--labels", "upos,head,deprel") == write("labels", "--append") == []
+    assert pads(tmp_path / "labels") == {"token": 0, "lemma": 0, "upos": -100, "head": -100, "deprel": -100}
+
+
+def test_a_treebanks_columns_are_read_if_they_are_named_as_labels():
+    (record,) = converted("-", "--labels", "xpos,head", input=TREEBANK)
+    assert record == {"token": ["De", "# 1"], "tag": ["ADP", "DET"], "xpos": ["xADP", "xDET"], "head": [2, 0]}

@@ -75,3 +75,8 @@ def read_or_error(path):
         return exact(read(path))
     except ShardError as error:
         return error
+
+
+def pads(path):
+    """Each column's padding, as the manifest stores it."""
+    return {column["name"]: column["pad"] for column in json.loads((path / "manifest.json").read_bytes())["columns"]}

@@ -29,6 +29,7 @@ _COLUMNS_2009 = (
     *("id", "form", "lemma", "plemma", "pos", "ppos", "feat", "pfeat"),
     *("head", "phead", "deprel", "pdeprel", "fillpred", "pred"),
 )
+_TARGET_COLUMNS = ("UPOS", "XPOS", "POS", "HEAD", "DEPREL")
 _COLUMNS_COMMENT = "# global.columns ="  # CoNLL-U Plus names its columns on its first line.
 _ANY_ID = re.compile(r"\d+(?:[-.]\d+)?")
 _RANGE_OR_EMPTY_NODE = re.compile(r"[0-9]+[-.][0-9]+")
@@ -47,6 +48,11 @@ def _fits(content: Content) -> Fit:
 def _parser(content: Content, context: ReadContext) -> Parser:
     fields = wanted_fields(context.options)
     declared = content.sample_lines[0].partition(_COLUMNS_COMMENT)[2].lower().split()
+    if not context.options.fields:  # A column that is named as labels is wanted too.
+        known = declared or (*_COLUMNS, *_COLUMNS_2009)
+        renamed = context.options.rename.values()
+        labels = [name for name in context.options.labels if name in known and name not in renamed]
+        fields = tuple(dict.fromkeys([*fields, *labels]))
     if declared:
         return ConlluParser(tuple(declared), "upos", fields)
     rows = [split_cells(line, "\t" in line) for line in _sample_rows(content)]
@@ -56,6 +62,12 @@ def _parser(content: Content, context: ReadContext) -> Parser:
     has_xpos = any(row[4] != "_" for row in rows if len(row) >= len(_COLUMNS))
     has_extra_columns = fraction(lambda row: len(row) > len(_COLUMNS), rows) > 0.1
     return ConlluParser(_COLUMNS, "xpos" if has_xpos and not has_upos else "upos", fields, has_extra_columns)
+
+
+def target_fields(layout: Layout) -> dict[str, str]:
+    """The fields of a treebank that models are usually trained to predict, and the columns that they come from."""
+    is_treebank = layout.format in ("CoNLL-U", "CoNLL-2009")
+    return {name: column for name, column in layout.fields if is_treebank and column in _TARGET_COLUMNS}
 
 
 def _sample_rows(content: Content) -> list[str]:
