@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 from shardio.errors import InputError, ShardWarning, UsageError
 from shardio.parallel import cores
+from shardio.read.subset import Subset
 from shardio.sources.objects import snapshot
 from shardio.sources.options import SourceOptions
 from shardio.sources.parts import PART_BYTES, RUN_RECORDS, Place, Records
@@ -24,7 +25,7 @@ _MAX_OMISSIONS_SHOWN = 10
 
 
 def write_shards(
-    source: PathLike | Iterable[PathLike] | Iterable[Mapping[str, Any]],
+    source: PathLike | Iterable[PathLike] | Subset | Iterable[Mapping[str, Any]],
     path: PathLike,
     *,
     format: FormatName | None = None,
@@ -54,7 +55,8 @@ def write_shards(
 
     Args:
         source: A file, folder, glob or URL, a list of those, a Hugging Face dataset, a pandas DataFrame, a pyarrow
-            Table, or any iterable of dicts.
+            Table, or any iterable of dicts. It may also be a subset from `split`, `head` or `select`, which keeps its
+            dataset's label ids, padding and tokenizer.
         path: The folder or URL of the dataset. It must be new or empty, unless `append` or `overwrite` is set.
         format: The format of the files. By default it is told from their content.
         encoding: The encoding of text that is not UTF-8 or UTF-16, such as "cp1252".
@@ -66,7 +68,8 @@ def write_shards(
         fields: Keep only these fields, named as in the input.
         rename: New names for fields, by their names in the input.
         labels: The columns that hold labels, besides those with names such as `tag` and `label`. A dict also gives
-            each column's labels in the order of their ids.
+            each column's labels in the order of their ids. A column of one string for each example must be named here
+            to get ids.
         shard_size: The most bytes in a shard, as a number or as text such as "500KB".
         append: Add the examples to the dataset at `path`, whose ids stay the same.
         overwrite: Replace the dataset at `path`.
@@ -166,7 +169,8 @@ class ShardWriter:
         path: The folder or URL of the dataset. It must be new or empty, unless `append` or `overwrite` is set.
         shard_size: The most bytes in a shard, as a number or as text such as "500KB".
         labels: The columns that hold labels, besides those with names such as `tag` and `label`. A dict also gives
-            each column's labels in the order of their ids.
+            each column's labels in the order of their ids. A column of one string for each example must be named here
+            to get ids.
         append: Add the records to the dataset at `path`, whose ids stay the same.
         overwrite: Replace the dataset at `path`.
         storage_options: Options for fsspec, such as credentials, if `path` is a URL.

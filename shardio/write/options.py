@@ -10,6 +10,7 @@ from shardio.errors import ShardWarning, name_list, parse_size
 from shardio.format.manifest import Column, TokenizerRecord
 from shardio.format.schema import is_label_name
 from shardio.format.vocab import Vocab
+from shardio.read.store import Store
 from shardio.sources.parts import Layout, Place
 
 SHARD_SIZE = "64MB"
@@ -45,6 +46,16 @@ class WriteOptions:
         orders = labels if isinstance(labels, Mapping) else dict.fromkeys(name_list(labels))
         checked = {name: None if order is None else Vocab(order, kind="labels").words for name, order in orders.items()}
         return cls(parse_size(shard_size), checked, skip_bad)
+
+    def inheriting(self, source: Store, names: Mapping[str, str]) -> "WriteOptions":
+        """Options under which columns of `source` keep their label ids and padding. `names` has their new names."""
+        inherited, pads = {}, {}
+        for column in source.select(names):
+            if column.kind == "labels":
+                inherited[names[column.name]] = column, source.vocab(column.name).words if column.dictionary else None
+            elif column.kind == "numbers" and column.pad:
+                pads[names[column.name]] = column.pad
+        return replace(self, inherited=inherited, pads=pads)
 
     def is_labels(self, name: str) -> bool:
         """Whether the column of this name is to hold labels, as far as can be told before all columns are known."""

@@ -20,7 +20,9 @@ from shardio.errors import InputError, UsageError, listing, whole_number
 from shardio.format.manifest import STAGING, Manifest, ShardFile, require_same_tokenizer
 from shardio.parallel import cores, map_on_threads, process_pool
 from shardio.read.files import read_manifest
+from shardio.read.reader import ShardReader
 from shardio.read.store import Store
+from shardio.read.subset import OpenSubset, Subset
 from shardio.sources.options import SourceOptions
 from shardio.sources.parts import Part
 from shardio.sources.source import InputSource
@@ -224,6 +226,8 @@ def write_source(
     workers = max(whole_number("workers", workers, 0), 1)
     out = writable(path, reading.storage_options)
     reading = replace(reading, labels=options.named_labels)
+    if isinstance(source, Subset):
+        source, options = _open_subset(source, reading, options)
     if executor is not None:
         reading = replace(reading, executor=CheckedExecutor(executor))
     with explain_lost_workers():
@@ -278,6 +282,15 @@ def merge_datasets(
         observer.parsed(0, read_manifest(folder).examples)
     with claim_output(path, storage_options, append=append, overwrite=overwrite) as output:
         return write_dataset(output, options, datasets=folders, workers=workers, executor=executor, observer=observer)
+
+
+def _open_subset(subset: Subset, reading: SourceOptions, options: WriteOptions) -> tuple[ShardReader, WriteOptions]:
+    """A subset's records, and the options under which they keep their label ids, padding and tokenizer."""
+    store = OpenSubset.of(subset, reading.storage_options).store
+    kept = [name for name in store.columns if reading.fields is None or name in reading.fields]
+    options = options.inheriting(store, {name: reading.rename.get(name, name) for name in kept})
+    options = replace(options, tokenizer=options.tokenizer or store.manifest.tokenizer)
+    return ShardReader(subset, storage_options=reading.storage_options), options
 
 
 def _with_label_names(options: WriteOptions, source: InputSource) -> WriteOptions:

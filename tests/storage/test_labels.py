@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from shardio import Loader, ShardError, ShardReader, ShardWarning, Vocab, write_shards
+from shardio import Loader, ShardDataset, ShardError, ShardReader, ShardWarning, Vocab, head, select, write_shards
 from tests.storage.forge import Forgery
 from tests.storage.support import FIXTURE, pads, refusal, run, write_parts
 from tests.support import files, write, write_jsonl
@@ -22,7 +22,7 @@ def test_ints_that_hold_the_ignored_label_are_padded_with_it(tmp_path):
     records = [{"chosen": [-100, 5, 6], "ids": [4, 5, 6]}, {"chosen": [7], "ids": [7]}]
     told = run("write", write_jsonl(tmp_path / "in.jsonl", records), tmp_path / "out").stderr
     assert "'chosen' holds -100" in told and "'ids' holds" not in told
-    (batch,) = Loader(tmp_path / "out", batch_size=2, shuffle=False, bucket=False)
+    (batch,) = Loader(ShardDataset(tmp_path / "out", batch_size=2, shuffle=False, bucket=False))
     assert batch["chosen"].tolist() == [[-100, 5, 6], [7, -100, -100]] and batch["ids"][1].tolist() == [7, 0, 0]
 
 
@@ -96,3 +96,21 @@ def test_looking_up_an_id_points_to_decode(key):
 def test_a_seed_without_shuffle_gets_a_warning(tmp_path):
     with pytest.warns(ShardWarning, match="without shuffle=True"):
         write_shards(chosen([1]), tmp_path / "out", seed=3, workers=1)
+
+
+def test_a_subset_is_written_with_its_label_ids_and_padding(tmp_path):
+    rare = {"intent": "b", "pos": ["V"], "label": 1, "chosen": [5]}
+    common = {"intent": "a", "pos": ["N"], "label": 0, "chosen": [-100]}
+    whole = write(tmp_path / "whole", [common, rare, common], labels={"intent": None, "pos": None, "label": ["n", "y"]})
+    assert write_shards(select(whole, [1]), tmp_path / "out", rename={"pos": "upos"}, workers=1) == 1
+    reader = ShardReader(tmp_path / "out")
+    assert list(reader) == [{"intent": "b", "upos": ["V"], "label": 1, "chosen": [5]}]
+    assert [vocab.words for vocab in reader.vocab.values()] == [("a", "b"), ("N", "V"), ("n", "y")]
+    assert set(counts(reader).values()) == {(0, 1)} and set(pads(tmp_path / "out").values()) == {-100}
+
+
+def test_a_subset_that_is_appended_takes_the_ids_of_the_output(tmp_path):
+    source = write(tmp_path / "source", [{"tag": ["B"], "label": 0}], labels={"tag": ["B"], "label": ["no"]})
+    out = write(tmp_path / "out", [{"tag": ["O"], "label": 2}], labels=NAMES)
+    write_shards(head(source, 1), out, append=True, workers=1)
+    assert counts(ShardReader(out)) == {"tag": (1, 1, 0), "label": (1, 0, 1)}

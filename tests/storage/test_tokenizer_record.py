@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from shardio import InputError, ShardWarning
+from shardio import InputError, ShardWarning, head, write_shards
 from shardio.format.manifest import TokenizerRecord
 from shardio.read.files import read_manifest
 from shardio.storage.folder import open_folder
@@ -42,6 +42,11 @@ def test_append_and_merge_keep_the_record_whatever_the_tokenizer_is_called(tmp_p
     first = write_ids(write_ids(tmp_path / "a", GPT), TokenizerRecord("./copy", "aa"), append=True)
     run("merge", first, write_ids(tmp_path / "b", GPT), tmp_path / "out")
     assert recorded(first).name == recorded(tmp_path / "out").name == "gpt"
+
+
+def test_a_written_subset_keeps_the_record(tmp_path):
+    write_shards(head(write_ids(tmp_path / "whole", GPT), 1), tmp_path / "out", workers=1)
+    assert recorded(tmp_path / "out") == GPT
 
 
 def test_different_tokenizers_are_refused_by_name(tmp_path):
