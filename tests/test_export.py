@@ -249,3 +249,10 @@ def test_a_corpus_reads_back_the_same(tmp_path, name, format):
     for command in [("write", corpus(name), tmp_path / "out"), ("export", tmp_path / "out", file)]:
         assert cli(*command).exit_code == 0
     assert list(read_back(file)) == cat(tmp_path / "out")
+
+
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+def test_classes_are_exported_as_their_strings(tmp_path, format):
+    rows = [{"token": ["a"], "intent": intent} for intent in ("play", None, "stop")]
+    export(write(tmp_path / "out", rows, labels=["intent"]), tmp_path / f"a.{format}")
+    assert list(read_back(tmp_path / f"a.{format}")) == rows

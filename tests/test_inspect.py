@@ -1,6 +1,7 @@
 """`shardio inspect`: the summary as JSON, and the report for people."""
 
 import json
+import re
 import shutil
 from collections import Counter
 
@@ -131,3 +132,35 @@ def test_any_word_is_shown_safely(tmp_path, charset):
     chinese = "中文" if charset == "utf-8" else "\\u4e2d\\u6587"
     assert all(word in result.stdout for word in ("[/b]", "\\x1b[2J", "a\\nb", '""', '" "', "xxx...", chinese))
     assert set(tally(inspected(out)["counts"]["token"])) == set(words)
+
+
+def test_samples_wrap_with_the_names_of_int_labels_under_their_tokens(tmp_path):
+    tokens = [f"word{number}" + "宽" * (number % 20) for number in range(150)]
+    text = " ".join(f"text{number}" for number in range(100))
+    row = {"token": tokens, "ner_tags": [1, 0, -100] * 50, "label": 1, "text": text}
+    out = write(tmp_path / "out", [row], labels={"ner_tags": ["O", "B-LONG-NAME"], "label": ["no", "yes"]})
+    assert inspected(out, "--samples", 1)["samples"][0]["record"] == row
+    shown = cli("inspect", out, "--samples", 1).stdout.partition("Example 0")[2]
+    lines = shown.splitlines()
+
+    def words_and_offsets(name):
+        found = (word for line in lines if line.startswith(name) for word in list(re.finditer(r"\S+", line))[1:])
+        return zip(*((word[0], cell_len(word.string[: word.start()])) for word in found), strict=True)
+
+    (words, word_offsets), (tags, tag_offsets) = words_and_offsets("token"), words_and_offsets("ner_tags")
+    assert list(words) == tokens and tags == ("B-LONG-NAME", "O", "-100") * 50 and word_offsets == tag_offsets
+    assert max(map(cell_len, lines)) <= 80 and f'label "yes" text "{text}"' in " ".join(shown.split())
+
+
+def test_classes_are_counted_and_compared(tmp_path):
+    train = write(tmp_path / "train", [{"token": ["a"], "intent": "play"}], labels=["intent"])
+    rows = [{"token": ["a"], "intent": intent} for intent in ("play", "stop", "stop", "play", None)]
+    classes, strings = write(tmp_path / "classes", rows, labels=["intent"]), write(tmp_path / "strings", rows)
+    found, scanned = inspected(classes, "--vocab", train), inspected(strings, "--vocab", train, "--scan")
+    assert tally(found["counts"]["intent"]) == {"play": 2, "stop": 2}
+    assert (found["format_version"], scanned["format_version"], found["tokenizer"]) == (2, 1, None)
+    for summary in (found, scanned):
+        assert summary["unknown"]["intent"] == {"distinct": 1, "tokens": 2, "share": 0.5}
+        assert summary["unknown_labels"] == {"intent": ["stop"]}
+    shown = cli("inspect", classes, "--vocab", train).stdout
+    assert "format version 2" in shown and "Unknown labels of intent: 'stop'" in shown

@@ -182,7 +182,7 @@ def write(
 @click.option(
     "--scan",
     is_flag=True,
-    help="Read what takes longer on more data: count all words and labels, and compare some batch sizes and budgets.",
+    help="Read the data: count all values, entities, invalid tags and duplicates, and compare some batch sizes.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 @click.option(
@@ -192,7 +192,11 @@ def write(
     "--max-tokens", type=click.IntRange(1), metavar="T", help="Show the steps and padding of this token budget."
 )
 @click.option("--length-column", metavar="COLUMN", help="The list column to count.  [default: the tokens]")
-@click.option("--vocab", metavar="DATASET", help="Show how much is unknown to this dataset's vocabularies.")
+@click.option(
+    "--vocab",
+    metavar="DATASET",
+    help="Show what this dataset's vocabularies lack, and with --scan the examples that it has too.",
+)
 @options.storage_option
 def inspect(
     dataset: str,

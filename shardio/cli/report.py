@@ -12,11 +12,13 @@ from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
-from shardio.cli.records import format_word, record_lines
+from shardio.cli.records import format_word, wrapped_record_lines
 from shardio.cli.text import counted, printable
+from shardio.errors import listing
 from shardio.read.summary import Summary
 
 _MOST_SHARDS = 20
+_MOST_TRANSITIONS = 20
 _BAR_WIDTH = 40
 _COLUMN_GAP = "    "
 
@@ -40,8 +42,11 @@ def print_report(summary: Summary) -> None:
     console.print(printable(summary["path"]), style="bold", soft_wrap=True)
     console.print(
         f"{counted(summary['examples'], 'example')}, {counted(summary['tokens'], 'token')}, "
-        f"{decimal(summary['bytes'])} in {counted(len(summary['shards']), 'shard')}"
+        f"{decimal(summary['bytes'])} in {counted(len(summary['shards']), 'shard')}, "
+        f"format version {summary['format_version']}"
     )
+    if tokenizer := summary["tokenizer"]:
+        console.print(printable(f"Tokenizer {tokenizer['name']}, digest {tokenizer['digest'][:12]}"))
     _print_columns(console, summary["columns"])
     _print_shards(console, summary["shards"])
     if summary["lengths"]:
@@ -51,17 +56,24 @@ def print_report(summary: Summary) -> None:
     for name, reason in summary["uncounted"].items():
         _print_heading(console, f"Values of {name}")
         console.print(f"not counted: {printable(reason)}")
-    if "unknown" in summary:
-        _print_unknown(console, summary["unknown"])
+    for name, spans in summary.get("spans", {}).items():
+        _print_spans(console, name, spans)
+    if "duplicates" in summary and summary["examples"]:
+        _print_repeats(console, summary)
+    if summary.get("unknown"):
+        _print_unknown(console, summary["unknown"], summary["unknown_labels"])
     costs = list(summary.get("batch_table", []))
     if "batches" in summary:
         costs.append(summary["batches"])
     if costs:
         _print_batch_costs(console, costs)
     for sample in summary.get("samples", []):
-        _print_sample(console, sample["position"], sample["record"], summary["length_column"])
+        record = sample["record"] | sample.get("label_names", {})
+        _print_sample(console, sample["position"], record, summary["length_column"])
     if summary["examples"] and "samples" not in summary and "batch_table" not in summary:
-        console.print("\nAdd --samples 3 to see records, or --scan to compare batch sizes and budgets.", style="dim")
+        console.print(
+            "\nAdd --samples 3 to see records, or --scan to check the corpus and compare batches.", style="dim"
+        )
 
 
 def _print_columns(console: Console, columns: dict[str, Summary]) -> None:
@@ -114,19 +126,23 @@ def _print_lengths(console: Console, name: str, lengths: Summary) -> None:
 
 
 def _print_counts(console: Console, name: str, counts: Summary) -> None:
-    """Prints the commonest values in as many columns as fit, but with at least five to a column."""
     commonest, total = counts["commonest"], counts["total"]
     _print_heading(console, f"Values of {name}")
     totals = f"{total:,} in all, {counts['distinct']:,} distinct"
     console.print(f"{totals}; the {len(commonest)} commonest" if len(commonest) < counts["distinct"] else totals)
-    if not commonest:
+    _print_shares(console, [(entry["value"], entry["count"]) for entry in commonest], total)
+
+
+def _print_shares(console: Console, counts: list[tuple[Any, int]], total: int) -> None:
+    """Prints values and their falling counts in as many columns as fit, but with at least five to a column."""
+    if not counts:
         return
-    words = [format_word(entry["value"]) for entry in commonest]
+    words = [format_word(value) for value, _ in counts]
     word_width = max(cell_len(word) for word in words)
-    count_width = len(f"{commonest[0]['count']:,}")
+    count_width = len(f"{counts[0][1]:,}")
     cells = [
-        f"{set_cell_size(word, word_width)}  {entry['count']:>{count_width},} {_percent(entry['count'] / total):>6}"
-        for word, entry in zip(words, commonest, strict=True)
+        f"{set_cell_size(word, word_width)}  {count:>{count_width},} {_percent(count / total):>6}"
+        for word, (_, count) in zip(words, counts, strict=True)
     ]
     columns = max(1, (console.width + len(_COLUMN_GAP)) // (cell_len(cells[0]) + len(_COLUMN_GAP)))
     rows = max(ceil(len(cells) / columns), min(len(cells), 5))
@@ -134,12 +150,50 @@ def _print_counts(console: Console, name: str, counts: Summary) -> None:
         console.print(_COLUMN_GAP.join(cells[row::rows]))
 
 
-def _print_unknown(console: Console, unknown: dict[str, Summary]) -> None:
+def _print_spans(console: Console, name: str, spans: Summary) -> None:
+    total, transitions = sum(spans["entities"].values()), spans["invalid_transitions"]
+    _print_heading(console, f"Entities of {name}")
+    console.print(f"scheme {spans['scheme']}, {total:,} in all, {counted(spans['invalid'], 'invalid transition')}")
+    if spans["scheme"] == "IO" and total:
+        console.print("There are no B- tags, so neighbouring entities of one type count as one.")
+    _print_shares(console, list(spans["entities"].items()), total)
+    for transition in transitions[:_MOST_TRANSITIONS]:
+        first = "the start" if transition["from"] is None else format_word(transition["from"])
+        second = "the end" if transition["to"] is None else format_word(transition["to"])
+        example = transition["example"]
+        console.print(
+            f"\n{second} after {first}: {counted(transition['count'], 'time')}, "
+            f"first in example {example['position']:,} at token {example['index']:,}"
+        )
+        excerpt = {key: example[key] for key in ("tokens", "tags") if example[key]}
+        for line in wrapped_record_lines(excerpt, len(example["tags"]), console):
+            console.print(line)
+    if len(transitions) > _MOST_TRANSITIONS:
+        console.print(f"\nand {counted(len(transitions) - _MOST_TRANSITIONS, 'more kind')}; --json lists them all")
+
+
+def _print_repeats(console: Console, summary: Summary) -> None:
+    def share(examples: int) -> str:
+        return f"{counted(examples, 'example')} ({_percent(examples / summary['examples'])})"
+
+    if summary["duplicates"] is None:
+        return
+    _print_heading(console, f"Repeats of {summary['token_column']}")
+    console.print(f"duplicates: {share(summary['duplicates'])} with the tokens of an earlier one")
+    if "overlap_uncounted" in summary:
+        console.print(f"overlap: not counted: {printable(summary['overlap_uncounted'])}")
+    elif "overlap" in summary:
+        console.print(f"overlap: {share(summary['overlap'])} with tokens that the other dataset has too")
+
+
+def _print_unknown(console: Console, unknown: dict[str, Summary], labels: dict[str, list[str]]) -> None:
     rows = [
         [printable(name), f"{counts['distinct']:,}", f"{counts['tokens']:,}", _percent(counts["share"])]
         for name, counts in unknown.items()
     ]
     _print_table(console, "Unknown to the other vocabulary", ["column"], ["distinct", "tokens", "share"], rows)
+    for name, values in labels.items():
+        console.print(printable(f"Unknown labels of {name}: {listing(value[:40] for value in values)}"))
 
 
 def _print_batch_costs(console: Console, costs: list[Summary]) -> None:
@@ -162,7 +216,7 @@ def _print_batch_costs(console: Console, costs: list[Summary]) -> None:
 def _print_sample(console: Console, position: int, record: dict[str, Any], length_column: str | None) -> None:
     length = len(record.get(length_column or "") or [])
     _print_heading(console, f"Example {position:,}, of length {length:,}" if length else f"Example {position:,}")
-    for line in record_lines(record, length, console.width):
+    for line in wrapped_record_lines(record, length, console):
         console.print(line)
 
 

@@ -1,24 +1,26 @@
-"""Computes what `shardio inspect` tells of a dataset, as plain JSON: sizes, lengths, values and the cost of batches."""
+"""Computes what `shardio inspect` tells of a dataset, as plain JSON: sizes, lengths, values, faults and batches."""
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import compress, pairwise
 from math import log2
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardio.errors import CorruptError, UsageError
-from shardio.format import manifest
+from shardio.errors import CorruptError, ShardError, UsageError
 from shardio.format.chunk import Chunk
 from shardio.format.index import LengthHistogram
-from shardio.format.manifest import Column
-from shardio.format.schema import CODES, INTS, is_label_name
+from shardio.format.manifest import Column, require_same_tokenizer
+from shardio.format.schema import CODE, CODES, EMPTY, INTS, JSON, STRINGS, is_label_name
+from shardio.format.schemes import parse_span_tags
 from shardio.plan.layout import EpochLayout
 from shardio.plan.options import PlanOptions
 from shardio.plan.schedule import EpochSchedule
 from shardio.read.columns import ColumnSet
+from shardio.read.duplicates import HASHABLE_TYPES, ExampleHashes, hash_examples
+from shardio.read.entities import describe_entities, name_labels
 from shardio.read.fetch import fetch_blocks_ahead
 from shardio.read.reader import RecordDecoder
 from shardio.read.source import DataSource
@@ -31,6 +33,7 @@ Track = Callable[[Iterable[Any], int, str], Iterable[Any]]
 _MOST_BINS = 12  # The histogram of lengths has up to this many, and one more for the longest 1%.
 _MOST_WORDS = 20
 _MOST_LABELS = 60
+_MOST_SPAN_TAGS = 2000  # A column of more distinct strings is searched for span tags only if it holds labels.
 _QUICK_DICTIONARY_BYTES = 2 << 20  # These hold about 200,000 words, which load in less time than Python starts in.
 _USUAL_BATCH_SIZES = (8, 32, 128)
 _PLANNED_EXAMPLES = 300_000  # Beyond this many, the padding is an estimate.
@@ -54,17 +57,22 @@ def summarize(
         length_column: The list column to count, or None for the tokens.
         batch_size: If given, adds what an epoch in batches of this size would cost.
         max_tokens: The same, for a token budget.
-        vocab_store: If given, adds how much of the dataset is unknown to this one's vocabularies.
+        vocab_store: If given, adds how much of the dataset is unknown to this one's vocabularies, and in a scan
+            how many examples occur in it.
         samples: How many records to include.
-        scan: Whether to count all values, and to compare some batch sizes and budgets.
+        scan: Whether to count all values, entities and duplicates, and to compare some batch sizes and budgets.
         track: Shows the progress of a scan.
     """
+    token_column = _token_column(store, length_column)
     length_column = store.length_column(named=length_column)
     histogram = store.histogram(length_column)
     has_lengths = length_column is not None and store.manifest.examples > 0
+    counted, uncounted = _count_values(store, scan, track)
+    tokenizer = store.manifest.tokenizer
     summary = {
         "path": store.folder.label,
-        "format_version": manifest.VERSION,
+        "format_version": store.manifest.version,
+        "tokenizer": tokenizer.to_json() if tokenizer else None,
         "examples": store.manifest.examples,
         "tokens": histogram.tokens,
         "bytes": store.manifest.size,
@@ -73,11 +81,14 @@ def summarize(
         "lengths": _describe_lengths(histogram) if has_lengths else None,
         "columns": {name: _describe_column(store, name) for name in store.columns},
         "shards": _describe_shards(store, length_column),
-        **_describe_values(store, scan, track),
+        "counts": {name: _commonest(store, name, counted[name]) for name in store.columns if name in counted},
+        "uncounted": uncounted,
     }
     if samples:
         summary["samples"] = _sample_records(store, samples)
     if scan:
+        summary["spans"] = _describe_spans(store, counted, token_column, track)
+        summary |= _describe_repeats(store, token_column, vocab_store, track)
         limits = _usual_limits(histogram)
         summary["batch_table"] = [
             _describe_batches(store, length_column, limit) for limit in track(limits, len(limits), "Planning batches")
@@ -87,7 +98,12 @@ def summarize(
     elif max_tokens:
         summary["batches"] = _describe_batches(store, length_column, {"max_tokens": max_tokens})
     if vocab_store is not None:
-        summary["unknown"] = _count_unknown(store, vocab_store)
+        summary |= _describe_unknown(store, vocab_store, counted, scan, track)
+        if not summary["unknown"] and summary.get("overlap") is None:
+            raise UsageError(
+                f"{vocab_store.folder.label} has no vocabulary for any column of strings in {store.folder.label}; "
+                + summary.get("overlap_uncounted", "--scan counts the examples that both have")
+            )
     return summary
 
 
@@ -164,10 +180,13 @@ class _ValueCounts(NamedTuple):
     counts: Sequence[int]
 
 
-def _describe_values(store: Store, scan: bool, track: Track) -> Summary:
+def _count_values(store: Store, scan: bool, track: Track) -> tuple[dict[str, _ValueCounts], dict[str, str]]:
     """Counts words and labels, and says why any are not counted. Without `scan`, it reads only small dictionaries."""
     columns = [column for column in store.columns.values() if _has_labels(store, column) or _has_words(store, column)]
-    dictionary_bytes = {c.name: c.dictionary.raw for c in columns if c.dictionary and c.type == CODES}
+    # A scan reads int labels from the shards, to count those that have no name too.
+    dictionary_bytes = {
+        c.name: c.dictionary.raw for c in columns if c.dictionary and (c.type.item == "code" or not scan)
+    }
     counted: dict[str, _ValueCounts] = {}
     damage: dict[str, str] = {}
 
@@ -178,23 +197,15 @@ def _describe_values(store: Store, scan: bool, track: Track) -> Summary:
             break
         try:
             vocab = store.vocab(name)
-            counted[name] = _ValueCounts(vocab.words, vocab.counts)
+            if store.columns[name].type.item == "code" or any(vocab.counts):  # Older datasets have no counts of ints.
+                counted[name] = _ValueCounts(vocab.words, vocab.counts)
         except CorruptError as error:
             if scan:
                 raise
             damage[name] = str(error)  # What the index tells is still worth showing.
-    needs_scan = [column.name for column in columns if column.name not in dictionary_bytes]
-    if scan and needs_scan:
-        counted |= _scan_values(store, needs_scan, track)
-
-    counts, uncounted = {}, {}
-    for column in columns:
-        if column.name in counted:
-            most = _MOST_LABELS if _has_labels(store, column) else _MOST_WORDS
-            counts[column.name] = _commonest(counted[column.name], most)
-        else:
-            uncounted[column.name] = damage.get(column.name, "needs --scan")
-    return {"counts": counts, "uncounted": uncounted}
+    if scan:
+        counted |= {c.name: _scan_values(store, c.name, track) for c in columns if c.name not in dictionary_bytes}
+    return counted, {c.name: damage.get(c.name, "needs --scan") for c in columns if c.name not in counted}
 
 
 def _has_labels(store: Store, column: Column) -> bool:
@@ -212,32 +223,33 @@ def _replaces(store: Store, column: Column, name: str) -> bool:
     return column.name == f"{name}_idx" and column.type == INTS and name not in store.columns
 
 
-def _scan_values(store: Store, names: list[str], track: Track) -> dict[str, _ValueCounts]:
-    """Counts the values of these columns by reading them from the shards."""
-    counters: dict[str, Counter[Any]] = {name: Counter() for name in names}
+def _read_column(store: Store, name: str, track: Track, title: str) -> Iterator[Chunk]:
+    """Yields a whole column, a few blocks at a time."""
     groups = list(store.batches_of_blocks())
-    for blocks in track(fetch_blocks_ahead(store, names, groups), len(groups), "Counting values"):
-        for name, chunk in store.read(blocks, names).items():
-            counters[name].update(_count_chunk(chunk))
-    counted = {}
-    for name, counter in counters.items():
-        # Labels that are stored as ints are shown by their names, if they have any.
-        label_names = dict(enumerate(store.vocab(name).words)) if store.columns[name].dictionary else {}
-        counted[name] = _ValueCounts([label_names.get(value, value) for value in counter], list(counter.values()))
-    return counted
+    for blocks in track(fetch_blocks_ahead(store, [name], groups), len(groups), title):
+        yield store.read(blocks, [name])[name]
+
+
+def _scan_values(store: Store, name: str, track: Track) -> _ValueCounts:
+    """Counts the values of a column by reading them from the shards."""
+    counter: Counter[Any] = Counter()
+    for chunk in _read_column(store, name, track, "Counting values"):
+        counter.update(_count_chunk(chunk))
+    # Labels that are stored as ints are shown by their names, if they have any.
+    label_names = dict(enumerate(store.vocab(name).words)) if store.columns[name].dictionary else {}
+    return _ValueCounts([label_names.get(value, value) for value in counter], list(counter.values()))
 
 
 def _count_chunk(chunk: Chunk) -> dict[Any, int]:
-    values = chunk.values
-    if chunk.missing is not None and not chunk.type.is_list:
-        values = values[chunk.missing == 0]  # A missing scalar has a placeholder, and a missing list has no items.
+    values = chunk.filled_values()
     if chunk.type.is_object:
         return Counter(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in values)
     distinct, counts = np.unique(values, return_counts=True)
     return dict(zip(distinct.tolist(), counts.tolist(), strict=True))
 
 
-def _commonest(counted: _ValueCounts, most: int) -> Summary:
+def _commonest(store: Store, name: str, counted: _ValueCounts) -> Summary:
+    most = _MOST_LABELS if _has_labels(store, store.columns[name]) else _MOST_WORDS
     counts = np.array(counted.counts, np.int64)
     distinct = int(np.count_nonzero(counts))
     top = np.argsort(-counts, kind="stable")[: min(distinct, most)]
@@ -245,22 +257,33 @@ def _commonest(counted: _ValueCounts, most: int) -> Summary:
     return {"total": int(counts.sum()), "distinct": distinct, "commonest": commonest}
 
 
-def _count_unknown(store: Store, other: Store) -> Summary:
-    """Counts the words and labels of `store` that the vocabularies of `other` lack."""
-    names = [name for name in Vocabs(other) if name in store.columns and store.columns[name].type == CODES]
-    if not names:
-        raise UsageError(f"{other.folder.label} has no vocabulary for any column of strings in {store.folder.label}")
-    unknown = {}
-    for name in names:
-        own, theirs = store.vocab(name), other.vocab(name)
-        counts = np.array(own.counts)
-        unknown_counts = counts[(theirs.lookup(own.words) == theirs.unknown) & (counts > 0)]
-        unknown[name] = {
-            "distinct": len(unknown_counts),
-            "tokens": int(unknown_counts.sum()),
-            "share": unknown_counts.sum() / max(counts.sum(), 1),
-        }
-    return unknown
+def _named_counts(counted: _ValueCounts) -> dict[str, int]:
+    """Returns the counts of the strings that occur. That leaves out the int labels that have no name."""
+    return {value: count for value, count in zip(*counted, strict=True) if count and isinstance(value, str)}
+
+
+def _describe_unknown(
+    store: Store, other: Store, counted: dict[str, _ValueCounts], scan: bool, track: Track
+) -> Summary:
+    """Counts the words and labels of `store` that the vocabularies of `other` lack, and names those labels."""
+    unknown, labels = {}, {}
+    for name in filter(store.columns.__contains__, Vocabs(other)):
+        column = store.columns[name]
+        if column.type.item == "code":
+            own = _named_counts(_ValueCounts(store.vocab(name).words, store.vocab(name).counts))
+        elif column.dictionary and name in counted:
+            own = _named_counts(counted[name])
+        elif scan and column.type == JSON and other.columns[name].type == CODE:  # It was written without --labels.
+            own = _named_counts(counted.get(name) or _scan_values(store, name, track))
+        else:
+            continue
+        theirs = other.vocab(name)
+        lacking = list(compress(own, theirs.lookup(own) == theirs.unknown))
+        tokens = sum(map(own.__getitem__, lacking))
+        unknown[name] = {"distinct": len(lacking), "tokens": tokens, "share": tokens / max(sum(own.values()), 1)}
+        if lacking and theirs.kind == "labels":
+            labels[name] = lacking
+    return {"unknown": unknown, "unknown_labels": labels}
 
 
 def _sample_records(store: Store, wanted: int) -> list[Summary]:
@@ -268,7 +291,60 @@ def _sample_records(store: Store, wanted: int) -> list[Summary]:
     examples = store.manifest.examples
     positions = np.linspace(0, examples - 1, min(wanted, examples)).round().astype(np.int64)
     records = RecordDecoder(store, list(store.columns)).at(positions)
-    return [{"position": at, "record": record} for at, record in zip(positions.tolist(), records, strict=True)]
+    samples = []
+    for position, record in zip(positions.tolist(), records, strict=True):
+        named = name_labels(store, record)
+        samples.append({"position": position, "record": record, **({"label_names": named} if named else {})})
+    return samples
+
+
+# Span tags and repeated examples, which take a scan
+
+
+def _token_column(store: Store, named: str | None) -> str | None:
+    """Returns the column that lengths follow, except that any other list is preferred to labels."""
+    return store.length_column([column for column in store.columns.values() if column.kind != "labels"], named)
+
+
+def _describe_spans(store: Store, counted: dict[str, _ValueCounts], token_column: str | None, track: Track) -> Summary:
+    spans = {}
+    for name, column in store.columns.items():
+        may_be_tags = column.kind == "labels" or (name != token_column and column.vocab_size <= _MOST_SPAN_TAGS)
+        if column.type in (CODES, INTS) and column.dictionary and may_be_tags:
+            tags = parse_span_tags(_named_counts(counted[name]))
+            if tags is not None:
+                chunks = _read_column(store, name, track, "Counting entities")
+                spans[name] = describe_entities(store, name, tags, chunks, token_column)
+    return spans
+
+
+def _describe_repeats(store: Store, column: str | None, other: Store | None, track: Track) -> Summary:
+    """Counts the examples whose tokens repeat an earlier one's, and those whose tokens occur in `other`."""
+    if column is None or store.columns[column].type not in HASHABLE_TYPES:
+        no_overlap = {"overlap": None, "overlap_uncounted": f"{store.folder.label} has no lists of strings or ints"}
+        return {"token_column": None, "duplicates": None, **(no_overlap if other else {})}
+    chunks = _read_column(store, column, track, "Finding duplicates")
+    hashes = ExampleHashes(hash_examples(store, column, chunks), store.manifest.examples)
+    repeats: Summary = {"token_column": column, "duplicates": hashes.count_duplicates()}
+    if other is None:
+        return repeats
+    try:
+        theirs = _comparable_column(store, column, other)
+    except ShardError as error:  # The rest of the comparison is still worth showing.
+        return repeats | {"overlap": None, "overlap_uncounted": str(error)}
+    chunks = _read_column(other, theirs, track, "Finding the overlap")
+    return repeats | {"overlap": hashes.count_overlap(hash_examples(other, theirs, chunks))}
+
+
+def _comparable_column(store: Store, name: str, other: Store) -> str:
+    """Returns the column of `other` whose tokens can equal this column's, or raises an error that says why not."""
+    own = store.columns[name].type
+    theirs = name if name in other.columns else _token_column(other, None)
+    if theirs is None or other.columns[theirs].type not in ((CODES, STRINGS) if own.is_text else (INTS, EMPTY)):
+        raise UsageError(f"the tokens of {other.folder.label} are not {own.describe()}, as {name!r} is here")
+    if own == INTS:
+        require_same_tokenizer((each.folder.label, each.manifest.tokenizer) for each in (store, other))
+    return theirs
 
 
 # The cost of batches. A limit is {"batch_size": n} or {"max_tokens": n}.
