@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from shardio.read.files import _BATCH_BLOCKS
 from shardio.write import unify
 from tests.support import cat, cli, corpus, write
 from tests.test_inspect import inspected
@@ -123,7 +124,7 @@ def test_counts_and_positions_hold_across_many_blocks(tmp_path):
     sentences, entities = random_sentences("BIO", 40_000)
     rows = tagged(*sentences, "O I-PER")
     found = inspected(write(tmp_path / "out", rows), "--scan", "--vocab", write(tmp_path / "other", rows[::-1]))
-    assert found["shards"][0]["blocks"] > 64 and found["overlap"] == len(rows)
+    assert found["shards"][0]["blocks"] > _BATCH_BLOCKS and found["overlap"] == len(rows)
     assert found["duplicates"] == len(rows) - len({len(row["token"]) for row in rows})
     assert found["spans"]["tag"]["entities"] == entities + Counter(PER=1)
     assert [kind["example"]["position"] for kind in found["spans"]["tag"]["invalid_transitions"]] == [40_000]

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from rich.cells import cell_len
 
 from shardio.cli.main import main
+from tests.storage.test_tokenizer_record import BERT, GPT, write_ids
 from tests.support import cat, cli, files, write, write_jsonl
 
 
@@ -164,3 +165,12 @@ def test_classes_are_counted_and_compared(tmp_path):
         assert summary["unknown_labels"] == {"intent": ["stop"]}
     shown = cli("inspect", classes, "--vocab", train).stdout
     assert "format version 2" in shown and "Unknown labels of intent: 'stop'" in shown
+
+
+def test_the_tokenizer_is_shown_and_the_ids_of_two_are_not_compared(tmp_path):
+    gpt, bert = write_ids(tmp_path / "a", GPT), write_ids(tmp_path / "b", BERT)
+    found = inspected(gpt, "--scan", "--vocab", gpt)
+    assert (found["tokenizer"], found["overlap"]) == ({"name": "gpt", "digest": "aa"}, 1)
+    assert "Tokenizer gpt, digest aa" in cli("inspect", gpt).stdout
+    result = cli("inspect", gpt, "--scan", "--vocab", bert)
+    assert result.exit_code == 1 and "one tokenizer" in result.stderr

@@ -80,7 +80,7 @@ def _encode(table: ExportTable, columns: list[Column]) -> Iterator[bytes]:
         if column.type.item == "int" and column.dictionary
     }
     for number, records in enumerate(table.blocks(names)):
-        sentences = []
+        sentences: list[str] = []
         for position, record in records.items():
             try:
                 lines = _lines(record, names, label_names)

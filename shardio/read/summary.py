@@ -69,7 +69,7 @@ def summarize(
     has_lengths = length_column is not None and store.manifest.examples > 0
     counted, uncounted = _count_values(store, scan, track)
     tokenizer = store.manifest.tokenizer
-    summary = {
+    summary: Summary = {
         "path": store.folder.label,
         "format_version": store.manifest.version,
         "tokenizer": tokenizer.to_json() if tokenizer else None,
