@@ -17,8 +17,7 @@ from shardio.format.frames import decoding
 from shardio.format.schema import CODE, LABEL_PAD, ColumnType
 
 NAME = "manifest.json"
-VERSION = 1  # Most datasets have this one. `Manifest.version` gives that of each.
-VERSIONS = (VERSION, 2)
+VERSIONS = (1, 2)
 MAX_BYTES = 256 << 20
 MAX_BLOCK_EXAMPLES = 4096
 DATA_FILE = r"[0-9]{5,}-[0-9a-f]{16}\.(?:shard|dict|index)"

@@ -216,6 +216,11 @@ def _review_type(tally: _ColumnTally, observer: Observer) -> None:
             held = ", but ".join(f"{type.describe()} in {origin}" for type, origin in types.items())
             raise InputError(f"field {tally.name!r} holds {held}")
         observer.demoted(tally.name, explain_mixed_types([type.describe() for type in types]))
+    elif tally.type == CODE and JSON in tally.types and tally.counts.get(""):  # Such as the empty cells of a table.
+        observer.note(
+            f"field {tally.name!r} is an empty string in {tally.counts['']:,} examples, and that is a class like the "
+            "others; if they have no label, make it null or leave them out"
+        )
     elif tally.type == STRINGS and CODES in tally.types:
         observer.demoted(tally.name, f"has over {_limits()}, so it is stored as plain strings and has no vocabulary")
 

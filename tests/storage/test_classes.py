@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from shardio import InputError, ShardReader, derive, write_shards
+from shardio import InputError, ShardReader, ShardWarning, derive, write_shards
 from shardio.write import unify
 from tests.storage import stock_reader
 from tests.storage.support import in_parts, read, refusal, run, write_parts
@@ -83,6 +83,12 @@ def test_merging_with_plain_strings_gives_the_bytes_of_one_write(tmp_path):
     run("merge", tmp_path / "ordered", tmp_path / "again", "--labels", "intent=a,b,c")
     assert read(tmp_path / "again") == second + first
     assert "--labels intent=" in refusal("merge", tmp_path / "again", tmp_path / "set", tmp_path / "clash")
+
+
+def test_empty_cells_are_not_made_a_class_in_silence(tmp_path):
+    (tmp_path / "in.csv").write_text("text,intent\nhi there,a\nbye now,\nok go,\n")
+    with pytest.warns(ShardWarning, match="'intent' is an empty string in 2 examples"):
+        write_shards(tmp_path / "in.csv", tmp_path / "out", labels="intent", workers=1)
 
 
 def test_a_class_outside_the_given_order_is_refused(tmp_path):
