@@ -3,11 +3,10 @@
 import hashlib
 import re
 import sys
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 
-from shardio.errors import ShardWarning, UsageError
+from shardio.errors import UsageError
 from shardio.format import manifest
 from shardio.format.manifest import Column
 from shardio.read.subset import OpenSubset
@@ -45,40 +44,36 @@ class ResultCache:
         """Returns the path or URL of a result, with any login that is needed to open it."""
         return self._folder.full_path(name)
 
-    def write_once(self, name: str, write: Callable[[str], None], fingerprint: str = "") -> bool:
+    def has(self, name: str) -> bool:
+        return self._folder.child(name).exists(manifest.NAME)
+
+    def release_fingerprint(self, name: str) -> str | None:
+        """Returns the fingerprint that the first release stored for the function that made a result, if any."""
+        # A fingerprint is a hash of bytecode, so each version of Python has a file of its own.
+        file = f".{name}.{sys.implementation.cache_tag}"
+        return self._folder.read(file).decode(errors="replace") if self._folder.exists(file) else None
+
+    def write_once(self, name: str, write: Callable[[str], None]) -> bool:
         """Returns when a result exists. Of all the processes that ask for a missing one, one writes and the rest wait.
 
         Args:
             name: The result's name.
             write: Writes the result to the path that it is given.
-            fingerprint: That of the user's function, if there is one. A result that another made comes with a warning.
 
         Returns:
             Whether this call wrote the result.
         """
-        folder, result = self._folder, self._folder.child(name)
-        # A fingerprint is a hash of bytecode, so each version of Python has a file of its own.
-        fingerprint_file = f".{name}.{sys.implementation.cache_tag}"
-        while not result.exists(manifest.NAME):
+        folder = self._folder
+        while not self.has(name):
             folder.make()
             lock_file = f".{name}.lock"
             with folder.lock(lock_file) as is_held:
-                if not is_held or result.exists(manifest.NAME):
+                if not is_held or self.has(name):
                     continue
-                if fingerprint:
-                    folder.write(fingerprint_file, fingerprint.encode())
                 # Two processes may both believe that they hold the lock. The other's result is as good as this one's.
                 with suppress(BusyError, OccupiedError):
                     write(self.path(name))
                     return True
-
-        if fingerprint and folder.exists(fingerprint_file) and folder.read(fingerprint_file) != fingerprint.encode():
-            warnings.warn(
-                f"{result.label} is reused, but the function or a value that it uses has changed since that was "
-                "written. To run it again, give another version",
-                ShardWarning,
-                stacklevel=3,
-            )
         return False
 
 

@@ -4,11 +4,14 @@ A `Derivation` cuts its source into runs of blocks, and gives those to the write
 the write then read their own records, and run the function on them.
 """
 
+import os
 import pickle
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -16,9 +19,11 @@ from typing import Any
 import numpy as np
 
 from shardio.derived.cache import ResultCache
-from shardio.derived.fingerprint import fingerprint, identity
-from shardio.errors import InputError, ShardError, UsageError, whole_number
+from shardio.derived.fingerprint import IncompleteFingerprintError, fingerprint, identity
+from shardio.derived.function_hash import definition_of, hash_function
+from shardio.errors import InputError, ShardError, ShardWarning, UsageError, whole_number
 from shardio.parallel import cores
+from shardio.read.mixture import Mixture
 from shardio.read.reader import Record, RecordDecoder
 from shardio.read.store import Store
 from shardio.read.subset import OpenSubset, Subset
@@ -35,9 +40,9 @@ BlockFunction = Callable[[list[Record], list[Place]], Iterable[tuple[Any, Place]
 _LEAST_PARTS = 64  # A function may be slow, so even a small source is cut finely.
 _MOST_BLOCKS_IN_PART = 16
 
-# A function that changes its own state, such as a counter, is still the same function after it has run.
-# This maps a result's name and the fingerprint after a run to the fingerprint before it.
-_original_fingerprints: dict[tuple[str, str], str] = {}
+# A function that changes its own state as it runs, as by loading a model on first use, is still the same function.
+# For each function's definition, this maps the name that a call would get after its run to the name of its result.
+_names_after_runs: weakref.WeakKeyDictionary[object, dict[str, str]] = weakref.WeakKeyDictionary()
 
 
 def derive(
@@ -54,14 +59,15 @@ def derive(
 ) -> str:
     """Runs a function over the records of a dataset, and stores what it returns as a new dataset, in the same order.
 
-    The result is cached, so a later call with the same source, function and version returns at once. Every rank of a
-    job may make the same call: one writes, and the others wait for it.
+    The result is cached, so a later call with the same source, function and version returns at once. A change in the
+    function's code, or in a value that it uses, gives a new result. Every rank of a job may make the same call: one
+    writes, and the others wait for it.
 
     Args:
         source: A dataset's folder or URL, or a subset of one from `split` or `head`.
         function: Takes a record as it was written. Returns a dict, a list or iterator of dicts, or None to leave the
             record out.
-        version: Change this whenever the function would give other records. Until then, the result is reused.
+        version: Change this when something outside the program changes, such as a file that the function reads.
         columns: The fields that the function gets. All by default.
         labels: More columns of labels: their names, or a dict from each name to its labels in the order of their ids.
             The source's label columns keep their ids, unless they are named here.
@@ -85,22 +91,42 @@ def derive(
         raise UsageError(f"function must be a function of one record, not {function!r:.60}")
     if type(version) not in (str, int):
         raise UsageError(f"version must be a string or a whole number, not {version!r:.60}")
+    if isinstance(source, Mixture):
+        raise UsageError("derive takes one dataset, not a mixture: derive each of its sources, and mix the results")
+    if not isinstance(source, str | os.PathLike | Subset):
+        raise UsageError(
+            f"source must be a dataset's path or URL, or a subset of one, not a {type(source).__name__}. "
+            "For a reader or a dataset object, give the path that it was opened with"
+        )
     writer = DerivationWriter(workers, executor, storage_options)
     cache = ResultCache(cache_dir, storage_options)
     data = OpenSubset.of(source, storage_options)
     column_names = [column.name for column in data.store.select(columns)]
     options = inherit_options(WriteOptions.of(labels=labels), data.store, column_names)
     title = getattr(function, "__name__", "derived")
-    name = cache.name(title, data, column_names, options, recipe=(version, identity(function)))
+    name_for = partial(cache.name, title, data, column_names, options)
 
-    current = fingerprint(function)
-    original = _original_fingerprints.get((name, current), current)
-    # An interrupted run is resumed only by the same function, or else a result could be half from each of two.
-    derivation = Derivation(data, column_names, partial(map_records, function), options, key=name + original)
-    try:
-        cache.write_once(name, partial(writer.write, derivation), original)
-    finally:
-        _original_fingerprints[name, fingerprint(function)] = original
+    digest, unhashable = hash_function(function)
+    if unhashable:
+        warnings.warn(
+            f"derive cannot fingerprint these values that the function uses: {', '.join(unhashable)}. "
+            "If one of them changes, give another version, or you will get the old result",
+            ShardWarning,
+            stacklevel=2,
+        )
+    name = name_for(recipe=(version, digest))
+    names_after_runs = _names_after_runs.setdefault(definition_of(function), {})
+    for candidate in (name, names_after_runs.get(name)):
+        if candidate and cache.has(candidate):
+            return cache.path(candidate)
+    with suppress(IncompleteFingerprintError):
+        release_name = name_for(recipe=(version, identity(function)))
+        if cache.has(release_name) and cache.release_fingerprint(release_name) == fingerprint(function):
+            return cache.path(release_name)
+
+    derivation = Derivation(data, column_names, partial(map_records, function), options, key=name)
+    if cache.write_once(name, partial(writer.write, derivation)):
+        names_after_runs[name_for(recipe=(version, hash_function(function).digest))] = name
     return cache.path(name)
 
 

@@ -1,38 +1,34 @@
-"""Tells the user's functions apart, with the same answer in every process.
+"""The hashes by which the first release named its results. They are stored, so their values must not change.
 
-A function's `identity` is part of its result's name, so another identity gives another result. Its `fingerprint` sees
-much more, and a change in it gives a warning. Neither depends on file names, line numbers or addresses, nor on the
-function's module, which has another name in a spawned process. Both are stored, so their values must not change.
+`tokenize` still names its results by a `fingerprint` of plain values. `derive` uses these hashes only to find what the
+release has cached: a function's `identity` was part of its result's name, and its `fingerprint` was stored beside it.
 """
 
-import dis
 import hashlib
-import os
 import re
-import sys
-import sysconfig
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable
 from functools import partial
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from shardio.format.vocab import Vocab
+from shardio.derived.bytecode import imports, name_usage, operands
+from shardio.derived.function_hash import PLAIN_TYPES, closure, is_user_module
 
-_ADDRESS_IN_REPR = re.compile(r" at 0x[0-9a-fA-F]+")
-_LIBRARY_FILE = re.compile(rf"{re.escape(sysconfig.get_path('stdlib'))}|.*/(site|dist)-packages/")
-_PLAIN_TYPES = (type(None), bool, int, float, str, bytes)
 _IDENTITY_DEPTH = 4  # A function may be bound to itself, so there must be a limit.
 _FINGERPRINT_DEPTH = 24
+
+
+class IncompleteFingerprintError(TypeError):
+    """A value has parts that a fingerprint does not cover."""
 
 
 def identity(value: Any, depth: int = 0) -> object:
     """Returns which function this is: its name, or a lambda's code, and the plain values that are bound to it."""
     if depth > _IDENTITY_DEPTH:
         return None
-    if type(value) in _PLAIN_TYPES or isinstance(value, np.generic):
+    if type(value) in PLAIN_TYPES or isinstance(value, np.generic):
         return str(value), type(value).__name__
     parts: list[Any]
     if isinstance(value, tuple):
@@ -43,8 +39,8 @@ def identity(value: Any, depth: int = 0) -> object:
         code = value.__code__
         name = fingerprint(code) if code.co_name == "<lambda>" else code.co_qualname
         # A variable that the function assigns to, such as a counter, is its state and not a setting.
-        assigned = set(_operands(code, "STORE_DEREF"))
-        settings = [content for variable, content in _closure(value).items() if variable not in assigned]
+        assigned = set(operands(code, "STORE_DEREF"))
+        settings = [content for variable, content in closure(value).items() if variable not in assigned]
         parts = [name, value.__defaults__, *(value.__kwdefaults__ or {}).items(), *settings]
     else:
         return getattr(value, "__qualname__", type(value).__qualname__)
@@ -52,7 +48,12 @@ def identity(value: Any, depth: int = 0) -> object:
 
 
 def fingerprint(value: object) -> str:
-    """Returns a hash of all that can be seen of a value. For a function, that is its code and the values it uses."""
+    """Returns a hash of plain values, of lists, tuples, sets and dicts of them, or of a function that uses no others.
+
+    Raises:
+        IncompleteFingerprintError: For anything else, of which the release hashed only a part. An equal hash would
+            then not prove that the value is the same.
+    """
     return _Hasher().digest(value, 0)
 
 
@@ -60,82 +61,64 @@ class _Hasher:
     """Hashes a graph of objects, which may have cycles."""
 
     def __init__(self) -> None:
-        self._digests: dict[int, str] = {}
-        self._visited: list[object] = []  # They are kept alive, so that no other object gets one of their ids.
-        self._names_in_code: set[str] = set()
+        # Each object is kept alive beside its digest, so that no other object gets its id.
+        self._digests: dict[int, tuple[object, str]] = {}
 
     def digest(self, value: Any, depth: int) -> str:
-        if type(value) in _PLAIN_TYPES:
+        if type(value) in PLAIN_TYPES:
             return ascii(value)
-        if id(value) in self._digests:
-            return self._digests[id(value)]
-        if depth >= _FINGERPRINT_DEPTH:
-            return "deep"
-        self._visited.append(value)
-        self._digests[id(value)] = "cycle"
-        digests = [self.digest(content, depth + 1) for content in self._contents(value)]
-        if isinstance(value, set | frozenset):
-            digests.sort()
-        self._digests[id(value)] = hashlib.sha256(ascii((type(value).__qualname__, digests)).encode()).hexdigest()
-        return self._digests[id(value)]
-
-    def _contents(self, value: Any) -> Iterator[object]:
-        """Yields what a value consists of.
-
-        Of a class or an object, only the attributes that the code names count, since the rest of an `args` object may
-        differ by rank or by run. This must stay lazy: hashing one item adds the names that select the next ones.
-        """
-        if isinstance(value, list | tuple | set | frozenset | Vocab):
-            yield from value
-        elif isinstance(value, Mapping) and value is not os.environ:
-            yield from (*value, *value.values())
-        elif isinstance(value, np.ndarray):
-            yield value.tolist() if value.dtype.hasobject else hashlib.sha256(value.tobytes()).digest()
-        elif isinstance(value, CodeType):
-            self._names_in_code.update(value.co_names)
-            yield from (value.co_code, value.co_consts, value.co_names)
-        elif isinstance(value, FunctionType):
-            yield from (value.__code__, value.__defaults__, value.__kwdefaults__, *_closure(value).values())
-            if _is_user_code(value):
-                yield from (value.__globals__.get(name) for name in _operands(value.__code__, "LOAD_GLOBAL"))
-        elif isinstance(value, partial):
-            yield from (value.func, value.args, value.keywords)
-        elif isinstance(value, MethodType | BuiltinMethodType):
-            yield from (value.__name__, getattr(value, "__func__", None), value.__self__)
-        elif isinstance(value, ModuleType):
-            yield value.__name__
-        elif isinstance(value, type):
-            for base in filter(_is_user_code, value.__mro__):
-                for name, member in vars(base).items():
-                    if name in self._names_in_code or name == "__call__":
-                        yield member
-        elif hasattr(value, "__dict__"):
-            yield type(value)
-            yield from (attribute for name, attribute in vars(value).items() if name in self._names_in_code)
-        else:
-            yield _ADDRESS_IN_REPR.sub("", repr(value))
+        if id(value) not in self._digests:
+            if depth >= _FINGERPRINT_DEPTH:
+                raise IncompleteFingerprintError("a value is nested too deeply to be fingerprinted")
+            self._digests[id(value)] = value, "cycle"
+            digests = [self.digest(content, depth + 1) for content in _contents(value, depth)]
+            if isinstance(value, set | frozenset):
+                digests.sort()
+            text = ascii((type(value).__qualname__, digests))
+            self._digests[id(value)] = value, hashlib.sha256(text.encode()).hexdigest()
+        return self._digests[id(value)][1]
 
 
-def _closure(function: FunctionType) -> dict[str, Any]:
-    """Returns the variables that a function has from enclosing functions, except those that are not yet set."""
-    variables = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):
-            variables[name] = cell.cell_contents
-    return variables
+def _contents(value: Any, depth: int) -> Iterable[object]:
+    """Returns what a value consists of."""
+    kind = type(value)
+    if kind in (list, tuple, set, frozenset):
+        return list(value)
+    if kind is dict:
+        return [*value, *value.values()]
+    if kind is CodeType:
+        return [value.co_code, value.co_consts, value.co_names]
+    if kind is partial:
+        return [value.func, value.args, value.keywords]
+    if kind is FunctionType and is_user_module(value.__module__) and not _has_hidden_inputs(value):
+        used_globals = map(value.__globals__.get, operands(value.__code__, "LOAD_GLOBAL"))
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, *closure(value).values(), *used_globals]
+    if kind is BuiltinFunctionType and isinstance(value.__self__, ModuleType):
+        return [value.__name__, None, value.__self__]
+    if kind is ModuleType and not is_user_module(value.__name__):
+        return [value.__name__]
+    if kind is re.Pattern and repr(value.pattern) in repr(value):  # The repr of a long pattern is cut short.
+        return [repr(value)]
+    # If the function itself is a class or an object, its identity has the name of the class.
+    if depth == 0 and value is dict:
+        return []
+    if depth == 0 and _has_only_call(kind) and not vars(value):
+        return [kind]
+    if depth == 1 and kind is type and _has_only_call(value):
+        return [vars(value)["__call__"]]
+    raise IncompleteFingerprintError(f"a {kind.__qualname__} cannot be fingerprinted")
 
 
-def _operands(code: CodeType, operation: str) -> Iterator[str]:
-    """Yields the names that a bytecode operation is applied to, in nested functions too."""
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == operation:
-            yield instruction.argval
-        elif isinstance(instruction.argval, CodeType):
-            yield from _operands(instruction.argval, operation)
+def _has_hidden_inputs(function: FunctionType) -> bool:
+    """Returns whether a function has attributes, reads the environment, or imports the user's modules in its body."""
+    code = function.__code__
+    imports_own = any(level or is_user_module(name) for name, _, level in imports(code))
+    return bool(imports_own or vars(function) or name_usage(code).read & {"environ", "getenv"})
 
 
-def _is_user_code(value: FunctionType | type) -> bool:
-    """Returns False for a library's code, whose globals and attributes hold caches that differ from run to run."""
-    module = str(value.__module__)
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return module.partition(".")[0] not in ("shardio", *sys.builtin_module_names) and not _LIBRARY_FILE.match(file)
+def _has_only_call(kind: type) -> bool:
+    """Returns whether this is a class of the user's that defines `__call__` and nothing else."""
+    automatic = {"__module__", "__dict__", "__weakref__", "__doc__", "__firstlineno__", "__static_attributes__"}
+    return (
+        is_user_module(kind.__module__) and kind.__bases__ == (object,) and set(vars(kind)) - automatic == {"__call__"}
+    )

@@ -3,7 +3,6 @@
 import os
 import shutil
 import threading
-from argparse import Namespace
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from shardio import InputError, ShardError, ShardReader, ShardWarning, UsageError, derive, head, split
+from shardio import InputError, ShardError, ShardReader, UsageError, derive, head, mix, split
 from tests.support import cli, files, write
 
 
@@ -87,67 +86,6 @@ def test_a_result_follows_the_content_the_subset_the_version_and_the_options(num
     assert len({first, *others}) == 4 and numbers(first) == list(range(60))
 
 
-class Below:
-    def __init__(self, limit):
-        self.limit = limit
-
-    def __repr__(self):
-        return "Below"
-
-    def __call__(self, record):
-        return below(self.limit, record)
-
-
-def with_global(limit):
-    names = {"LIMIT": limit}
-    exec("def keep(r): return r['n'] < LIMIT\ndef function(r): return [r for _ in 'x' if keep(r)]", names)
-    return names["function"]
-
-
-MAKERS = {
-    "code": lambda limit: eval(f"lambda r: r if r['n'] < {limit} else None"),
-    "closure": lambda limit: lambda record: below(limit, record),
-    "default": lambda limit: lambda record, limit=limit: below(limit, record),
-    "global": with_global,
-    "partial": lambda limit: partial(below, limit),
-    "numpy number": lambda limit: partial(below, np.int64(limit)),
-    "object": Below,
-    "class": lambda limit: partial(lambda config, r: below(config.limit, r), type("Config", (), {"limit": limit})),
-    "method": lambda limit: Below(limit).__call__,
-    "array": lambda limit: partial(lambda mask, r: r if mask[r["n"] + 1000] else None, np.arange(-1000, 1000) < limit),
-    "set": lambda limit: partial(lambda kept, r: r if r["n"] in kept else None, set(range(limit))),
-}
-
-
-@pytest.mark.parametrize("kind", MAKERS)
-def test_a_changed_function_never_gets_the_old_result_in_silence(numbered, kind):
-    part, make = head(numbered, 4), MAKERS[kind]
-    two = run(part, make(2))
-    if kind in ("code", "closure", "default", "partial", "numpy number"):
-        assert numbers(run(part, make(3))) == [0, 1, 2]
-    else:
-        with pytest.warns(ShardWarning, match="has changed.*another version"):
-            assert run(part, make(3)) == two
-    assert numbers(run(part, make(3), version=2)) == [0, 1, 2]
-    assert run(part, make(2)) == two and numbers(two) == [0, 1]
-
-
-def test_settings_that_the_function_does_not_use_and_its_counters_do_not_matter(numbered):
-    args, calls = Namespace(limit=2, local_rank=0), 0
-
-    def function(record):
-        nonlocal calls
-        calls += 1
-        return below(args.limit, record)
-
-    first = run(numbered, function)
-    args.local_rank = 1
-    assert run(numbered, function) == first and calls == 60
-    args.limit = 3
-    with pytest.warns(ShardWarning, match="has changed"):
-        run(numbered, function)
-
-
 def test_labels_keep_their_kind_and_ids(tmp_path):
     rows = [{"n": n, "pos": ["V"] if n else ["A", "A", "N"], "tag": ["O"] if n else ["X"], "y": n} for n in range(5)]
     source = write(tmp_path / "data", rows, labels={"pos": None, "tag": ["Z", "X", "O"], "y": list("abcde")})
@@ -188,6 +126,11 @@ def test_bad_arguments_are_refused(numbered):
         run(numbered, dict, version=None)
     with pytest.raises(UsageError, match="inside the source"):
         run(numbered, dict, cache_dir=numbered / "cache")
+    with pytest.raises(UsageError, match="not a mixture: derive each of its sources"):
+        run(mix([numbered, numbered]), dict)
+    for source in (ShardReader(numbered), [numbered], None):
+        with pytest.raises(UsageError, match=f"source must be .* not a {type(source).__name__}"):
+            run(source, dict)
     with pytest.raises(InputError, match="no examples"):
         run(head(numbered, 0), dict)
 

@@ -70,7 +70,7 @@ def run_ranks(tmp_path, killed, source, cache_dir):
 @pytest.mark.parametrize("killed", [False, pytest.param(True, marks=pytest.mark.integration)])
 def test_ranks_wait_for_one_writer_and_take_over_from_a_dead_one(numbered, tmp_path, cache, killed):
     result = run_ranks(tmp_path, killed, numbered, cache)
-    assert sorted(os.listdir(cache)) == [f".{Path(result).name}.{sys.implementation.cache_tag}", Path(result).name]
+    assert os.listdir(cache) == [Path(result).name]
 
 
 @pytest.mark.integration

@@ -1,5 +1,6 @@
 """Calls of `derive` and `tokenize` whose results the release may have left in a user's cache."""
 
+import shutil
 import sys
 from functools import partial
 from pathlib import Path
@@ -75,3 +76,9 @@ def fingerprints(call, cache_dir):
     """Returns the files that tell a later call whether the function has changed."""
     call(cache_dir=cache_dir)
     return {path.name: path.read_text() for path in sorted(cache_dir.glob(f".*.{sys.implementation.cache_tag}"))}
+
+
+def leave_release_result(cache_dir, file_name, fingerprint):
+    """Puts a dataset into a cache under the name that the release gave, beside the release's fingerprint file."""
+    (cache_dir / file_name).write_text(fingerprint)
+    return str(shutil.copytree(DATA, cache_dir / file_name.split(".")[1]))

@@ -38,11 +38,6 @@ def test_a_stored_state_of_a_stateful_data_loader_resumes_as_it_did(case):
     assert cases.stateful_passes(source, workers, saved["state"]) == saved["passes"]
 
 
-@pytest.mark.parametrize("case", derived.DERIVE_CALLS)
-def test_a_result_of_derive_has_the_same_name(case, tmp_path):
-    assert derived.result_names(derived.DERIVE_CALLS[case], tmp_path) == stored("derived")[case]
-
-
 @pytest.mark.integration
 @pytest.mark.parametrize("case", derived.TOKENIZE_CALLS)
 def test_a_result_of_tokenize_has_the_same_name(case, tmp_path):
@@ -51,10 +46,15 @@ def test_a_result_of_tokenize_has_the_same_name(case, tmp_path):
 
 
 @pytest.mark.parametrize("case", derived.DERIVE_CALLS | derived.BYTECODE_CALLS)
-def test_an_unchanged_function_has_the_same_fingerprint(case, tmp_path):
-    """Otherwise a result that the release cached would come with a false warning that the function has changed."""
+def test_a_result_of_derive_is_found_if_its_fingerprint_is_that_of_the_function(case, tmp_path):
     name = f"fingerprints-{sys.implementation.cache_tag}"
     if not (STORED / f"{name}.json").exists():
         pytest.skip("the release's fingerprints were not recorded for this Python's bytecode")
     call = (derived.DERIVE_CALLS | derived.BYTECODE_CALLS)[case]
-    assert derived.fingerprints(call, tmp_path) == stored(name)[case]
+    ((file_name, fingerprint),) = stored(name)[case].items()
+    result = derived.leave_release_result(tmp_path, file_name, fingerprint)
+    assert call(cache_dir=tmp_path) == result
+    if case in derived.DERIVE_CALLS:
+        assert result == str(tmp_path / stored("derived")[case]["result"])
+    (tmp_path / file_name).write_text("0" * 64)
+    assert call(cache_dir=tmp_path) != result
