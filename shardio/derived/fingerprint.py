@@ -84,6 +84,8 @@ def _contents(value: Any, depth: int) -> Iterable[object]:
     kind = type(value)
     if kind in (list, tuple, set, frozenset):
         return list(value)
+    if isinstance(value, str | np.number | np.bool_):  # This may be a subclass of str, such as numpy's.
+        return [repr(value)]
     if kind is dict:
         return [*value, *value.values()]
     if kind is CodeType:

@@ -379,7 +379,7 @@ class _FunctionHasher:
             return [reduced, self.digest(getattr(value, "__wrapped__", None), name)]
         constructor, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
         if type(state) is dict and all(type(key) is str for key in state):
-            state = self._variables(_without_cached_properties(value, state), True, self._is_users_class(kind))
+            state = self._variables(state, True, self._is_users_class(kind))
         return self._items([constructor, arguments, state, list(items or ()), dict(pairs or ())], name, True)
 
     def _fast_tokenizer(self, tokenizer: Any) -> object:
@@ -422,8 +422,7 @@ def _hash_array(array: Array) -> str:
 
 def _tensor_contents(tensor: Any) -> object:
     """Returns a tensor's type, shape and values, which are the same on every device."""
-    import torch
-
+    torch = sys.modules["torch"]  # It is loaded, since a tensor exists.
     values = tensor.detach().cpu()
     if values.layout != torch.strided:
         values = values.to_sparse().coalesce()
@@ -440,12 +439,7 @@ def _attributes(value: object) -> dict[str, Any]:
     members = [member for base in type(value).__mro__ for member in vars(base).values()]
     slots = [member.__name__ for member in members if isinstance(member, MemberDescriptorType)]
     attributes = {name: getattr(value, name) for name in slots if name != "__dict__" and hasattr(value, name)}
-    return _without_cached_properties(value, {**attributes, **getattr(value, "__dict__", {})})
-
-
-def _without_cached_properties(owner: object, attributes: Mapping[str, Any]) -> dict[str, Any]:
-    kind = type(owner)
-    return {name: value for name, value in attributes.items() if type(getattr(kind, name, None)) is not cached_property}
+    return {**attributes, **getattr(value, "__dict__", {})}
 
 
 def _is_dunder(name: str) -> bool:

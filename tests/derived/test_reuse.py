@@ -53,6 +53,7 @@ PROGRAMS = {
     "class attribute": "class C: n = $\ndef f(r): return {'n': C.n}",
     "constructor": "class C:\n def __init__(self): self.n = $\ndef f(r): return {'n': C().n}",
     "property": "class C:\n @property\n def n(self): return $\nc = C()\nf = lambda r: {'n': c.n}",
+    "cached property": "class C: n = functools.cached_property(id)\nc = C()\nc.n = $\nf = lambda r: {'n': c.n}",
     "inherited method": "class B:\n def g(self): return $\nclass C(B): pass\nc = C()\nf = lambda r: {'n': c.g()}",
     "bound method": "class C:\n def g(self, r): return {'n': self.n}\nc = C()\nc.n = $\nf = c.g",
     "slots": "class C: __slots__ = ['n']\nc = C()\nc.n = $\nf = lambda r: {'n': c.n}",
@@ -125,14 +126,6 @@ EQUAL_PROGRAMS = {
             return _memo[n]
         g($)
         def f(r): return {'n': g(r['n'])}
-    """,
-    "cached property": """
-        class C:
-            @functools.cached_property
-            def n(self): return 1
-        c = C()
-        $ == 2 and c.n
-        def f(r): return {'n': c.n}
     """,
     "logger, lock and stream": """
         log, lock, out = logging.getLogger('rank$'), threading.RLock(), sys.stderr
