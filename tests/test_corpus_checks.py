@@ -110,6 +110,11 @@ def test_duplicates_and_overlap_follow_the_tokens(tmp_path, monkeypatch, kind):
     assert found["overlap"] == sum(tokens in train for tokens in dev)
 
 
+def test_the_tokens_need_not_be_the_first_column(tmp_path):
+    found = scan(tmp_path / "out", [{"attention_mask": [1], "input_ids": [token]} for token in (5, 6, 7, 5)])
+    assert (found["token_column"], found["duplicates"]) == ("input_ids", 1)
+
+
 def test_an_overlap_that_cannot_be_counted_is_not_zero(tmp_path):
     dev = write(tmp_path / "dev", tagged("O"))
     train = write(tmp_path / "train", [{"token": [1], "tag": ["O"]}])

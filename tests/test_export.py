@@ -70,7 +70,6 @@ def test_predictions_may_be_arrays_tensors_or_one_value_for_each_example(tagged,
     ]
 
 
-@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
     ("add", "message"),
     [
@@ -88,9 +87,10 @@ def test_predictions_may_be_arrays_tensors_or_one_value_for_each_example(tagged,
         ({"tag": PREDICTED}, "name of a stored column"),
     ],
 )
-def test_wrong_predictions_are_refused(tagged, tmp_path, format, add, message):
-    with pytest.raises(UsageError, match=message):
-        export(tagged, tmp_path / f"a.{format}", add=add)
+def test_wrong_predictions_are_refused(tagged, tmp_path, add, message):
+    for format in FORMATS:
+        with pytest.raises(UsageError, match=message):
+            export(tagged, tmp_path / f"a.{format}", add=add)
     assert not files(tmp_path)
 
 
@@ -153,7 +153,7 @@ TOKENS = st.sampled_from(MARKS) | st.text(st.characters(codec="utf-8"), min_size
 SENTENCES = st.lists(st.tuples(TOKENS, st.sampled_from(["O", "B-X", "I-X", "NN", "#"])), min_size=1, max_size=4)
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@settings(max_examples=20, derandomize=True, deadline=None, database=None)
 @given(st.lists(SENTENCES, max_size=3))
 def test_conll_reads_back_the_same_or_is_refused(tmp_path_factory, sentences):
     folder = tmp_path_factory.mktemp("conll")

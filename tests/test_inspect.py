@@ -88,7 +88,9 @@ def test_labels_that_no_dictionary_counts_need_a_scan(tmp_path):
         "label": {1: 2000},
         "labels": {"pos": 2000, "neg": 2000},
     }
-    assert inspected(out)["uncounted"] == dict.fromkeys(expected, "needs --scan")
+    plain = inspected(out)
+    assert plain["uncounted"] == dict.fromkeys(expected.keys() - {"ner_tags"}, "needs --scan")
+    assert tally(plain["counts"]["ner_tags"]) == expected["ner_tags"]
     scanned = inspected(out, "--scan")
     assert {name: tally(counts) for name, counts in scanned["counts"].items()} == expected
     assert scanned["uncounted"] == {}

@@ -87,7 +87,7 @@ def _encode(table: ExportTable, columns: list[Column]) -> Iterator[bytes]:
                 if number == 0 and not sentences:
                     _refuse_header(lines)
             except ValueError as error:
-                raise table.refusal(position, f"{error}, which CoNLL cannot hold. {_ADVICE}") from None
+                raise table.refusal(position, f"{error}. CoNLL cannot hold that, but JSONL and Parquet can") from None
             sentences.append("\n".join(lines) + "\n\n")
         yield "".join(sentences).encode()
 
@@ -104,7 +104,7 @@ def _lines(record: Record, names: list[str], label_names: dict[str, dict[int, st
     for index, line in enumerate(lines):
         if is_boundary(line) or line[0] == _BYTE_ORDER_MARK:
             raise ValueError(
-                f"token {index} of {names[0]!r} is {columns[0][index]!r:.60}, a mark of a document's start"
+                f"token {index} of {names[0]!r} is {columns[0][index]!r:.60}, which marks a document's start"
             )
     return lines
 
@@ -126,4 +126,4 @@ def _cells(name: str, values: Any, label_names: dict[int, str] | None) -> list[s
 def _refuse_header(lines: list[str]) -> None:
     first, *others = (line.split("\t") for line in lines)
     if roles_from_header(first, others):
-        raise ValueError(f"token 0 gives the file the first line {lines[0]!r:.60}, the look-alike of a header")
+        raise ValueError(f"token 0 gives the file the first line {lines[0]!r:.60}, which would be read as a header")
