@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, get_args, overload
+from typing import Any, get_args
 
 from shardio.derived.cache import ResultCache
 from shardio.derived.derive import Derivation, DerivationWriter, inherit_options, map_records
@@ -36,10 +36,6 @@ from shardio.write.options import WriteOptions
 _WORDS_SUFFIX = ".words"  # This ends the name of the first dataset.
 
 
-@overload
-def tokenize(source: PathLike | Subset, tokenizer: Any, **options: Any) -> str: ...
-@overload
-def tokenize(source: Mixture, tokenizer: Any, **options: Any) -> Mixture: ...
 def tokenize(
     source: PathLike | Subset | Mixture,
     tokenizer: Any,
@@ -56,7 +52,7 @@ def tokenize(
     workers: int | None = None,
     executor: Executor | None = None,
     storage_options: StorageOptions = None,
-) -> str | Mixture:
+) -> Any:
     """Cuts the words, texts or chats of a dataset into a tokenizer's pieces, and stores them as a new dataset.
 
     Words give `input_ids`, `attention_mask`, `token_type_ids` if the model takes them, and `labels` if the source has

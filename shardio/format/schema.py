@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 LABEL_PAD = -100  # This is the target that torch's losses ignore.
+NO_TAG = str(LABEL_PAD)  # This stands for that target among tags that are still strings.
 MAX_EXACT_INT = 2**53  # A float holds every int up to this size exactly.
 TOKEN_NAMES = ("token", "tokens", "token_idx")
 WORD_NAMES = (*TOKEN_NAMES, "word", "words")

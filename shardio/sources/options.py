@@ -19,7 +19,7 @@ class SourceOptions:
     With an `executor` (the user's or a cluster's, never the local pool), this process reads no file's records. It
     leaves samples to `run`, and makes a `LazyPart` of whatever must be read to be split. `is_dry_run` says that only
     the first part is wanted, so no format needs to look at all of a file. `labels` has the names of the columns that
-    are to be labels.
+    are to be labels. `keeps_lines` says that the lines of plain text are wanted whole, and not cut into words.
     """
 
     format: str | None = None
@@ -36,6 +36,7 @@ class SourceOptions:
     executor: Executor | None = field(default=None, repr=False)
     is_dry_run: bool = field(default=False, repr=False)
     labels: tuple[str, ...] = field(default=(), repr=False)  # The fields that these add are in the parser's repr.
+    keeps_lines: bool = False
 
     @classmethod
     def of(

@@ -195,6 +195,7 @@ class ChatEncoder(Encoder):
     template: ChatTemplate
     tools_template: ChatTemplate
     escaped_tokens: tuple[str, ...] = ()
+    _adds_special_pieces = False  # The template writes them.
 
     @classmethod
     def of(cls, tokenizer: Any, **options: Any) -> "ChatEncoder":
@@ -214,9 +215,6 @@ class ChatEncoder(Encoder):
 
     def _label_columns(self) -> list[str]:
         return ["labels"]
-
-    def _special_counts(self) -> tuple[int, int]:
-        return 0, 0  # The template writes all special pieces itself.
 
     def _prepare(self, record: Fields) -> _Chat | BadRecord:
         messages, tools = record.get(self.column), record.get(TOOLS)
@@ -238,8 +236,8 @@ class ChatEncoder(Encoder):
             chat.text.encode()
         return chat
 
-    def _run(self, prepared: list[_Chat]) -> list[Any]:
-        return list(self.settings.backend(post_processes=False).encode_batch([chat.text for chat in prepared]))
+    def _run(self, backend: Any, prepared: list[_Chat]) -> list[Any]:
+        return list(backend.encode_batch([chat.text for chat in prepared]))
 
     def _rows(self, prepared: _Chat, encoding: Any, place: Place) -> Iterator[Pieces | Occurrence]:
         input_ids = encoding.ids

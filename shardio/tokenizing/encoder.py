@@ -6,11 +6,13 @@ A piece is one token of the model's tokenizer.
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, Literal
+from functools import partial
+from itertools import chain, pairwise
+from typing import Any, ClassVar, Literal
 
 from shardio.errors import InputError
 from shardio.format.schema import LABEL_PAD
+from shardio.parallel import map_on_threads
 from shardio.sources.parts import BadRecord, Occurrence, Place
 from shardio.tokenizing.tokenizer import TokenizerSettings
 
@@ -39,6 +41,7 @@ class Encoder(ABC):
     column: str
     max_length: int | None = None
     overlong: OverlongExample = "error"
+    _adds_special_pieces: ClassVar[bool] = True
 
     @property
     def inputs(self) -> list[str]:
@@ -51,11 +54,14 @@ class Encoder(ABC):
         return ["input_ids"]
 
     def encode(
-        self, records: Sequence[Fields], places: Sequence[Place]
+        self, records: Sequence[Fields | BadRecord], places: Sequence[Place], threads: int = 1
     ) -> Iterator[tuple[int, dict[str, Any] | BadRecord | Occurrence]]:
         """Yields the rows of each record, or else its fault, and what is to be counted. Each has the record's index."""
         prepared = [self._prepare_safely(record) for record in records]
-        encodings = iter(self._run([item for item in prepared if not isinstance(item, BadRecord)]))
+        good = [item for item in prepared if not isinstance(item, BadRecord)]
+        shares = [good[len(good) * n // threads : len(good) * (n + 1) // threads] for n in range(threads)]
+        backend = self.settings.backend(post_processes=self._adds_special_pieces)
+        encodings = chain.from_iterable(list(map_on_threads(partial(self._run, backend), shares, threads)))
         for index, item in enumerate(prepared):
             if isinstance(item, BadRecord):
                 yield index, item
@@ -68,16 +74,16 @@ class Encoder(ABC):
         """Returns what `_run` and `_rows` need of a record, or a `BadRecord`."""
 
     @abstractmethod
-    def _run(self, prepared: list[Any]) -> list[Any]:
+    def _run(self, backend: Any, prepared: list[Any]) -> list[Any]:
         """Runs the tokenizer on a batch, and returns a `tokenizers.Encoding` for each item."""
 
     @abstractmethod
     def _rows(self, prepared: Any, encoding: Any, place: Place) -> Iterator[dict[str, Any] | Occurrence]:
         """Yields the rows of one example, and what is to be counted of it."""
 
-    def _prepare_safely(self, record: Fields) -> Any:
+    def _prepare_safely(self, record: Fields | BadRecord) -> Any:
         try:
-            return self._prepare(record)
+            return record if isinstance(record, BadRecord) else self._prepare(record)
         except UnicodeEncodeError as error:  # JSON can spell half of a surrogate pair, which no tokenizer takes.
             return BadRecord(f"field {self.column!r} holds {error.object[error.start]!a}, which is no character")
 
@@ -106,7 +112,7 @@ class Encoder(ABC):
 
     def _special_counts(self) -> tuple[int, int]:
         """Returns how many special pieces begin each row, and how many end it."""
-        return len(self.settings.before), len(self.settings.after)
+        return (len(self.settings.before), len(self.settings.after)) if self._adds_special_pieces else (0, 0)
 
     def _cuts(self, pieces: Pieces, first: int, end: int, room: int) -> list[int]:
         """Returns the bounds of the rows of a split example, from `first` to `end` and at most `room` apart."""
@@ -148,8 +154,8 @@ class TextEncoder(Encoder):
         text.encode()
         return text
 
-    def _run(self, prepared: list[str]) -> list[Any]:
-        return list(self.settings.backend().encode_batch_fast(prepared))
+    def _run(self, backend: Any, prepared: list[str]) -> list[Any]:
+        return list(backend.encode_batch_fast(prepared))
 
     def _rows(self, prepared: str, encoding: Any, place: Place) -> Iterator[Pieces | Occurrence]:
         input_ids = encoding.ids

@@ -103,7 +103,7 @@ class TokenizerSettings:
         """How many pieces the tokenizer adds to each row."""
         return len(self.before) + len(self.after)
 
-    def backend(self, *, post_processes: bool = True) -> Any:
+    def backend(self, *, post_processes: bool) -> Any:
         """Returns this process's `tokenizers.Tokenizer`. Post-processing adds special pieces, and trims offsets."""
         if multiprocessing.parent_process():  # Its threads do not survive a fork, and the workers fill the cores.
             os.environ["TOKENIZERS_PARALLELISM"] = "false"

@@ -19,11 +19,13 @@ class LabelMapping(NamedTuple):
 
     Attributes:
         new_labels: The new value of each label. With None, the labels stay as they are.
+        no_label: What a piece without a label gets. Labels that stay as they are must be of its type.
     """
 
     column: str
     output: str
     new_labels: Mapping[Any, Any] | None = None
+    no_label: int | str = LABEL_PAD
 
     def translate(self, labels: list[Any]) -> list[Any] | BadRecord:
         """Returns the new value of each label. A negative int stands for no label."""
@@ -32,7 +34,7 @@ class LabelMapping(NamedTuple):
         new_labels = dict(zip(known, known, strict=True)) if self.new_labels is None else self.new_labels
         if unseen := [label for label in known if label not in new_labels]:
             return BadRecord(f"{self.column!r} has labels that vocab does not: {listing(unseen)}")
-        return [new_labels.get(label, LABEL_PAD) for label in labels]
+        return [new_labels.get(label, self.no_label) for label in labels]
 
 
 class _Sentence(NamedTuple):
@@ -78,16 +80,17 @@ class WordEncoder(Encoder):
         """Returns a label for each word. If the list of tags is missing, no word has one."""
         values = record.get(tags.column)
         if values is None:
-            return [LABEL_PAD] * word_count
-        if not isinstance(values, list) or set(map(type, values)) not in (set(), {str}, {int}):
-            return explain_wrong_type(tags.column, record, "a list of strings or of ints")
+            return [tags.no_label] * word_count
+        kind = type(tags.no_label)
+        if tags.new_labels is None and not (isinstance(values, list) and set(map(type, values)) <= {kind}):
+            return explain_wrong_type(tags.column, record, f"a list of {'strings' if kind is str else 'ints'}")
         if len(values) != word_count:
             return BadRecord(f"{tags.column!r} has length {len(values)}, but {self.column!r} has length {word_count}")
         return tags.translate(values)
 
-    def _run(self, prepared: list[_Sentence]) -> list[Any]:
+    def _run(self, backend: Any, prepared: list[_Sentence]) -> list[Any]:
         sentences = [sentence.words for sentence in prepared]
-        return list(self.settings.backend().encode_batch(sentences, is_pretokenized=True))
+        return list(backend.encode_batch(sentences, is_pretokenized=True))
 
     def _rows(self, prepared: _Sentence, encoding: Any, place: Place) -> Iterator[dict[str, Any] | Occurrence]:
         word_ids = [NO_WORD if word is None else word for word in encoding.word_ids]
@@ -95,9 +98,10 @@ class WordEncoder(Encoder):
         if "token_type_ids" in self.settings.pads:
             pieces["token_type_ids"] = encoding.type_ids
         pieces["attention_mask"] = encoding.attention_mask
-        for name, labels in prepared.labels.items():
-            pieces[name] = [
-                LABEL_PAD if word in (previous, NO_WORD) else labels[word]
+        for tags in self.tags:
+            labels, no_label = prepared.labels[tags.output], tags.no_label
+            pieces[tags.output] = [
+                no_label if word in (previous, NO_WORD) else labels[word]
                 for previous, word in pairwise([NO_WORD, *word_ids])
             ]
         pieces["word_ids"] = word_ids

@@ -35,6 +35,7 @@ def write_shards(
     separator: str | None = None,
     parallel: str | Iterable[str] | None = None,
     spans: str | None = None,
+    tokenizer: Any = None,
     fields: str | Iterable[str] | None = None,
     rename: Mapping[str, str] | None = None,
     labels: Labels = (),
@@ -65,6 +66,8 @@ def write_shards(
         separator: The character between a word and its tag, or between the cells of a row.
         parallel: The sources are files whose lines belong together, one for each of these columns.
         spans: The field that holds character spans. They and the record's text become `token` and `tag`.
+        tokenizer: A fast tokenizer from transformers, or its name or folder. The model's inputs are then stored in
+            place of the records' `text`, `messages`, or words and tags.
         fields: Keep only these fields, named as in the input.
         rename: New names for fields, by their names in the input.
         labels: The columns that hold labels, besides those with names such as `tag` and `label`. A dict also gives
@@ -117,6 +120,7 @@ def write_shards(
         path,
         reading,
         options,
+        tokenizer=tokenizer,
         append=append,
         overwrite=overwrite,
         shuffle_seed=seed if shuffle else None,

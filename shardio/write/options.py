@@ -11,7 +11,7 @@ from shardio.format.manifest import Column, TokenizerRecord
 from shardio.format.schema import is_label_name
 from shardio.format.vocab import Vocab
 from shardio.read.store import Store
-from shardio.sources.parts import Layout, Place
+from shardio.sources.parts import Layout, Occurrence, Place
 
 SHARD_SIZE = "64MB"
 Labels = str | Iterable[str] | Mapping[str, Sequence[str] | None]
@@ -31,6 +31,8 @@ class WriteOptions:
         inherited: Label columns of another dataset, with their labels. A new column of the same name and item type
             begins with their ids.
         tokenizer: The tokenizer that made the records, which the dataset is to record.
+        string_tags: Columns that hold a string for each of a tokenizer's pieces, and are stored as the ids of those
+            labels. `NO_TAG` becomes -100. The parts hold strings, since the ids are known only when all are staged.
     """
 
     shard_size: int
@@ -39,6 +41,7 @@ class WriteOptions:
     pads: Mapping[str, int] = field(default_factory=dict)
     inherited: Mapping[str, tuple[Column, LabelOrder | None]] = field(default_factory=dict)
     tokenizer: TokenizerRecord | None = None
+    string_tags: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, shard_size: int | str = SHARD_SIZE, labels: Labels = (), skip_bad: bool = False) -> "WriteOptions":
@@ -107,6 +110,14 @@ class Observer:
 
     def looks_like_classes(self, column: str) -> None:
         """A column that was not named as labels begins with a few short strings, one for each example."""
+
+    def counted(self, occurrence: Occurrence, first_place: Place) -> None:
+        """This is the total of something in the input. It becomes a `note` if it is doubtful, or else is `omitted`."""
+        text = f"{occurrence.what} ({occurrence.count:,} in all)"
+        if occurrence.is_doubtful:
+            self.note(f"{first_place}: {text}")
+        else:
+            self.omitted(text)
 
     def omitted(self, what: str) -> None:
         """Rows were left out that the format never stores."""

@@ -16,22 +16,20 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from shardio.errors import InputError, UsageError, listing, whole_number
+from shardio.errors import InputError, UsageError, whole_number
 from shardio.format.manifest import STAGING, Manifest, ShardFile, require_same_tokenizer
 from shardio.parallel import cores, map_on_threads, process_pool
 from shardio.read.files import read_manifest
-from shardio.read.reader import ShardReader
 from shardio.read.store import Store
-from shardio.read.subset import OpenSubset, Subset
 from shardio.sources.options import SourceOptions
 from shardio.sources.parts import Part
-from shardio.sources.source import InputSource
 from shardio.storage.folder import open_folder
 from shardio.storage.interface import Folder, PathLike, StorageOptions
 from shardio.write.commit import APPEND_SUFFIX, Output
 from shardio.write.commit_disk import DiskOutput
 from shardio.write.commit_object_store import ObjectStoreOutput
 from shardio.write.executors import CheckedExecutor, RunTasks, explain_lost_workers, task_runner
+from shardio.write.opening import open_source
 from shardio.write.options import Observer, WriteOptions
 from shardio.write.recode import cut_sections, load_ahead, plan_recoding, recode_section, reindex_section
 from shardio.write.shards import DatasetBuilder, ScratchBlock, Segment, write_shard_files
@@ -72,7 +70,7 @@ def write_dataset(
 
     with process_pool(process_count) as processes:
         # Validate the records, and stage each part as a small dataset. From here on, a write is the same as a merge.
-        tally = InputTally(output.base)
+        tally = InputTally(output.base, options.string_tags)
         if parts is None:
             tally.add(_open_inputs(datasets))
         else:
@@ -213,6 +211,7 @@ def write_source(
     reading: SourceOptions,
     options: WriteOptions,
     *,
+    tokenizer: Any = None,
     append: bool,
     overwrite: bool,
     shuffle_seed: int | None,
@@ -225,15 +224,11 @@ def write_source(
         workers = 1 if executor else cores()
     workers = max(whole_number("workers", workers, 0), 1)
     out = writable(path, reading.storage_options)
-    reading = replace(reading, labels=options.named_labels)
-    if isinstance(source, Subset):
-        source, options = _open_subset(source, reading, options)
     if executor is not None:
         reading = replace(reading, executor=CheckedExecutor(executor))
     with explain_lost_workers():
-        found = InputSource.of(source, reading, out.path, observer.left_out, observer.note)
+        found, options = open_source(source, out, reading, options, tokenizer, 1 if executor else workers, observer)
     observer.expect(found.size)
-    options = _with_label_names(options, found)
     with claim_output(path, reading.storage_options, append=append, overwrite=overwrite) as output:
         return write_dataset(
             output,
@@ -247,13 +242,17 @@ def write_source(
 
 
 def preview_source(
-    source: Any, path: PathLike, reading: SourceOptions, options: WriteOptions, observer: Observer
+    source: Any,
+    path: PathLike,
+    reading: SourceOptions,
+    options: WriteOptions,
+    observer: Observer,
+    tokenizer: Any = None,
 ) -> bool:
     """Read the start of the input as `write_source` would, and write nothing. Returns whether more input follows."""
     out = open_folder(path, reading.storage_options)
-    reading = replace(reading, labels=options.named_labels, is_dry_run=True)
-    found = InputSource.of(source, reading, out.path, observer.left_out, observer.note)
-    return preview_parts(found.parts, _with_label_names(options, found), observer)
+    found, options = open_source(source, out, replace(reading, is_dry_run=True), options, tokenizer, 1, observer)
+    return preview_parts(found.parts, options, observer)
 
 
 def merge_datasets(
@@ -282,25 +281,3 @@ def merge_datasets(
         observer.parsed(0, read_manifest(folder).examples)
     with claim_output(path, storage_options, append=append, overwrite=overwrite) as output:
         return write_dataset(output, options, datasets=folders, workers=workers, executor=executor, observer=observer)
-
-
-def _open_subset(subset: Subset, reading: SourceOptions, options: WriteOptions) -> tuple[ShardReader, WriteOptions]:
-    """A subset's records, and the options under which they keep their label ids, padding and tokenizer."""
-    store = OpenSubset.of(subset, reading.storage_options).store
-    kept = [name for name in store.columns if reading.fields is None or name in reading.fields]
-    options = options.inheriting(store, {name: reading.rename.get(name, name) for name in kept})
-    options = replace(options, tokenizer=options.tokenizer or store.manifest.tokenizer)
-    return ShardReader(subset, storage_options=reading.storage_options), options
-
-
-def _with_label_names(options: WriteOptions, source: InputSource) -> WriteOptions:
-    """Give int labels the names that the source has for them. The user may give other names, but not move these."""
-    for name, own in source.labels.items():
-        ids = {label: number for number, label in enumerate(own)}
-        if any(ids.get(label, number) != number for number, label in enumerate(options.labels.get(name) or ())):
-            raise InputError(
-                f"field {name!r} holds ints that the input names {listing(own)}, and another order would change "
-                "their meaning: give that order, or leave out --labels"
-            )
-    names = {name: order for name, order in source.labels.items() if options.labels.get(name) is None}
-    return replace(options, labels={**options.labels, **WriteOptions.of(labels=names).labels})

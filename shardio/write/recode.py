@@ -126,7 +126,7 @@ def plan_recoding(
     stores: Sequence[Store], columns: Sequence[Column], vocabs: Mapping[str, Vocab], work: Folder
 ) -> Iterator[RecodeTask]:
     """One task for each section of each input, in order."""
-    lookups = {column.name: _lookup(vocabs[column.name]) for column in columns if column.type.item == "code"}
+    lookups = {name: _lookup(vocab) for name, vocab in vocabs.items()}
     for store in load_ahead(stores, tables=True, dictionaries=True):
         coded = [name for name, column in store.columns.items() if column.type.item == "code" and name in lookups]
         plain = [name for name, column in store.columns.items() if column.type == JSON and name in lookups]
@@ -214,7 +214,7 @@ class Recoder:
 
     def _convert(self, chunk: Chunk, column: Column) -> Chunk:
         if column.name in self._new_codes:
-            chunk = chunk.with_filled_values(chunk.type, self._new_codes[column.name].take(chunk.filled_values()))
+            chunk = chunk.with_filled_values(column.type, self._new_codes[column.name].take(chunk.filled_values()))
         elif column.name in self._classes:
             chunk = chunk.with_filled_values(CODE, self._classes[column.name].lookup(chunk.filled_values()))
         return chunk if chunk.type == column.type else chunk.cast(column.type, self._store.words(column.name))

@@ -162,10 +162,7 @@ class ReportReviewer:
     def finish(self) -> None:
         """Tell what was counted over all parts."""
         for occurrence, place in self._totals.occurrences.values():
-            if occurrence.is_doubtful:
-                self._observer.note(f"{place}: {occurrence.what} ({occurrence.count:,} in all)")
-            else:
-                self._observer.omitted(f"{occurrence.what} ({occurrence.count:,} in all)")
+            self._observer.counted(occurrence, place)
         if self._totals.examples == 1 and _may_be_a_wrapper(self._totals):
             self._observer.note("the input is one object, so one example. If it wraps many, unwrap it first")
         for name, agreement in self._totals.agreements.items():

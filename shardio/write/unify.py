@@ -1,7 +1,7 @@
 """Unifying: settles the columns and dictionaries of a dataset that joins staged parts or other datasets."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import filterfalse, islice, repeat
 from operator import add
@@ -14,9 +14,11 @@ from shardio.format.manifest import STAGING, Column, TokenizerRecord, require_sa
 from shardio.format.schema import (
     CODE,
     CODES,
+    INTS,
     JSON,
     LABEL_PAD,
     MAX_EXACT_INT,
+    NO_TAG,
     NULL,
     STRINGS,
     ColumnType,
@@ -51,9 +53,11 @@ class InputTally:
 
     Args:
         base: The dataset that the inputs are appended to, if there is one. It is counted first, and keeps its ids.
+        string_tags: As in `WriteOptions`. The base holds the ids of these, and is counted as if it held the strings.
     """
 
-    def __init__(self, base: Store | None) -> None:
+    def __init__(self, base: Store | None, string_tags: Container[str]) -> None:
+        self._string_tags = string_tags
         self.base = base
         self.inputs: list[Store] = []
         self.columns: dict[str, _ColumnTally] = {}
@@ -67,6 +71,10 @@ class InputTally:
                 if name not in self.columns:
                     limit_columns(len(self.columns) + 1, name, "the input")
                     self.columns[name] = _ColumnTally(name)
+                if name in self._string_tags and not _is_staged(store):
+                    if column.type != INTS or not column.dictionary:
+                        raise InputError(f"the input has tags for {name!r}, which has no tags in {_origin(store)}")
+                    column = replace(column, type=CODES)
                 self.columns[name].add(store, column)
 
 
@@ -93,13 +101,17 @@ def unify_schemas(counted: InputTally, options: WriteOptions, observer: Observer
             column = replace(column, pad=_choose_pad(tally, options, name in with_ignored_labels))
         if name in options.inherited and name not in options.labels:
             tally.inherit(*options.inherited[name])
+        if name in options.string_tags:
+            tally.counts.pop(NO_TAG, None)
+            tally.shared_order = None
         kept = base.vocab(name) if base and name in base.columns and base.columns[name].dictionary else None
         if (vocab := _build_vocab(column, tally, kept, options)) is not None:
             schema.vocabs[name] = vocab
             column = replace(column, ordered=bool(tally.set_orders) or options.labels.get(name) is not None)
         schema.columns.append(column)
     _count_int_labels(stores, schema, run)
-    return schema
+    columns = [replace(c, type=INTS, ordered=True) if c.name in options.string_tags else c for c in schema.columns]
+    return schema._replace(columns=columns)
 
 
 def unify_tokenizers(counted: InputTally, options: WriteOptions, observer: Observer) -> TokenizerRecord | None:

@@ -1,0 +1,149 @@
+"""Tokenizes the parts of a write's input on their way to the writer, in the workers that parse them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
+from typing import Any
+
+from shardio.errors import InputError, listing
+from shardio.format.schema import NO_TAG, is_label_name
+from shardio.sources.options import SourceOptions
+from shardio.sources.parts import BadRecord, Layout, Occurrence, Part, Records, Remark, converted
+from shardio.tokenizing.chats import ChatEncoder
+from shardio.tokenizing.encoder import Encoder, Fields, TextEncoder
+from shardio.tokenizing.fields import FieldChoice, is_small
+from shardio.tokenizing.tokenizer import TokenizerSettings
+from shardio.tokenizing.words import LabelMapping, WordEncoder
+
+_SAMPLE_RECORDS = 2_000
+_SAMPLE_PARTS = 8  # This many parts are searched for a first good record.
+_NO_PIECE = "words, such as empty or invisible ones, get no piece from the tokenizer, and so no label"
+
+
+def tokenize_parts(
+    parts: Iterator[Part], tokenizer: Any, options: SourceOptions, workers: int
+) -> tuple[Iterator[Part], "RecordTokenizer"]:
+    """Returns parts that hold a model's inputs in place of these, and the conversion, which the first records decide.
+
+    The `tokenizer` must be loaded. `workers` is the number of local processes that the write may use.
+    """
+    first: list[Part] = []
+    sample: list[Fields] = []
+    for part in islice(parts, _SAMPLE_PARTS):
+        first.append(part)
+        if sample := options.run(_read_sample, part):
+            break
+    wanted = [options.rename.get(name, name) for name in options.fields or ()]
+    choice = FieldChoice.of(sample, options.labels, wanted)
+    encoder = _make_encoder(tokenizer, choice)
+    if clashes := [name for name in choice.kept if name in encoder.outputs]:
+        raise InputError(
+            f"the input has a field {listing(clashes)}, and the tokenizer makes one of that name: "
+            "give it another with --rename, or leave it out with --fields"
+        )
+
+    # Each part gets a process. If the parts are fewer than the cores, threads use the rest. A lone part needs neither,
+    # since it is tokenized in this process, where the tokenizer runs threads of its own.
+    first += islice(parts, max(workers - len(first), 0))
+    threads = -(-workers // len(first)) if len(first) > 1 else 1
+    conversion = RecordTokenizer(encoder, choice, threads)
+    # Each part is dropped from the list when it is taken, since it may hold its data.
+    taken = (first.pop(0) for _ in range(len(first)))
+    return (converted(part, conversion) for part in chain(taken, parts)), conversion
+
+
+def _read_sample(part: Part) -> list[Fields]:
+    records = (record for run in part.read() for record in run.records if isinstance(record, dict))
+    return list(islice(records, _SAMPLE_RECORDS))
+
+
+def _make_encoder(tokenizer: Any, choice: FieldChoice) -> Encoder:
+    settings = TokenizerSettings.of(tokenizer, for_words=choice.content == "words")
+    if choice.content == "text":
+        return TextEncoder(settings=settings, column=choice.column)
+    if choice.content == "messages":
+        return ChatEncoder.of(tokenizer, settings=settings, column=choice.column)
+    tags = []
+    for name, holds_strings in choice.tags.items():
+        mapping = LabelMapping(name, "labels" if len(choice.tags) == 1 else name)
+        tags.append(mapping._replace(no_label=NO_TAG) if holds_strings else mapping)
+    return WordEncoder(
+        settings=settings,
+        column=choice.column,
+        tags=tuple(tags),
+        max_length=settings.model_max_length,
+        overlong="split",
+    )
+
+
+@dataclass(frozen=True)
+class RecordTokenizer:
+    """Converts runs of records into runs of a model's inputs. So many `threads` share the work of each."""
+
+    encoder: Encoder
+    choice: FieldChoice
+    threads: int = field(repr=False)
+
+    @property
+    def tags(self) -> tuple[LabelMapping, ...]:
+        """The columns of tags, with their names in the input and in the dataset."""
+        return self.encoder.tags if isinstance(self.encoder, WordEncoder) else ()
+
+    def __call__(self, run: Records) -> Records:
+        records = list(map(self._check, run.records))
+        places = list(map(run.place, range(len(records))))
+        remarks = [(self._describe(remark), place) for remark, place in run.remarks]
+        outputs, kept = self.encoder.outputs, self.choice.kept
+        known = {*self.encoder.inputs, *kept, *self.choice.redundant, *self.choice.large}
+        rows: list[Any] = []
+        origins: list[int] = []
+        for index, row in self.encoder.encode(records, places, self.threads):
+            if isinstance(row, Occurrence):
+                remarks.append((row, places[index]))
+                continue
+            if isinstance(row, dict):
+                record = records[index]
+                if row.get("no_piece"):
+                    remarks.append((Occurrence(_NO_PIECE, len(row["no_piece"])), places[index]))
+                row = {name: row[name] for name in outputs} | {name: record[name] for name in kept if name in record}
+                for name in sorted(record.keys() - known):
+                    if name not in row and not isinstance(record[name], list) and is_small([record[name]]):
+                        row[name] = record[name]
+                    else:
+                        what = f"values of {name!r}, which the first records lack, are not stored"
+                        remarks.append((Occurrence(what), places[index]))
+            rows.append(row)
+            origins.append(index)
+        sizes = [run.sizes[index] for index in origins]
+        return Records(rows, sizes, lambda row: places[origins[row]], run.lines, remarks)
+
+    def _check(self, record: Any) -> Any:
+        """Returns the record, or a `BadRecord` if it has nothing to tokenize."""
+        if isinstance(record, BadRecord) or (isinstance(record, dict) and self.encoder.column in record):
+            return record
+        return BadRecord(f"the record has no field {self.encoder.column!r} to tokenize")
+
+    def _describe(self, remark: Remark) -> Remark:
+        """Returns a layout that tells what is tokenized, kept and dropped."""
+        if not isinstance(remark, Layout):
+            return remark
+        choice, origins = self.choice, dict(remark.fields)
+
+        def origin(name: str) -> str:
+            return origins.get(name, repr(name))
+
+        fields = [("input_ids", origin(choice.column))]
+        fields += [("labels", "the assistant's turns")] if choice.content == "messages" else []
+        fields += [(tags.output, origin(tags.column)) for tags in self.tags]
+        fields += [(name, origin(name)) for name in choice.kept]
+        dropped = [*choice.redundant, *choice.large]
+        notices = [remark.notice] if remark.notice else []
+        if missed := [name for name in dropped if name in choice.large or is_label_name(name)]:
+            notices.append(f"the tokens are stored without {listing(missed)}: --fields chooses what to keep")
+        return replace(
+            remark,
+            format=f"{remark.format}, for the tokenizer {self.encoder.settings.record.name}",
+            fields=tuple(fields),
+            left_out=(*map(origin, dropped), *remark.left_out),
+            notice="; ".join(notices),
+        )

@@ -1,0 +1,129 @@
+"""Tells from the first records of a write what to tokenize, and which of the other fields to keep."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from shardio.errors import InputError, listing
+from shardio.format.schema import WORD_NAMES, is_label_name
+from shardio.sources.spans import TEXT_FIELDS
+from shardio.tokenizing.chats import TOOLS
+from shardio.tokenizing.encoder import Fields
+
+Content = Literal["text", "messages", "words"]
+
+_SMALL_CHARACTERS = 256  # A field is small if its values print in no more than this, on average.
+_MODEL_INPUTS = ("input_ids", "token_type_ids", "attention_mask")
+_TOKEN_LISTS = (*WORD_NAMES, *_MODEL_INPUTS)
+
+
+@dataclass(frozen=True)
+class FieldChoice:
+    """What becomes of each field of the input.
+
+    Attributes:
+        content: What kind of thing is tokenized.
+        column: The field that holds it.
+        tags: The fields with a tag for each word, and whether each holds strings. Otherwise it holds ints.
+        kept: The fields that are stored as they are.
+        redundant: The fields that are dropped since they repeat the text, or belong to other tokens.
+        large: The fields that are dropped for their size.
+    """
+
+    content: Content
+    column: str
+    tags: dict[str, bool]
+    kept: tuple[str, ...]
+    redundant: tuple[str, ...]
+    large: tuple[str, ...]
+
+    @classmethod
+    def of(cls, sample: Sequence[Fields], labels: Collection[str], wanted: Collection[str]) -> "FieldChoice":
+        """Chooses by a sample of records. The user has named some fields as `labels`, and others as `wanted`."""
+        values: dict[str, list[Any]] = {}
+        for record in sample:
+            for name, value in record.items():
+                values.setdefault(name, []).extend(() if value is None else [value])
+
+        lists = [name for name, found in values.items() if list in map(type, found)]
+        words = next((name for name in WORD_NAMES if name in lists and _item_type(values[name]) is str), None)
+        per_word = [name for name in lists if words and name != words and _follows(sample, name, words)]
+        possible_tags = [name for name in per_word if _item_type(values[name]) in (str, int)]
+        named_tags = [name for name in possible_tags if name in labels or name in wanted]
+        tags = named_tags or list(filter(is_label_name, possible_tags))
+        content, column = _choose_content(values, words, bool(tags)) if sample else ("text", "text")
+
+        token_lists = [name for name in lists if name in _TOKEN_LISTS]
+        kept, redundant, large = [], [], []
+        for name, found in values.items():
+            if name == column or name in tags or (name, content) == (TOOLS, "messages"):
+                continue
+            if any(_follows(sample, name, tokens) for tokens in token_lists):
+                redundant.append(name)
+            elif name in wanted or name in labels:
+                kept.append(name)
+            elif _repeats_content(sample, name, content, column):
+                redundant.append(name)
+            else:
+                (kept if is_small(found) else large).append(name)
+        kept += [name for name in wanted if name not in values]
+        tag_types = {name: _item_type(values[name]) is str for name in tags}
+        return cls(content, column, tag_types, tuple(kept), tuple(redundant), tuple(large))
+
+
+def is_small(values: Sequence[Any]) -> bool:
+    """Whether the values of a field are small enough to keep beside the tokens unasked."""
+    return sum(map(len, map(str, values))) <= _SMALL_CHARACTERS * len(values)
+
+
+def _choose_content(values: dict[str, list[Any]], words: str | None, has_tags: bool) -> tuple[Content, str]:
+    """Words with tags are preferred to a text beside them, and a text to words without tags."""
+    found: list[tuple[Content, str]] = []
+    if str in map(type, values.get("text", ())) and not has_tags:
+        found.append(("text", "text"))
+    elif words:
+        found.append(("words", words))
+    if list in map(type, values.get("messages", ())):
+        found.append(("messages", "messages"))
+    if len(found) > 1:
+        names = " and ".join(repr(name) for _, name in found)
+        raise InputError(f"the input has both {names}, so it is not clear what to tokenize: choose with --fields")
+    if not found:
+        raise InputError(
+            "a tokenizer needs a string in 'text', a chat in 'messages' or a list of words in 'token', but the input "
+            f"has {listing(values, 40)}: give one of them such a name, as with --rename content=text"
+        )
+    return found[0]
+
+
+def _item_type(lists: list[Any]) -> type | None:
+    """Returns the type of the first item in any of these lists."""
+    return next((type(items[0]) for items in lists if isinstance(items, list) and items), None)
+
+
+def _mostly(sample: Sequence[Fields], name: str, holds: Callable[[Fields], bool]) -> bool:
+    """Whether something holds for at least half of the records that have a value in this field, if any has."""
+    records = [record for record in sample if record.get(name)]
+    return bool(records) and 2 * sum(map(holds, records)) >= len(records)
+
+
+def _follows(sample: Sequence[Fields], name: str, tokens: str) -> bool:
+    """Whether a field is a list with an item for each of these tokens."""
+
+    def is_as_long(record: Fields) -> bool:
+        return type(record[name]) is type(record.get(tokens)) is list and len(record[name]) == len(record[tokens])
+
+    return _mostly(sample, name, is_as_long)
+
+
+def _repeats_content(sample: Sequence[Fields], name: str, content: Content, column: str) -> bool:
+    """Whether a field is the text of the words, or a copy of the text or of one message, as `prompt` often is."""
+
+    def is_copy(record: Fields) -> bool:
+        value, original = record[name], record.get(column)
+        if content == "words":
+            return name in TEXT_FIELDS and isinstance(value, str)
+        messages = original if isinstance(original, list) else []
+        return value in [original, *(message.get("content") for message in messages if isinstance(message, dict))]
+
+    return _mostly(sample, name, is_copy)
