@@ -9,6 +9,7 @@ import pickle
 import sys
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
@@ -28,13 +29,14 @@ from shardio.read.reader import Record, RecordDecoder
 from shardio.read.store import Store
 from shardio.read.subset import OpenSubset, Subset
 from shardio.sources.objects import snapshot
-from shardio.sources.parts import Place, Records, group_into_runs
+from shardio.sources.parts import Occurrence, Place, Records, group_into_runs
 from shardio.storage.interface import PathLike, StorageOptions
 from shardio.write.options import Labels, Observer, WriteOptions
 from shardio.write.pipeline import claim_output, write_dataset
 
 RecordFunction = Callable[[Record], Mapping[str, Any] | Iterable[Mapping[str, Any]] | None]
 # Takes the records of one block and their places. Yields new records, each with the place of the one that it came from.
+# It may also yield an `Occurrence` of something that is to be counted.
 BlockFunction = Callable[[list[Record], list[Place]], Iterable[tuple[Any, Place]]]
 
 _LEAST_PARTS = 64  # A function may be slow, so even a small source is cut finely.
@@ -131,14 +133,9 @@ def derive(
 
 
 def inherit_options(options: WriteOptions, source: Store, column_names: list[str]) -> WriteOptions:
-    """Returns options under which columns that keep their names keep the source's label ids and pad values too."""
-    inherited, pads = {}, {}
-    for column in source.select(column_names):
-        if column.kind == "labels":
-            inherited[column.name] = column, source.vocab(column.name).words if column.dictionary else None
-        elif column.kind == "numbers" and column.pad:
-            pads[column.name] = column.pad
-    return replace(options, inherited=inherited, pads=pads)
+    """Returns options under which columns that keep their names keep the source's label ids, pads and tokenizer."""
+    tokenizer = source.manifest.tokenizer if "input_ids" in column_names else None
+    return replace(options.inheriting(source, {name: name for name in column_names}), tokenizer=tokenizer)
 
 
 def map_records(function: RecordFunction, records: list[Record], places: list[Place]) -> Iterator[tuple[Any, Place]]:
@@ -181,9 +178,14 @@ class Derivation:
 
 
 class DerivationWriter:
-    """Writes the results of derivations, with local processes or on an executor."""
+    """Writes the results of derivations, with local processes or on an executor.
+
+    Attributes:
+        counts: The totals of what the function counted in the latest write.
+    """
 
     def __init__(self, workers: int | None, executor: Executor | None, storage_options: StorageOptions) -> None:
+        self.counts: Counter[str] = Counter()
         self._workers = cores() if workers is None else max(whole_number("workers", workers, 0), 1)
         self._executor = executor
         self._storage_options = storage_options
@@ -193,7 +195,7 @@ class DerivationWriter:
         parts = self._cut_into_parts(derivation)
         if not parts:
             raise InputError(f"the source, {label}, gives no examples to derive from")
-        observer = _RefuseEmptyResult(len(parts), label)
+        observer = _DerivationLog(len(parts), label)
         with claim_output(path, self._storage_options) as output:
             write_dataset(
                 output,
@@ -203,6 +205,7 @@ class DerivationWriter:
                 executor=self._executor,
                 observer=observer,
             )
+        self.counts = observer.counts
 
     def _cut_into_parts(self, derivation: Derivation) -> list["_BlocksPart"]:
         """The cuts depend on the source alone, so the result has the same bytes for any workers."""
@@ -233,7 +236,7 @@ class _BlocksPart:
         """Copies each record as it comes, because a function may yield one dict again with other values."""
         for block in self.blocks:
             for record, place in self.shared.derivation.run(block):
-                copy, size = snapshot(record)
+                copy, size = (record, 0) if isinstance(record, Occurrence) else snapshot(record)
                 yield copy, size, place
 
 
@@ -279,14 +282,18 @@ def _unpickle_once(pickled: bytes) -> _SharedDerivation:
     return _SharedDerivation(pickle.loads(pickled), is_inherited=False)
 
 
-class _RefuseEmptyResult(Observer):
-    """Names the likely cause if no part gives an example, before the writer complains of an empty input."""
+class _DerivationLog(Observer):
+    """Keeps the `counts` of a write. If no part gives an example, it names the likely cause before the writer can."""
 
     def __init__(self, parts: int, source_label: str) -> None:
         super().__init__()
+        self.counts: Counter[str] = Counter()
         self._parts_left = parts
         self._examples = 0
         self._source_label = source_label
+
+    def counted(self, occurrence: Occurrence, first_place: Place) -> None:
+        self.counts[occurrence.what] = occurrence.count
 
     def parsed(self, size: int, examples: int) -> None:
         self._parts_left -= 1

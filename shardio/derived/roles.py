@@ -40,7 +40,7 @@ class ChosenColumns:
         words = _find_words_column(store, words)
         names = {"labels": tags} if tags is None or isinstance(tags, str) else {name: name for name in tags}
         found = {output: column for output, name in names.items() if (column := _find_tags_column(store, name, keep))}
-        roles = cls(store, words, found, _select(store, keep))
+        roles = cls(store, words, found, store.select(keep))
         for column in roles.kept:
             if roles.follows_words(column):
                 raise UsageError(
@@ -55,7 +55,7 @@ class ChosenColumns:
         if store.select(name)[0].type != JSON:
             wanted = "strings" if option == "text" else "lists of messages"
             raise UsageError(f"{option} must name a column of {wanted}; {_describe_columns(store)}")
-        return cls(store, name, {}, _select(store, keep))
+        return cls(store, name, {}, store.select(keep))
 
     def follows_words(self, column: Column) -> bool:
         """Whether a column is a list with an item for each word, as far as its name and the index show."""
@@ -136,10 +136,6 @@ def _as_labels(vocab: Vocab) -> Vocab:
         return vocab
     first = vocab.first if vocab.counts[vocab.first] else vocab.first + 1
     return Vocab(vocab.words[first:], kind="labels", counts=vocab.counts[first:])
-
-
-def _select(store: Store, names: list[str]) -> list[Column]:
-    return store.select(names) if names else []
 
 
 def _find_words_column(store: Store, name: str | None) -> str:

@@ -23,14 +23,22 @@ from shardio.format.vocab import Vocab
 from shardio.read.mixture import Mixture
 from shardio.read.reader import Record, ShardReader
 from shardio.read.subset import OpenSubset, Subset
-from shardio.sources.parts import BadRecord, Occurrence, Place
+from shardio.sources.parts import BadRecord, Place
 from shardio.storage.folder import open_folder
 from shardio.storage.interface import PathLike, StorageOptions
 from shardio.storage.urls import add_suffix
-from shardio.tokenizing.chats import ChatEncoder
-from shardio.tokenizing.encoder import Encoder, OverlongExample, TextEncoder
+from shardio.tokenizing.chats import NO_ASSISTANT, ChatEncoder
+from shardio.tokenizing.encoder import (
+    DROPPED_PIECES,
+    DROPPED_WORDS,
+    LEFT_UNLABELLED,
+    TRUNCATED,
+    Encoder,
+    OverlongExample,
+    TextEncoder,
+)
 from shardio.tokenizing.tokenizer import TokenizerSettings, load_tokenizer
-from shardio.tokenizing.words import NO_WORD, WORD_COLUMNS, LabelMapping, WordEncoder
+from shardio.tokenizing.words import NO_PIECE, NO_WORD, WORD_COLUMNS, LabelMapping, WordEncoder
 from shardio.write.options import WriteOptions
 
 _WORDS_SUFFIX = ".words"  # This ends the name of the first dataset.
@@ -250,8 +258,6 @@ class _RowMaker:
     def __call__(self, records: list[Record], places: list[Place]) -> Iterator[tuple[Any, Place]]:
         kept = list(map(self._kept_values, records))
         for index, row in self.encoder.encode(records, places):
-            if isinstance(row, Occurrence):
-                continue
             if isinstance(row, dict):
                 values = kept[index]
                 row = values if isinstance(values, BadRecord) else row | values
@@ -282,26 +288,38 @@ class _TokenizeJob:
         encoder = function.encoder
         has_words = isinstance(encoder, WordEncoder)
         columns = [name for name in dict.fromkeys([*encoder.inputs, *function.kept]) if name in data.store.columns]
-        options = WriteOptions.of(labels=function.orders)
-        if function.kept:
-            options = inherit_options(options, data.store, function.kept)
+        options = inherit_options(WriteOptions.of(labels=function.orders), data.store, function.kept)
         pads = {**encoder.settings.pads, **({"word_ids": NO_WORD} if has_words else {}), **options.pads}
-        options = replace(options, pads=pads, tokenizer=encoder.settings.record)
+        options = replace(options, pads=pads, tokenizer=encoder.record)
 
         name = self._cache.name("tokenize", data, columns, options, recipe=function.recipe())
         first_name = name + _WORDS_SUFFIX if has_words else name
-        is_new = self._write_once(Derivation(data, columns, function, options, key=first_name))
+        if self._write_once(Derivation(data, columns, function, options, key=first_name)):
+            self.losses += _describe_losses(self._writer.counts, data.store.folder.label, encoder)
         if has_words:
             aligned = OpenSubset.of(self._cache.path(first_name), self._storage_options)
             inputs = [column for column in aligned.store.columns if column not in WORD_COLUMNS]
-            options = replace(inherit_options(WriteOptions.of(), aligned.store, inputs), tokenizer=options.tokenizer)
+            options = inherit_options(WriteOptions.of(), aligned.store, inputs)
             self._write_once(Derivation(aligned, inputs, partial(map_records, dict), options, key=name))
-            if is_new and (lost_words := int(aligned.items("no_piece").sum())):
-                self.losses.append(
-                    f"the tokenizer gives no piece for {lost_words:,} of the words in {data.store.folder.label}, such "
-                    "as empty or invisible ones, so they have no label and get no prediction"
-                )
         return self._cache.path(name)
 
     def _write_once(self, derivation: Derivation) -> bool:
         return self._cache.write_once(derivation.key, partial(self._writer.write, derivation))
+
+
+def _describe_losses(counts: Counter[str], label: str, encoder: Encoder) -> Iterator[str]:
+    """Yields a warning for each way in which some of the source, at `label`, will not be trained on."""
+    if counts[TRUNCATED]:
+        words = f" and {counts[DROPPED_WORDS]:,} words" if isinstance(encoder, WordEncoder) else ""
+        unlabelled = f", and leaves {counts[LEFT_UNLABELLED]:,} with no label" if encoder.label_columns else ""
+        yield (
+            f"overlong='truncate' drops {counts[DROPPED_PIECES]:,} pieces{words} from {counts[TRUNCATED]:,} examples "
+            f"of {label}{unlabelled}. Raise max_length={encoder.max_length}, or choose overlong='split'"
+        )
+    if counts[NO_PIECE]:
+        yield (
+            f"the tokenizer gives no piece for {counts[NO_PIECE]:,} of the words in {label}, such as empty or "
+            "invisible ones, so they have no label and get no prediction"
+        )
+    if counts[NO_ASSISTANT]:
+        yield f"in {label}, {counts[NO_ASSISTANT]:,} {NO_ASSISTANT}"

@@ -154,20 +154,25 @@ class TokenizerRecord:
     Attributes:
         name: What people call the tokenizer, for messages.
         digest: A hash of what decides its ids.
+        chat_template: If the dataset holds chats, a hash of the template that they went through. It is apart from the
+            digest, so that chats can be joined with plain text that was tokenized before the template was set.
     """
 
     name: str = field(compare=False)
     digest: str
+    chat_template: str = field(default="", compare=False)
 
     def __str__(self) -> str:
         return f"{self.name!r} (digest {self.digest[:12]})"
 
     def to_json(self) -> dict[str, Any]:
-        return {"name": self.name, "digest": self.digest}
+        chats = {"chat_template": self.chat_template} if self.chat_template else {}
+        return {"name": self.name, "digest": self.digest, **chats}
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "TokenizerRecord":
-        return cls(_get(value, "name", str), _get(value, "digest", str))
+        name, digest = _get(value, "name", str), _get(value, "digest", str)
+        return cls(name, digest, _get(value, "chat_template", str) if "chat_template" in value else "")
 
 
 def require_same_tokenizer(labelled: Iterable[tuple[str, TokenizerRecord | None]]) -> TokenizerRecord | None:
@@ -178,12 +183,17 @@ def require_same_tokenizer(labelled: Iterable[tuple[str, TokenizerRecord | None]
     recorded = [(label, record) for label, record in labelled if record is not None]
     if not recorded:
         return None
-    first_label, first = recorded[0]
+    first_label, first = next((each for each in recorded if each[1].chat_template), recorded[0])
     for label, record in recorded:
         if record != first:
             raise InputError(
                 f"the tokenizer of {first_label} is {first}, but that of {label} is {record}, so the same id would "
                 "stand for different tokens: make both with one tokenizer"
+            )
+        if record.chat_template not in ("", first.chat_template):
+            raise InputError(
+                f"the chats of {first_label} and of {label} went through different chat templates, so a model would "
+                "learn two formats: make both with one template"
             )
     return first
 

@@ -6,15 +6,17 @@ turn is what lies between. The text is never searched for a message, so it does 
 the template's own markers, or are rewritten by the template.
 """
 
+import hashlib
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import orjson
 
 from shardio.errors import UsageError
+from shardio.format.manifest import TokenizerRecord
 from shardio.format.schema import LABEL_PAD
 from shardio.sources.parts import BadRecord, Occurrence, Place
 from shardio.tokenizing.encoder import Encoder, Fields, Pieces, explain_wrong_type, has_label
@@ -42,7 +44,7 @@ class ChatTemplate:
     """One chat template, and what it puts around the assistant's words.
 
     Attributes:
-        variables: The special tokens that the template may name, such as `bos_token`.
+        variables: The special tokens that the template names, such as `bos_token`.
         added_tokens: The strings that are always one piece, longest first.
         opening: What comes between the generation prompt and the assistant's words, such as an empty <think> block.
         closing: What follows the assistant's words, up to and including the end token.
@@ -65,7 +67,8 @@ class ChatTemplate:
                 "use that of a chat model, or set tokenizer.chat_template"
             ) from error
         added = tuple(sorted(tokenizer.get_added_vocab(), key=lambda token: (-len(token), token)))
-        bare = cls(source, dict(sorted(tokenizer.special_tokens_map.items())), added)
+        variables = {name: token for name, token in sorted(tokenizer.special_tokens_map.items()) if name in source}
+        bare = cls(source, variables, added)
 
         question = [{"role": "user", "content": "Hello"}]
         try:
@@ -81,7 +84,7 @@ class ChatTemplate:
         opening = before.removeprefix(prompt) if has_prompt and before.startswith(prompt) else ""
         token_ends = [after.index(token) + len(token) for token in added if token in after and token.strip()]
         closing = after[: min(token_ends)] if token_ends else after.rstrip() or after
-        return cls(source, bare.variables, added, opening, closing)
+        return replace(bare, opening=opening, closing=closing)
 
     @property
     def _marks_turns(self) -> bool:
@@ -210,10 +213,12 @@ class ChatEncoder(Encoder):
         return [self.column, TOOLS]
 
     @property
-    def outputs(self) -> list[str]:
-        return ["input_ids", "labels"]
+    def record(self) -> TokenizerRecord:
+        templates = [(template.source, template.variables) for template in (self.template, self.tools_template)]
+        return replace(self.settings.record, chat_template=hashlib.sha256(orjson.dumps(templates)).hexdigest())
 
-    def _label_columns(self) -> list[str]:
+    @property
+    def label_columns(self) -> list[str]:
         return ["labels"]
 
     def _prepare(self, record: Fields) -> _Chat | BadRecord:

@@ -17,7 +17,6 @@ from shardio.tokenizing.words import LabelMapping, WordEncoder
 
 _SAMPLE_RECORDS = 2_000
 _SAMPLE_PARTS = 8  # This many parts are searched for a first good record.
-_NO_PIECE = "words, such as empty or invisible ones, get no piece from the tokenizer, and so no label"
 
 
 def tokenize_parts(
@@ -103,8 +102,6 @@ class RecordTokenizer:
                 continue
             if isinstance(row, dict):
                 record = records[index]
-                if row.get("no_piece"):
-                    remarks.append((Occurrence(_NO_PIECE, len(row["no_piece"])), places[index]))
                 row = {name: row[name] for name in outputs} | {name: record[name] for name in kept if name in record}
                 for name in sorted(record.keys() - known):
                     if name not in row and not isinstance(record[name], list) and is_small([record[name]]):

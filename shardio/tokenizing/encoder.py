@@ -11,6 +11,7 @@ from itertools import chain, pairwise
 from typing import Any, ClassVar, Literal
 
 from shardio.errors import InputError
+from shardio.format.manifest import TokenizerRecord
 from shardio.format.schema import LABEL_PAD
 from shardio.parallel import map_on_threads
 from shardio.sources.parts import BadRecord, Occurrence, Place
@@ -51,7 +52,17 @@ class Encoder(ABC):
     @property
     def outputs(self) -> list[str]:
         """The columns that the model takes."""
-        return ["input_ids"]
+        return ["input_ids", *self.label_columns]
+
+    @property
+    def label_columns(self) -> list[str]:
+        """Those of the outputs that hold labels."""
+        return []
+
+    @property
+    def record(self) -> TokenizerRecord:
+        """What a dataset of these rows records of their origin."""
+        return self.settings.record
 
     def encode(
         self, records: Sequence[Fields | BadRecord], places: Sequence[Place], threads: int = 1
@@ -122,13 +133,9 @@ class Encoder(ABC):
         """Counts what an example loses if it is truncated before the piece at `cut`."""
         yield Occurrence(TRUNCATED)
         yield Occurrence(DROPPED_PIECES, len(pieces["input_ids"]) - self._special_counts()[1] - cut)
-        labels = [pieces[name] for name in self._label_columns()]
+        labels = [pieces[name] for name in self.label_columns]
         if any(map(has_label, labels)) and not any(has_label(values[:cut]) for values in labels):
             yield Occurrence(LEFT_UNLABELLED)
-
-    def _label_columns(self) -> list[str]:
-        """Returns those of the outputs that hold labels."""
-        return []
 
 
 def has_label(labels: list[Any]) -> bool:

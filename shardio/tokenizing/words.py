@@ -12,6 +12,7 @@ from shardio.tokenizing.encoder import DROPPED_WORDS, Encoder, Fields, Pieces, e
 
 NO_WORD = -1  # This is the word id of a special piece, such as [CLS].
 WORD_COLUMNS = ("example", "words", "word_ids", "no_piece")  # These lead from a row back to its words.
+NO_PIECE = "words, such as empty or invisible ones, get no piece from the tokenizer, and so no label"
 
 
 class LabelMapping(NamedTuple):
@@ -56,9 +57,10 @@ class WordEncoder(Encoder):
 
     @property
     def outputs(self) -> list[str]:
-        return [*self.settings.pads, "attention_mask", *self._label_columns()]
+        return [*self.settings.pads, "attention_mask", *self.label_columns]
 
-    def _label_columns(self) -> list[str]:
+    @property
+    def label_columns(self) -> list[str]:
         return [tags.output for tags in self.tags]
 
     def _prepare(self, record: Fields) -> _Sentence | BadRecord:
@@ -108,12 +110,14 @@ class WordEncoder(Encoder):
 
         word_count = len(prepared.words)
         without_piece = sorted(set(range(word_count)).difference(word_ids))
+        if without_piece:
+            yield Occurrence(NO_PIECE, len(without_piece))
         for row in self._fit(pieces, place):
             if isinstance(row, Occurrence):
                 yield row
                 continue
             yield {**row, "example": place.number, "words": word_count, "no_piece": without_piece}
-            without_piece = []  # Only an example's first row lists them, so that each is counted once.
+            without_piece = []  # Only an example's first row lists them.
 
     def _cuts(self, pieces: Pieces, first: int, end: int, room: int) -> list[int]:
         """Cuts between words. Only a word that is longer than a row is cut itself."""

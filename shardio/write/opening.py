@@ -41,7 +41,7 @@ def open_source(
 
 def _for_tokenized_records(options: WriteOptions, conversion: RecordTokenizer) -> WriteOptions:
     """The options for the records that a tokenizer makes. What was said of a column of tags goes to its new name."""
-    choice, settings = conversion.choice, conversion.encoder.settings
+    choice, encoder = conversion.choice, conversion.encoder
     gone = {*choice.tags, *choice.redundant, *choice.large}
     named = options.for_columns(choice.kept).labels
     labels = {name: order for name, order in named.items() if name not in gone}
@@ -51,9 +51,9 @@ def _for_tokenized_records(options: WriteOptions, conversion: RecordTokenizer) -
     return replace(
         options,
         labels=labels,
-        pads={**options.pads, **settings.pads},
+        pads={**options.pads, **encoder.settings.pads},
         inherited={name: source for name, source in options.inherited.items() if name not in gone},
-        tokenizer=settings.record,
+        tokenizer=encoder.record,
         string_tags=tuple(tags.output for tags in conversion.tags if choice.tags[tags.column]),
     )
 

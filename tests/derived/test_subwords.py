@@ -107,7 +107,8 @@ def test_overlong_examples_raise_or_are_truncated_or_split(source):
     tokenizer, words = hub(ROBERTA), ShardReader(source)
     with pytest.raises(InputError, match=r"example 0 has \d+ pieces, over max_length=9"):
         tokenize(source, tokenizer, max_length=9)
-    cut = tokenize(source, tokenizer, max_length=9, overlong="truncate")
+    with pytest.warns(ShardWarning, match="overlong='truncate' drops"):
+        cut = tokenize(source, tokenizer, max_length=9, overlong="truncate")
     options = {"truncation": True, "max_length": 9}
     assert list(ShardReader(cut)) == [expected(ROBERTA, record, words.vocab["tag"], **options) for record in words]
     assert round_trip(cut)[0] == [*ODD["tag"][:3], *[None] * 5]
@@ -119,6 +120,15 @@ def test_overlong_examples_raise_or_are_truncated_or_split(source):
         assert all(len(ids) <= most and (ids[0], ids[-1]) == (0, 2) for ids in (row["input_ids"] for row in rows))
         assert most == 3 or all(row["labels"][1] != -100 for row in rows)
         assert round_trip(result) == {position: record["tag"] for position, record in enumerate(words)}
+
+
+def test_truncation_tells_what_it_loses(tmp_path):
+    tags = [[1, 1, 1, 1, 1], [-1, -1, 1], [-1, -1, -1], [1]]
+    rows = [{"token": ["a", "Unbelievably", "b", "c", "d"][: len(each)], "tag": each} for each in tags]
+    beyond = 3 * (len(hub(BERT).tokenize("Unbelievably")) - 1) + 5
+    message = f"drops {beyond} pieces and 5 words from 3 examples of .*, and leaves 1 with no label"
+    with pytest.warns(ShardWarning, match=message):
+        tokenize(write(tmp_path / "data", rows), hub(BERT), max_length=4, overlong="truncate")
 
 
 def test_words_without_pieces_and_examples_without_tags(tmp_path):
@@ -159,6 +169,7 @@ def test_dev_data_gets_the_training_ids_or_is_noticed(tmp_path):
 def test_pads_survive_derive_append_and_merge(source, tmp_path):
     result, merged = tokenize(head(source, 2), hub(ROBERTA)), tmp_path / "merged"
     assert cli("merge", result, derive(result, dict, version=1), merged).exit_code == 0
+    assert ROBERTA in cli("inspect", derive(result, dict, version=1)).stdout
     with pytest.warns(ShardWarning, match="records no tokenizer"):
         write(merged, [{"input_ids": [0, 2], "attention_mask": [1, 1], "labels": [-100, -100]}], append=True)
     (batch,) = load(LOADER, merged, 5)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from shardio import InputError, ShardReader, UsageError, tokenize
+from shardio import InputError, ShardReader, ShardWarning, UsageError, tokenize
 from tests.derived.test_subwords import BERT, ROBERTA, hub
-from tests.support import write
+from tests.support import cli, write
 
 pytestmark = pytest.mark.integration
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -45,7 +45,8 @@ def test_long_texts_are_cut_only_on_request(texts):
     assert max(len(row["input_ids"]) for row in rows) == 6
     for n, example in enumerate(whole):
         assert [piece for row in rows if row["n"] == n for piece in row["input_ids"]] == example["input_ids"]
-    cut = tokenize(texts, hub(BERT), text="text", max_length=6, overlong="truncate")
+    with pytest.warns(ShardWarning, match=r"drops [\d,]+ pieces from 3 examples"):
+        cut = tokenize(texts, hub(BERT), text="text", max_length=6, overlong="truncate")
     assert [row["input_ids"] for row in ShardReader(cut)] == hub(BERT)(TEXTS, truncation=True, max_length=6).input_ids
 
 
@@ -176,6 +177,24 @@ def test_tools_reach_the_template_and_their_calls_are_labelled(tmp_path):
     messages = [*chat("U:Time?"), call, result, *chat("A:Noon.")]
     found = turns_of([messages], tokenizer, tmp_path, tools=[{"name": "now"}])
     assert found == [["<call>now</call><|im_end|>", "Noon.<|im_end|>"]]
+
+
+def test_chats_that_teach_nothing_are_counted(tmp_path):
+    chats = [CHATS[0], chat("S:Be brief.", "U:Hi"), chat("S:x", "U:y", "A:" + "long " * 20)]
+    source = write(tmp_path / "chats", [{"messages": each} for each in chats])
+    with pytest.warns(ShardWarning) as caught:
+        result = tokenize(source, hub(SMOL), messages="messages", max_length=20, overlong="truncate")
+    truncated, unanswered = (str(warning.message) for warning in caught)
+    assert "from 2 examples" in truncated and "leaves 1 with no label" in truncated
+    assert "1 chats have no turn with the role 'assistant'" in unanswered
+    assert [set(row["labels"]) == {-100} for row in ShardReader(result)] == [True, True, False]
+
+
+def test_chats_join_texts_but_not_chats_of_another_template(texts, tmp_path):
+    source = write(tmp_path / "chats", [{"messages": CHATS[0]}])
+    own, other = (tokenize(source, each, messages="messages") for each in (hub(SMOL), with_template(PLAIN)))
+    assert cli("merge", tokenize(texts, hub(SMOL), text="text"), other, tmp_path / "merged").exit_code == 0
+    assert "different chat templates" in cli("merge", own, tmp_path / "merged", "--append").stderr
 
 
 def test_what_cannot_be_labelled_safely_is_refused(tmp_path):
