@@ -79,6 +79,9 @@ def main() -> None:
     "--parallel", metavar="A,B,...", help="The sources are line-aligned files, one for each of these columns."
 )
 @click.option("--spans", metavar="FIELD", help="Turn the text and this field's character spans into token and tag.")
+@click.option(
+    "--tokenizer", metavar="NAME", help="Store this Hugging Face tokenizer's ids for the text, chat or words."
+)
 @click.option("--dry-run", is_flag=True, help="Show how the start of the input is read, and write nothing.")
 @click.option("--fields", metavar="A,B,...", help="Keep only these fields, named as in the input.")
 @click.option(
@@ -104,6 +107,7 @@ def write(
     separator: str | None,
     parallel: str | None,
     spans: str | None,
+    tokenizer: str | None,
     dry_run: bool,
     fields: str | None,
     rename: dict[str, str],
@@ -152,7 +156,7 @@ def write(
         raise click.UsageError(printable(str(error))) from error
     if dry_run:
         with WriteProgress(reads_input=False) as progress, _advice_on_bad_records(_SKIP_BAD_ADVICE):
-            has_more = preview_source(sources, out, source_options, write_options, progress)
+            has_more = preview_source(sources, out, source_options, write_options, progress, tokenizer)
         progress.report_dry_run(has_more)
         return
     label = writable(out, storage_options).label
@@ -166,6 +170,7 @@ def write(
             out,
             source_options,
             write_options,
+            tokenizer=tokenizer,
             append=append,
             overwrite=overwrite,
             workers=workers,

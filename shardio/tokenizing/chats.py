@@ -116,7 +116,9 @@ class ChatTemplate:
         if len(frames) != len(turns) + 1:
             return None
         for form in (str, str.strip):
-            spans, parts, end = [], [], 0
+            spans: list[Span] = []
+            parts: list[str] = []
+            end = 0
             for frame, content in zip(frames, map(form, map(str, contents)), strict=False):
                 start, end = end + len(frame.removesuffix(self.opening)), end + len(frame) + len(content)
                 spans.append((start, end))

@@ -133,7 +133,8 @@ class RecordTokenizer:
         fields += [("labels", "the assistant's turns")] if choice.content == "messages" else []
         fields += [(tags.output, origin(tags.column)) for tags in self.tags]
         fields += [(name, origin(name)) for name in choice.kept]
-        dropped = [*choice.redundant, *choice.large]
+        stored = {found for _, found in fields}  # CoNLL-U gives one column as both `tag` and `upos`.
+        dropped = [name for name in (*choice.redundant, *choice.large) if origin(name) not in stored]
         notices = [remark.notice] if remark.notice else []
         if missed := [name for name in dropped if name in choice.large or is_label_name(name)]:
             notices.append(f"the tokens are stored without {listing(missed)}: --fields chooses what to keep")

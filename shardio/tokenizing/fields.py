@@ -64,8 +64,10 @@ class FieldChoice:
                 kept.append(name)
             elif _repeats_content(sample, name, content, column):
                 redundant.append(name)
+            elif is_small(found):
+                kept.append(name)
             else:
-                (kept if is_small(found) else large).append(name)
+                large.append(name)
         kept += [name for name in wanted if name not in values]
         tag_types = {name: _item_type(values[name]) is str for name in tags}
         return cls(content, column, tag_types, tuple(kept), tuple(redundant), tuple(large))

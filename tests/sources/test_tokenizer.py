@@ -132,7 +132,8 @@ def test_long_sentences_are_split_and_lost_words_counted():
     with pytest.warns(ShardWarning) as caught:
         rows = written([record], BERT)
     assert [len(row["labels"]) for row in rows] == [512, 92]
-    assert ["stored as several" in str(caught[0].message), "get no piece" in str(caught[1].message)] == [True, True]
+    lost, split = (str(warning.message) for warning in caught)
+    assert "get no piece" in lost and "stored as several" in split
 
 
 @pytest.mark.parametrize(
@@ -181,6 +182,6 @@ def test_a_write_is_resumed_only_with_the_same_tokenizer(monkeypatch):
     source = write_jsonl(Path("a.jsonl"), DOCUMENTS)
     for name in (GPT2, SMOL):
         out = name.partition("/")[2]
-        interrupt(monkeypatch, source, Path(out), tokenizer=GPT2)
+        interrupt(monkeypatch, source, Path(out).absolute(), tokenizer=GPT2)
         assert ("Resumed" in cli("write", source, out, "--tokenizer", name).stderr) == (name == GPT2)
         assert ShardReader(out)[0]["input_ids"][:-1] == hub(name)(DOCUMENTS[0]["text"])["input_ids"]
