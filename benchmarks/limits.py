@@ -35,7 +35,8 @@ def steps(dataset: ShardDataset) -> dict[str, Callable[[], object]]:
     def decode() -> None:
         for task in schedule.tasks(rank=0):
             index = read_index(pipeline.columns, schedule.sample, task.blocks)
-            decode_rows(pipeline.columns, index, schedule.select(task, index.lengths).rows, None, task.is_filler)
+            chosen = schedule.select(task, index.lengths).rows
+            decode_rows(pipeline.columns, index, chosen, pipeline.options, task.is_filler)
 
     def deliver() -> None:
         for token, _tag in Loader(dataset, workers=0):

@@ -65,12 +65,12 @@ class Chunk:
     def cut(self, bounds: Sequence[int]) -> Iterator["Chunk"]:
         """Views of the rows between each two neighbouring bounds, which are made as they are asked for."""
         item_bounds = bounds if self.lengths is None else np.append(0, self.lengths.cumsum())[list(bounds)].tolist()
-        return map(self._select, map(slice, bounds, bounds[1:]), map(slice, item_bounds, item_bounds[1:]))
+        return map(self.select, map(slice, bounds, bounds[1:]), map(slice, item_bounds, item_bounds[1:]))
 
     def take(self, rows: Array) -> "Chunk":
         """A copy of these rows, in this order."""
         items = rows if self.lengths is None else kernels.ranges(self.starts()[rows], self.lengths[rows])
-        return self._select(rows, items)
+        return self.select(rows, items)
 
     def spread(self, rows: Array, count: int) -> "Chunk":
         """A chunk of `count` rows that has this one's at the rising positions `rows`. The others lack the field."""
@@ -100,7 +100,8 @@ class Chunk:
             values = _scatter(values, np.flatnonzero(self.missing == 0), len(self))
         return Chunk(type, values, self.lengths, self.missing)
 
-    def _select(self, rows: Array | slice, items: Array | slice) -> "Chunk":
+    def select(self, rows: Array | slice, items: Array | slice) -> "Chunk":
+        """Some rows, given with their entries in `values`. Slices give views."""
         return Chunk(
             self.type,
             self.values[items],

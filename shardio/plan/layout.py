@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -69,6 +70,12 @@ class EpochLayout:
             self.window_batches = np.array([len(bounds) - 1 for bounds in self._budget_bounds]).reshape(-1, self.lanes)
         self.batches = int(self.window_batches.sum())
 
+    @cached_property
+    def largest_batch(self) -> int:
+        """The most examples in any batch."""
+        sizes = (int(np.diff(bounds).max()) for bounds in self._budget_bounds)
+        return max(sizes, default=self.options.planned_batch_size)
+
     def batch_bounds(self, window: int) -> Array:
         """Return where each batch begins in the window's order of examples, and where the last one ends."""
         if self._budget_bounds:
@@ -122,7 +129,7 @@ class EpochLayout:
         for first in range(0, self.window_examples.size, self.lanes):
             round_bounds = []
             for window in range(first, first + self.lanes):
-                _, lengths = contents.examples(window, contents.read_lengths(window))
+                _, lengths = contents.examples(window, contents.index.lengths(contents.blocks(window)))
                 round_bounds.append(cut_by_budget(lengths, self.options, window))
             batches = max(map(len, round_bounds)) - 1
             all_bounds += [split_largest(bounds, batches).astype(np.uint32) for bounds in round_bounds]
@@ -137,6 +144,7 @@ class WindowContents:
 
     Attributes:
         sample: Which sample of a mixture the epoch reads.
+        index: The index of that sample.
     """
 
     def __init__(self, layout: EpochLayout, epoch: int) -> None:
@@ -146,17 +154,17 @@ class WindowContents:
 
         # A budget's batches are counted only once, so its windows are the same in every epoch.
         self.sample = epoch if options.shuffle and not options.budget else 0
-        self._index = layout.index
+        self.index = layout.index
         if self.sample and layout.index.resample:
-            self._index = layout.index.resample(self.sample)
+            self.index = layout.index.resample(self.sample)
 
-        blocks, windows = len(self._index.block_examples), len(self._sizes)
+        blocks, windows = len(self.index.block_examples), len(self._sizes)
         self._block_order, window_order = np.arange(blocks), np.arange(windows)
         if options.shuffle:
             key = (options.seed, "any" if options.budget else epoch)
             self._block_order = _stratified_shuffle(blocks, windows, ("blocks", *key))
             window_order = permutation(windows, ("windows", *key))
-        self._block_stops = self._index.block_examples[self._block_order].cumsum()
+        self._block_stops = self.index.block_examples[self._block_order].cumsum()
         self._window_stops = np.empty_like(self._sizes)
         self._window_stops[window_order] = self._sizes[window_order].cumsum()
 
@@ -165,20 +173,20 @@ class WindowContents:
         blocks: Array = self._block_order[self._places(window)]
         return blocks
 
-    def read_lengths(self, window: int) -> Array:
-        """Return the lengths of all examples in the window's blocks."""
-        return self._index.lengths(self.blocks(window))
-
-    def examples(self, window: int, block_lengths: Array) -> tuple[Array, Array]:
-        """Return the window's rows in its blocks laid end to end, and their lengths after any truncation."""
+    def rows(self, window: int) -> Array:
+        """Return the window's rows in its blocks laid end to end."""
         stop = self._window_stops[window]
         start = stop - self._sizes[window]
         places = self._places(window)
         block_stops = self._block_stops[places]
-        sizes = self._index.block_examples[self._block_order[places]]
+        sizes = self.index.block_examples[self._block_order[places]]
         before = np.maximum(start - (block_stops - sizes), 0)
         after = np.maximum(block_stops - stop, 0)
-        rows = ranges(sizes.cumsum() - sizes + before, sizes - before - after)
+        return ranges(sizes.cumsum() - sizes + before, sizes - before - after)
+
+    def examples(self, window: int, block_lengths: Array) -> tuple[Array, Array]:
+        """Return the window's `rows` and their lengths after any truncation, given all the lengths in its blocks."""
+        rows = self.rows(window)
         lengths = block_lengths.take(rows)
         return rows, lengths if self._truncate_at is None else np.minimum(lengths, self._truncate_at)
 

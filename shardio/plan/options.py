@@ -1,8 +1,8 @@
 """The options that decide an epoch's batches, and the rule that rounds their widths up."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal, get_args
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -12,8 +12,17 @@ from shardio.format.chunk import Array
 # An epoch is planned with this batch size if only the DataLoader knows the real one. Most usual sizes divide it.
 DEFAULT_BATCH_SIZE = 96
 
-Overlong = Literal["error", "truncate", "alone"]
+Overlong = Literal["error", "truncate", "alone", "split"]
 PadTo = int | tuple[int, ...] | None
+
+
+class Batching(NamedTuple):
+    """Those of the `PlanOptions` that may change when an epoch is resumed."""
+
+    batch_size: int | None
+    max_tokens: int | None
+    overlong: Overlong
+    pad_to: PadTo
 
 
 @dataclass(frozen=True)
@@ -41,13 +50,15 @@ class PlanOptions:
         if self.batch_size and self.max_tokens:
             raise UsageError("give batch_size or max_tokens, not both")
         if self.overlong not in get_args(Overlong):
-            raise UsageError(f"overlong must be 'error', 'truncate' or 'alone', not {self.overlong!r}")
+            raise UsageError(f"overlong must be 'error', 'truncate', 'alone' or 'split', not {self.overlong!r}")
         if self.pack_to and not self.batch_size:
             raise UsageError("pack_to needs batch_size, the number of rows in a batch")
         if self.overlong != "error" and not self.budget:
             raise UsageError("overlong says what to do with an example over max_tokens or pack_to, so it needs one")
         if self.overlong == "alone" and self.pack_to:
-            raise UsageError("packed rows have one length, so overlong must be 'error' or 'truncate'")
+            raise UsageError("packed rows have one length, so overlong must be 'error', 'truncate' or 'split'")
+        if self.overlong == "split" and not self.pack_to:
+            raise UsageError("overlong='split' continues an example in further packed rows, so it needs pack_to")
         if self.drop_last and not self.defines_batches:
             raise UsageError("drop_last needs batch_size or max_tokens: the dataset must know what a batch is")
 
@@ -87,6 +98,15 @@ class PlanOptions:
     def truncate_at(self) -> int | None:
         """The length to which longer examples are cut, if they are."""
         return self.longest_allowed if self.overlong == "truncate" else None
+
+    @property
+    def split_at(self) -> int | None:
+        """The length of the pieces into which longer examples are cut, if they are."""
+        return self.pack_to if self.overlong == "split" else None
+
+    def with_batching(self, batching: Batching | None) -> "PlanOptions":
+        """Return these options with another size of batches, or as they are for None."""
+        return self if batching is None else replace(self, **batching._asdict())
 
     def count_steps(self, batches: int, world_size: int) -> int:
         """Return the steps that every rank takes to deliver this many batches in all."""

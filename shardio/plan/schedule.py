@@ -5,6 +5,7 @@ A reader is a rank, or one DataLoader worker of a rank. It counts the batches th
 
 import heapq
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from math import gcd
 from typing import NamedTuple
 
@@ -14,14 +15,17 @@ from shardio.format.chunk import Array
 from shardio.kernels import ranges
 from shardio.plan.batching import order_examples, sort_batches
 from shardio.plan.layout import EpochLayout, WindowContents
+from shardio.plan.options import Batching, PlanOptions
+from shardio.plan.remainder import Remainder
 from shardio.plan.slots import LastStep, assign_slots, fill_last_step, reassign_slots, share_examples, skip_slots
 
 
 class RankPeriod(NamedTuple):
-    """A stretch of an epoch that ran on one number of ranks."""
+    """A stretch of an epoch that ran on one number of ranks, with one size of batches."""
 
     world_size: int
     steps: int
+    batching: Batching | None = None  # This is None if the batches had the size that they have now.
 
 
 class WindowTask(NamedTuple):
@@ -51,27 +55,43 @@ class EpochSchedule:
     """The batches of one epoch, as a pure function of the arguments.
 
     Args:
-        layout: The layout for the number of ranks on which the epoch began.
+        layout: The layout for the number of ranks and the size of batches with which the epoch began.
         epoch: The epoch's number.
         world_size: The number of ranks that deliver what is left of it.
-        history: The periods that have already run on other numbers of ranks.
+        history: The periods that have already run on other numbers of ranks, or with other sizes of batches.
+        options: The options for what is left, if they are not the layout's.
 
     Attributes:
+        layout: The layout of the batches that are left.
         steps: The steps that each rank takes after the history.
         sample: Which sample of a mixture the tasks' blocks refer to.
     """
 
-    def __init__(self, layout: EpochLayout, epoch: int, world_size: int, history: Sequence[RankPeriod] = ()) -> None:
-        self.layout = layout
+    def __init__(
+        self,
+        layout: EpochLayout,
+        epoch: int,
+        world_size: int,
+        history: Sequence[RankPeriod] = (),
+        options: PlanOptions | None = None,
+    ) -> None:
         self.epoch = epoch
         self.world_size = world_size
-        self._contents = WindowContents(layout, epoch)
+        self._plan(layout, remainder=None)
         self.sample = self._contents.sample
-        self._table = assign_slots(layout, epoch)
-        world_sizes = [*(period.world_size for period in history), world_size]
+        self._index = self._contents.index  # Tasks always refer to the blocks of this index.
+        options = options or layout.options
+        periods = [*history, RankPeriod(world_size, 0)]
         for number, period in enumerate(history):
-            self._skip_period(number, period, next_world_size=world_sizes[number + 1])
-        self.steps = layout.options.count_steps(self._table.total, world_size)
+            following = periods[number + 1]
+            is_finished = self._skip_period(period)
+            if following.batching == period.batching:
+                self._share_among(following.world_size, number)
+            else:
+                remainder = Remainder(self._index, () if is_finished else self._rows_left())
+                new_options = options.with_batching(following.batching)
+                self._plan(EpochLayout(remainder.index, new_options, following.world_size), remainder)
+        self.steps = options.count_steps(self._table.total, world_size)
 
     def tasks(self, rank: int, start: int = 0, every: int = 1, *, even_examples: bool = False) -> Iterator[WindowTask]:
         """Yield the tasks for a rank's steps `start`, `start + every` and so on, in the order of their first turns.
@@ -105,12 +125,17 @@ class EpochSchedule:
             batch = extras[number]
             bounds = np.array([[batch.start, batch.stop]])
             is_filler = number >= len(last_step.splits)
-            yield WindowTask(batch.window, self._contents.blocks(batch.window), bounds, [turn], is_filler)
+            yield WindowTask(batch.window, self._blocks(batch.window), bounds, [turn], is_filler)
 
     def select(self, task: WindowTask, block_lengths: Array) -> Selection:
         """Find a task's examples, given the lengths of all the examples in its blocks."""
         options = self.layout.options
-        rows, lengths = self._contents.examples(task.window, block_lengths)
+        if self._remainder is None:
+            rows, lengths = self._contents.examples(task.window, block_lengths)
+        else:
+            left = self._remainder.rows(task.blocks)
+            rows, lengths = self._contents.examples(task.window, block_lengths.take(left))
+            rows = left.take(rows)
         order = order_examples(lengths, options, task.window, self.epoch)
         picked = order.take(ranges(task.bounds[:, 0], task.sizes))
         rows, lengths = rows.take(picked), lengths.take(picked)
@@ -120,22 +145,53 @@ class EpochSchedule:
 
     def read_lengths(self, task: WindowTask) -> Array:
         """Return the `block_lengths` for `select`, for a caller that does not decode the task's blocks."""
-        return self._contents.read_lengths(task.window)
+        return self._index.lengths(task.blocks)
 
-    def _skip_period(self, number: int, period: RankPeriod, next_world_size: int) -> None:
-        """Remove the batches that a period delivered, and share the rest among the next period's ranks."""
-        options, table = self.layout.options, self._table
-        if period.steps >= options.count_steps(table.total, period.world_size):
-            table = skip_slots(table, table.total, [])
+    def _plan(self, layout: EpochLayout, remainder: Remainder | None) -> None:
+        """Begin on a layout, which is that of the whole epoch or of a remainder of it."""
+        self.layout = layout
+        self._remainder = remainder
+        self._contents = WindowContents(layout, self.epoch)
+        self._table = assign_slots(layout, self.epoch)
+
+    def _blocks(self, window: int) -> Array:
+        blocks = self._contents.blocks(window)
+        return blocks if self._remainder is None else self._remainder.blocks.take(blocks)
+
+    def _skip_period(self, period: RankPeriod) -> bool:
+        """Remove the batches that a period delivered, and return whether it finished the epoch."""
+        table = self._table
+        is_finished = period.steps >= self.layout.options.count_steps(table.total, period.world_size)
+        if is_finished:
+            self._table = skip_slots(table, table.total, [])
         else:
             done = period.steps * period.world_size
             splits = self._fill_last_step(period.world_size).splits
-            table = skip_slots(table, done, [split for split in splits if split.slot < done])
+            self._table = skip_slots(table, done, [split for split in splits if split.slot < done])
+        return is_finished
+
+    def _share_among(self, world_size: int, period_number: int) -> None:
+        """Share the batches that are left after a period among another number of ranks."""
+        options = self.layout.options
         if not options.shuffle:
-            table = reassign_slots(table, next_world_size, None)
+            self._table = reassign_slots(self._table, world_size, None)
         elif not options.lanes:  # If the user gave `lanes`, the order must not depend on the number of ranks.
-            table = reassign_slots(table, next_world_size, ("steps", options.seed, self.epoch, number))
-        self._table = table
+            self._table = reassign_slots(self._table, world_size, ("steps", options.seed, self.epoch, period_number))
+
+    def _rows_left(self) -> Iterator[tuple[Array, Array]]:
+        """Yield each window's blocks, and the rows in them that have not been delivered."""
+        table, layout = self._table, self.layout
+        entries = np.argsort(table.window).tolist()
+        entries_of = {int(window): list(own) for window, own in groupby(entries, table.window.__getitem__)}
+        for window, size in enumerate(layout.window_examples.ravel().tolist()):
+            dropped = np.array([[layout.batch_bounds(window)[-1], size]])  # `drop_last` put these in no batch.
+            bounds = np.concatenate([dropped, *map(table.bounds, entries_of.get(window, []))])
+            task = WindowTask(window, self._blocks(window), bounds, [])
+            if 0 < task.sizes.sum() < size:
+                yield task.blocks, self.select(task, self.read_lengths(task)).rows
+            elif task.sizes.any():  # The whole window is left, so its lengths need not be read.
+                rows = self._contents.rows(window)
+                yield task.blocks, rows if self._remainder is None else self._remainder.rows(task.blocks).take(rows)
 
     def _fill_last_step(self, world_size: int) -> LastStep:
         layout, options = self.layout, self.layout.options
@@ -165,6 +221,6 @@ class EpochSchedule:
                 bounds[place, 1] = new_stops[int(slots[place])]
             window = int(table.window[entry])
             turns = ((slots - wanted.start) // wanted.step).tolist()
-            heapq.heappush(waiting, (int(slots[0]), WindowTask(window, self._contents.blocks(window), bounds, turns)))
+            heapq.heappush(waiting, (int(slots[0]), WindowTask(window, self._blocks(window), bounds, turns)))
         while waiting:
             yield heapq.heappop(waiting)[1]

@@ -3,15 +3,15 @@
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
 from shardio.errors import InputError, ShardWarning, UsageError, listing, name_list, whole_number
 from shardio.format.chunk import Array, Chunk
-from shardio.format.manifest import Column
-from shardio.format.schema import CODES, INTS, JSON, STRINGS, ColumnType, join
+from shardio.format.manifest import Column, require_same_tokenizer
+from shardio.format.schema import CODE, CODES, INTS, JSON, LABEL_PAD, STRINGS, ColumnType, join
 from shardio.format.vocab import Vocab
 from shardio.plan.layout import LengthIndex
 from shardio.read import ids
@@ -22,7 +22,10 @@ UnseenLabels = Literal["error", "ignore"]
 
 _CHARS = "chars"
 _OBJECT_COST = 8  # Python objects take about this many times the bytes of their msgpack.
-_DTYPES = {"float": np.float32, "bool": np.bool_}
+_DTYPES = {"float": np.float32, "bool": np.bool_, "int32": np.int32}  # No stored column has the last of these.
+_CLASS_ID = ColumnType("int")
+_MOST_PROBED_BLOCKS = 256
+_NEVER_LABELS = ("token_idx", "tag_idx", "input_ids", "attention_mask", "token_type_ids")
 
 
 class Field(NamedTuple):
@@ -36,6 +39,11 @@ class Field(NamedTuple):
     def is_tensor(self) -> bool:
         """Whether a batch holds it as a tensor. A missing list counts as empty, but a missing number has no value."""
         return not self.type.is_object and (self.type.is_list or not (self.optional or self.type.item == "none"))
+
+    @property
+    def holds_labels(self) -> bool:
+        """Whether it holds ints of which a loss ignores -100."""
+        return self.pad == LABEL_PAD and self.type.item == "int"
 
     @property
     def dtype(self) -> Any:
@@ -57,6 +65,15 @@ class Conversion:
     @classmethod
     def of(cls, store: Store, column: Column, vocab: Vocab | None, raw: bool, ignore_unseen: bool) -> "Conversion":
         """Return the conversion to the ids of `vocab`, else to the stored codes. With `raw`, strings stay strings."""
+        if column.type == CODE and raw:
+            return cls(column, Field(JSON, 0, column.optional))
+        if column.type == CODE or (
+            vocab is not None and not raw and not column.type.is_list and column.type.item != "int"
+        ):
+            lookup = None if vocab is None else ids.code_to_id(store, column, vocab, ignore_unseen)
+            return cls(
+                column, Field(_CLASS_ID, LABEL_PAD if vocab is None else vocab.pad), lookup, vocab, ignore_unseen
+            )
         if column.type.is_text and (raw or (column.type == STRINGS and vocab is None)):
             return cls(column, Field(STRINGS, 0, column.optional))
         field = Field(INTS if column.type.is_text else column.type, column.pad, column.optional)
@@ -68,7 +85,9 @@ class Conversion:
     def apply(self, store: Store, chunk: Chunk) -> Chunk:
         """Convert a decoded chunk of the stored column."""
         values = chunk.values
-        if chunk.type == CODES and self.field.type == STRINGS:
+        if self.field.type == _CLASS_ID and chunk.type != _CLASS_ID:
+            return Chunk(_CLASS_ID, self._class_ids(store, chunk))
+        if chunk.type.item == "code" and self.field.type.is_object:
             values = store.vocab(self.column.name).array[values]
         elif chunk.type == CODES and self.lookup is not None:
             values = self.lookup.take(values, axis=0)
@@ -79,6 +98,15 @@ class Conversion:
             values = self.vocab.lookup(values) if self.ignore_unseen else np.array(self.vocab.encode(values), int)
         return replace(chunk, type=self.field.type, values=values, was_int=None)
 
+    def _class_ids(self, store: Store, chunk: Chunk) -> Array:
+        """Return the id of each example's class. One that has none gets the pad value, so that a loss skips it."""
+        if chunk.type == CODE:
+            class_ids = chunk.values.astype(np.int32) if self.lookup is None else self.lookup.take(chunk.values)
+        else:
+            assert self.vocab is not None
+            class_ids = ids.class_ids(store, self.column.name, chunk, self.vocab, self.ignore_unseen)
+        return class_ids if chunk.missing is None else np.where(chunk.missing, int(self.field.pad), class_ids)
+
 
 class ColumnSet:
     """The columns that a `ShardDataset` delivers. The arguments after the source are that class's.
@@ -87,7 +115,8 @@ class ColumnSet:
         fields: The delivered columns by name, in order.
         conversions: For each field, its conversion in each member of the mixture.
         stored_names: The stored columns that must be decoded.
-        length_column: The list column that lengths and buckets follow, if there is one.
+        length_columns: The list columns whose longest decides an example's bucket and its share of a token budget.
+        length_column: The first of those, which a batch's lengths and mask follow, or None if there is none.
         vocab: The vocabularies in use.
     """
 
@@ -96,7 +125,7 @@ class ColumnSet:
         source: DataSource,
         columns: str | Iterable[str] | None = None,
         *,
-        length_column: str | None = None,
+        length_column: str | Iterable[str] | None = None,
         raw: str | Iterable[str] = (),
         vocab: Mapping[str, Vocab] | None = None,
         unseen_labels: UnseenLabels = "error",
@@ -107,10 +136,12 @@ class ColumnSet:
         self.source = source
         stores, raw = source.stores, name_list(raw)
         names = _choose_names(source, columns, raw)
-        self.length_column = stores[0].length_column(stores[0].select(names), length_column)
-        if self.length_column:
-            for store in stores[1:]:
-                store.length_column(named=self.length_column)  # This raises unless the member has such a list.
+        require_same_tokenizer((m.store.folder.label, m.store.manifest.tokenizer) for m in source.used_members)
+        self.length_columns = find_length_columns(stores[0], names, length_column)
+        self.length_column = self.length_columns[0] if self.length_columns else None
+        for store in stores[1:]:
+            for name in self.length_columns:
+                store.length_column(named=name)  # This raises unless the member has such a list.
 
         # A vocabulary of characters belongs to no stored column, so it is set aside.
         vocab, characters = ids.check_vocabs(vocab), None
@@ -134,10 +165,32 @@ class ColumnSet:
             ]
             for name in names
         }
+        for name, conversions in self.conversions.items():
+            self.conversions[name] = _with_ignored_padding(stores, conversions)
         if chars is not None:
             self._add_chars(whole_number("chars", chars), characters)
         self.fields = {name: _joint_field(name, stores, each) for name, each in self.conversions.items()}
         self.stored_names = list(dict.fromkeys(each[0].column.name for each in self.conversions.values()))
+
+    @cached_property
+    def aligned_fields(self) -> frozenset[str]:
+        """The fields that are length columns, or have an item for each token of one. They are truncated together.
+
+        That is decided for a column as a whole. An embedding or a translation may be as long as the tokens of some
+        example by chance.
+        """
+        stores = [member.store for member in self.source.used_members]
+        lists = {each[0].column.name for name, each in self.conversions.items() if self.fields[name].type.is_list}
+        others = sorted(lists.difference(self.length_columns))
+        follows = {(name, tokens): True for name in others for tokens in self.length_columns}
+        for store in stores if others else ():
+            blocks = probe_blocks(np.arange(len(store.table.examples)))
+            pages = store.joined_pages(blocks, [*others, *self.length_columns]) if blocks.size else {}
+            for name, tokens in follows:
+                if name in pages:  # An example that lacks the column has no items in it.
+                    follows[name, tokens] &= bool(((pages[name] == pages[tokens]) | (pages[name] == 0)).all())
+        aligned = {*self.length_columns, *(name for (name, _), does_follow in follows.items() if does_follow)}
+        return frozenset(name for name, each in self.conversions.items() if each[0].column.name in aligned)
 
     def length_index(self) -> LengthIndex:
         """Describe the data to the planner, with the bytes that these columns take once they are decoded."""
@@ -153,7 +206,7 @@ class ColumnSet:
                     growth = field.type.width
                 total += store.table.raw[:, store.frame_number(column.name)].astype(np.int64) * growth
             block_bytes.append(total)
-        return self.source.length_index(self.length_column, block_bytes)
+        return self.source.length_index(self.length_columns, block_bytes)
 
     def changed_vocabs(self) -> dict[str, Vocab]:
         """Return the vocabularies that the user gave, except those that the data has anyway."""
@@ -191,6 +244,59 @@ class ColumnSet:
             field = Field(ColumnType("int", True, width), 0, column.optional)
             spellings = characters.spell(store.vocab(words).words, width)
             self.conversions[_CHARS].append(Conversion(column, field, spellings))
+
+
+def find_length_columns(
+    store: Store, columns: str | Iterable[str] | None, named: str | Iterable[str] | None
+) -> tuple[str, ...]:
+    """Return the list columns that the user named, or else the one that holds the tokens, if there is one."""
+    if named is None:
+        found = store.length_column(store.select(columns))
+        return () if found is None else (found,)
+    names = [column.name for column in store.select(named)]
+    if not names:
+        raise UsageError("length_column is empty: name at least one, or leave it out for the tokens")
+    for name in names:
+        store.length_column(named=name)  # This raises unless it is a list.
+    return tuple(names)
+
+
+def probe_blocks(blocks: Array) -> Array:
+    """Return all of these blocks, or if they are many, some that are evenly spread over them."""
+    return blocks[:: max(-(-len(blocks) // _MOST_PROBED_BLOCKS), 1)]
+
+
+def marks_ignored_items(values: Array) -> bool:
+    """Return whether some ints use -100 for "no label", as opposed to holding it among other negative numbers."""
+    below = values[values < -1]
+    return bool(below.size and (below == LABEL_PAD).all())
+
+
+def _with_ignored_padding(stores: list[Store], conversions: list[Conversion]) -> list[Conversion]:
+    """Pad a column of plain ints with -100 in all members, if it marks ignored items so in any of them.
+
+    A write stores that pad value itself, but the first release did so only for labels that it knew by name.
+    """
+    if not any(map(_has_ignored_items, stores, (conversion.column for conversion in conversions))):
+        return conversions
+    return [
+        replace(conversion, field=conversion.field._replace(pad=LABEL_PAD))
+        if _may_be_labels(conversion.column)
+        else conversion
+        for conversion in conversions
+    ]
+
+
+def _may_be_labels(column: Column) -> bool:
+    return column.type == INTS and column.pad == 0 and column.name not in _NEVER_LABELS
+
+
+def _has_ignored_items(store: Store, column: Column) -> bool:
+    """Return whether a column of plain ints marks ignored items, by its pad value or else by its first block."""
+    if not _may_be_labels(column):
+        return column.kind == "numbers" and column.pad == LABEL_PAD
+    blocks = np.flatnonzero(store.items(column.name))[:1]
+    return bool(blocks.size) and marks_ignored_items(store.read(blocks, [column.name])[column.name].values)
 
 
 def _choose_names(source: DataSource, columns: str | Iterable[str] | None, raw: list[str]) -> list[str]:
@@ -240,7 +346,9 @@ def _joint_field(name: str, stores: list[Store], conversions: list[Conversion]) 
         stores = [stores[member] for member in filled]
         conversions = [conversions[member] for member in filled]
     # Codes that no vocabulary translates would pass for the ints of another member.
-    keeps_codes = [conversion.column.type.is_text and conversion.vocab is None for conversion in conversions]
+    keeps_codes = [
+        conversion.column.type.item in ("code", "str") and conversion.vocab is None for conversion in conversions
+    ]
     if joint_type == JSON or (any(keeps_codes) and not all(keeps_codes)):
         _require_alike(name, stores, [conversion.column.type.describe() for conversion in conversions])
     if joint_type == JSON:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from shardio.errors import InputError, ShardError, ShardWarning, UsageError, listing
-from shardio.format.chunk import Array
+from shardio.format.chunk import Array, Chunk
 from shardio.format.manifest import Column
-from shardio.format.schema import CODES, INTS
+from shardio.format.schema import CODES, INTS, JSON
 from shardio.format.vocab import Vocab, by_count
 from shardio.read.store import Store, Vocabs
 
@@ -47,7 +47,7 @@ def given_vocabs(
     vocab = check_vocabs(vocab)
     if vocab and not any(name in store.columns for name in vocab):
         raise UsageError(f"vocab is for {listing(vocab)}, but {store.folder.label} has {listing(store.columns, 40)}")
-    uncovered = [c.name for c in columns if c.type == CODES and c.name not in vocab and c.name not in raw]
+    uncovered = [c.name for c in columns if c.type.item == "code" and c.name not in vocab and c.name not in raw]
     is_from_another_dataset = isinstance(vocab, Vocabs) or any(name not in store.columns for name in vocab)
     if uncovered and is_from_another_dataset:
         warnings.warn(
@@ -59,7 +59,9 @@ def given_vocabs(
     given = {}
     for column in columns:
         if column.name in vocab:
-            if not (column.type.is_text or column.kind == "labels" or column.type.item == "none"):
+            if not (
+                column.type.is_text or column.kind == "labels" or column.type.item == "none" or column.type == JSON
+            ):
                 raise UsageError(f"vocab is given for {column.name!r}, which holds {column.type.describe()}")
             given[column.name] = vocab[column.name]
     return given
@@ -87,14 +89,33 @@ def code_to_id(store: Store, column: Column, vocab: Vocab, ignore_unseen: bool) 
     if own.kind == "labels" and vocab.kind != "labels":
         raise UsageError(f"{column.name!r} holds labels, so its vocabulary must be Vocab([...], kind='labels')")
     ids = vocab.lookup(own.words)
-    may_occur = is_named_ints | (np.array(own.counts) > 0)  # Int labels are not counted, so any of them may occur.
+    may_occur = is_named_ints | (np.array(own.counts) > 0)  # The first release did not count int labels.
     unseen = own.array[(ids < 0) & may_occur].tolist()
     if unseen and not ignore_unseen:
-        raise InputError(
-            f"{store.folder.label}: column {column.name!r} has labels that vocab does not: {listing(unseen)}. "
-            "With unseen_labels='ignore' they become -100, which losses skip"
-        )
+        raise _unseen_labels_error(store, column.name, unseen)
     return ids.astype(np.int32)
+
+
+def class_ids(store: Store, name: str, chunk: Chunk, vocab: Vocab, ignore_unseen: bool) -> Array:
+    """Return the ids of a column that has one string for each example and no dictionary. A missing one gets any id."""
+    present = np.arange(len(chunk)) if chunk.missing is None else np.flatnonzero(chunk.missing == 0)
+    strings = chunk.values[present]
+    if not set(map(type, strings)) <= {str}:
+        other = next(value for value in strings if not isinstance(value, str))
+        raise InputError(f"{store.folder.label}: vocab is given for {name!r}, which holds {other!r:.60}, not a string")
+    found = vocab.lookup(strings)
+    if not ignore_unseen and (found < 0).any():
+        raise _unseen_labels_error(store, name, dict.fromkeys(strings[found < 0]))
+    ids = np.zeros(len(chunk), np.int64)
+    ids[present] = found
+    return ids
+
+
+def _unseen_labels_error(store: Store, name: str, unseen: Iterable[str]) -> InputError:
+    return InputError(
+        f"{store.folder.label}: column {name!r} has labels that vocab does not: {listing(unseen)}. "
+        "With unseen_labels='ignore' they become -100, which losses skip"
+    )
 
 
 def join_vocabs(vocabs: list[Vocab]) -> Vocab:

@@ -1,12 +1,12 @@
 """Mixtures of datasets: how many examples each member gives to an epoch, and which ones."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate, pairwise
 from numbers import Real
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from shardio.storage.interface import PathLike
 
 # The copies of a member that is smaller than this are joined, so that the planner does not get countless tiny blocks.
 _MIN_BLOCK_EXAMPLES = 1024
+
+MixBy = Literal["examples", "tokens"]
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,23 @@ class Mixture:
     members: tuple[Subset, ...]
     weights: tuple[Fraction, ...] | None = None
     examples: int | None = None
+    by: MixBy = "examples"
 
-    def quotas(self, sizes: list[int]) -> list[int]:
-        """Return how many examples of an epoch come from each member, given how many each has."""
+    def __repr__(self) -> str:
+        weights = "" if self.weights is None else f", weights={list(map(float, self.weights))} by {self.by}"
+        examples = "" if self.examples is None else f", examples={self.examples:,}"
+        return f"<Mixture of {list(self.members)}{weights}{examples}>"
+
+    def quotas(self, sizes: list[int], mean_lengths: Sequence[Fraction] = ()) -> list[int]:
+        """Return how many examples of an epoch come from each member.
+
+        Args:
+            sizes: How many examples each member has.
+            mean_lengths: Their mean number of tokens, if the weights are shares of the tokens.
+        """
         weights = self.weights or tuple(map(Fraction, sizes))
+        if mean_lengths:
+            weights = tuple(weight and weight / length for weight, length in zip(weights, mean_lengths, strict=True))
         if self.examples is None:
             scale = max((size / weight for size, weight in zip(sizes, weights, strict=True) if weight), default=0)
             return [round(weight * scale) for weight in weights]
@@ -47,14 +62,19 @@ class Mixture:
 
 
 def mix(
-    datasets: Iterable[PathLike | Subset], weights: Iterable[float] | None = None, *, examples: int | None = None
+    datasets: Iterable[PathLike | Subset],
+    weights: Iterable[float] | None = None,
+    *,
+    examples: int | None = None,
+    by: MixBy = "examples",
 ) -> Mixture:
     """Join datasets, or subsets of them, to be read as one.
 
     Args:
         datasets: Folders, URLs or subsets.
-        weights: Each dataset's share of the examples. By default, each example comes once in an epoch.
+        weights: Each dataset's share. A weight of 0 leaves a dataset out. By default, each example comes once.
         examples: The length of an epoch. By default it is just long enough for every example to come at least once.
+        by: Whether the weights are shares of the "examples" or of the "tokens".
 
     Returns:
         A mixture, which goes to `ShardDataset` in place of a path.
@@ -69,13 +89,19 @@ def mix(
     members = tuple(map(Subset.of, datasets))
     if not members:
         raise UsageError("mix needs at least one dataset")
+    if by not in get_args(MixBy):
+        raise UsageError(f"by must be 'examples' or 'tokens', not {by!r}")
     shares = None
     if weights is not None:
         given = list(weights) if isinstance(weights, Iterable) else []
-        if len(given) != len(members) or not all(isinstance(w, Real) and 0 < float(w) < math.inf for w in given):
-            raise UsageError(f"mix needs a weight above 0 for each of its {len(members)} datasets, not {weights!r}")
+        are_numbers = all(isinstance(weight, Real) and 0 <= float(weight) < math.inf for weight in given)
+        if len(given) != len(members) or not are_numbers or not any(given):
+            raise UsageError(
+                f"mix needs a weight of at least 0 for each of its {len(members)} datasets, and one above 0, "
+                f"not {weights!r}"
+            )
         shares = tuple(Fraction(float(weight)) for weight in given)
-    return Mixture(members, shares, None if examples is None else whole_number("examples", examples))
+    return Mixture(members, shares, None if examples is None else whole_number("examples", examples), by)
 
 
 class PlannedBlocks(NamedTuple):
@@ -85,7 +111,9 @@ class PlannedBlocks(NamedTuple):
     block: Array  # The stored block in that member.
     examples: Array  # How many examples the planned block has.
     first_copy: Array  # Which of the epoch's copies of the stored block it begins with.
-    sample_start: Array  # For a sample, where it begins in a fixed shuffle of the stored block.
+    # For a sample, this is where it begins in a fixed shuffle of the stored block. If its examples are marked in a
+    # mask, it is where the block begins in that mask.
+    sample_start: Array
 
     @classmethod
     def join(cls, parts: Iterable["PlannedBlocks"]) -> "PlannedBlocks":
@@ -93,8 +121,23 @@ class PlannedBlocks(NamedTuple):
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def plan_blocks(member: int, block_sizes: Array, quota: int, sample: int) -> PlannedBlocks:
-    """Take `quota` examples from a member: as many whole copies as fit, and the nth sample for the rest."""
+def sample_by_length(lengths: Array, count: int, sample: int) -> Array:
+    """Return a mask of `count` examples, which are evenly spaced in the order of their lengths.
+
+    So they have close to their share of the tokens, however unequal the lengths are. Each sample takes the neighbours
+    of the one before it, so that all examples get their turn.
+    """
+    places = (2 * np.arange(count) + 1) * len(lengths) // (2 * count)
+    is_taken = np.zeros(len(lengths), bool)
+    is_taken[np.argsort(lengths, kind="stable")[(places + sample) % len(lengths)]] = True
+    return is_taken
+
+
+def plan_blocks(member: int, block_sizes: Array, quota: int, sample: int, is_taken: Array | None) -> PlannedBlocks:
+    """Take `quota` examples from a member: as many whole copies as fit, and the nth sample for the rest.
+
+    `is_taken` marks the examples of that sample, if they have been chosen already.
+    """
     blocks = np.flatnonzero(block_sizes)
     sizes = block_sizes[blocks]
     total = max(int(sizes.sum()), 1)
@@ -112,7 +155,10 @@ def plan_blocks(member: int, block_sizes: Array, quota: int, sample: int) -> Pla
     )
     if not rest:
         return whole
-    if copies:
+    if is_taken is not None:
+        starts = sizes.cumsum() - sizes
+        taken = np.add.reduceat(is_taken, starts, dtype=np.int64)
+    elif copies:
         starts, taken = _sample_all_blocks(sizes, rest, sample)
     else:
         starts, taken = _sample_few_blocks(sizes, rest, sample, member)

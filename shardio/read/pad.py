@@ -6,7 +6,8 @@ a decoded window, and `Collate` calls it for one batch unless there is nothing t
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from dataclasses import field as dataclass_field
 from itertools import accumulate
 from operator import mul
 from typing import Any, NamedTuple
@@ -31,6 +32,8 @@ class PadOptions:
     pad: float | Mapping[str, float] | None = None
     sort: bool = False
     pad_to: PadTo = None
+    flatten: bool = False  # Whether all the examples of a batch lie in one row, with no padding.
+    fills_batches: bool = False  # Whether a packed batch with too few rows gets more, which hold only padding.
 
 
 @dataclass(slots=True)
@@ -54,6 +57,7 @@ class PaddedColumn:
     bounds: list[int]  # Where each batch begins among the cells of all batches, and where the last one ends.
     axes: list[list[int]]  # For each axis, its size in each batch.
     grid: _Grid | None = None  # This is None if each example has one value.
+    pads_first_item: bool = False  # Whether each example's first item is replaced by the pad value.
 
     def shapes(self) -> Iterator[tuple[int, ...]]:
         """Return the shape of each batch."""
@@ -69,6 +73,9 @@ class PaddedColumn:
         starts = None if first == 0 and grid.spans.starts is None else grid.spans.resolve_starts()[rows]
         cells = np.empty((stop - start, *values.shape[1:]), field.dtype)
         kernels.pad_rows(values, starts, grid.spans.lengths[rows], grid.row_cells[rows], field.pad, cells)
+        if self.pads_first_item:
+            row_cells = grid.row_cells[rows]
+            cells[(row_cells.cumsum() - row_cells)[row_cells > 0]] = field.pad
         if not grid.batch_first:
             _transpose_batches(cells, grid.heights[first:last], grid.widths[first:last])
         return cells
@@ -91,12 +98,15 @@ class PaddedBatches:
     length_column: str | None
     sizes: list[int]
     metadata: RowMetadata
+    # These follow the columns in a batch. Each has one plain value for a whole batch.
+    arguments: dict[str, list[Any]] = dataclass_field(default_factory=dict)
 
 
 class _Packing(NamedTuple):
-    """The rows in each packed batch, and the cell of its batch at which each example begins."""
+    """The shape of each packed batch, and the cell of its batch at which each example begins."""
 
     heights: list[int]
+    widths: list[int]
     cells: Array
 
 
@@ -109,17 +119,22 @@ def pad_batches(
     options: PadOptions,
 ) -> PaddedBatches:
     """Cut the rows into batches of these sizes, and pad or pack each. `plan` has the limits that they must keep."""
-    fields = _with_pad_values(fields, options.pad)
+    label_names = [name for name, field in fields.items() if field.holds_labels]
+    fields = with_pad_values(fields, options.pad)
     if length_column not in rows.spans:
         length_column = pick_length_column(rows.spans)
 
     packing = None
-    if plan.pack_to:
+    if plan.pack_to or options.flatten:
         packing = _pack(rows, sizes, fields, length_column, plan, options)
     elif length_column is not None:
         _check_widths(rows, sizes, length_column, plan, options.pad_to)
         if options.sort:
             rows = rows.select(longest_first(rows.spans[length_column].lengths, np.array(sizes)))
+
+    # In evaluation a filler has no labels, so that no metric counts it a second time.
+    is_filler = rows.origins.is_filler
+    hidden_names = label_names if not plan.shuffle and is_filler.any() else ()
 
     row_bounds = [0, *accumulate(sizes)]
     columns = {}
@@ -129,6 +144,8 @@ def pad_batches(
         if spans is None or not field.is_tensor:
             chunk = rows.column(name)
             values = chunk.values if field.is_tensor else chunk.to_python(absent=None)
+            if name in hidden_names and field.is_tensor:
+                values = np.where(is_filler, int(field.pad), chunk.values.astype(np.int64))
             columns[name] = PaddedColumn(values, field, row_bounds, [sizes])
             continue
         # Tags that some examples lack must still be as wide as their tokens.
@@ -136,7 +153,7 @@ def pad_batches(
         grid = grids.get((id(spans), follows_tokens))
         if grid is None:
             if packing:
-                heights, widths, row_cells = _packed_rows(packing, sizes, plan)
+                heights, widths, row_cells = packing.heights, packing.widths, _packed_row_cells(packing, sizes)
             else:
                 lengths = spans.lengths
                 if follows_tokens and length_column is not None:
@@ -145,6 +162,8 @@ def pad_batches(
                 row_cells = np.array(widths).repeat(sizes)
             grid = _Grid(spans, row_bounds, heights, widths, row_cells, options.batch_first)
             grids[id(spans), follows_tokens] = grid
+        if name in hidden_names:
+            grid = replace(grid, spans=Spans(spans.resolve_starts(), np.where(is_filler, 0, spans.lengths)))
         columns[name] = _list_column(rows.chunks[name].values, field, grid)
 
     all_lengths = {name: spans.lengths for name, spans in rows.spans.items()}
@@ -171,7 +190,7 @@ def check_max_tokens(height: int, width: int, plan: PlanOptions, first_id: int) 
         )
 
 
-def _with_pad_values(fields: Mapping[str, Field], pad: float | Mapping[str, float] | None) -> Mapping[str, Field]:
+def with_pad_values(fields: Mapping[str, Field], pad: float | Mapping[str, float] | None) -> Mapping[str, Field]:
     """Return the fields with the user's pad values in place of their own."""
     if pad is None:
         return fields
@@ -211,7 +230,7 @@ def _pack(
     plan: PlanOptions,
     options: PadOptions,
 ) -> _Packing:
-    """Lay the examples of each batch side by side in rows of `pack_to` cells. All columns share this layout."""
+    """Lay the examples of each batch side by side in rows of `pack_to` cells, or in one row. All columns do so."""
     if options.sort or options.pad_to is not None:
         raise UsageError("packed rows have one length and a planned order: leave out Collate's sort and pad_to")
     if length_column is None or not fields[length_column].is_tensor:
@@ -226,6 +245,8 @@ def _pack(
                 f"{spans.lengths[row]} in {name!r}, so the two cannot be packed together: leave {name!r} out, "
                 "or have the transform change both"
             )
+    if options.flatten:
+        return _flatten(lengths, np.array(sizes), plan, rows.origins.ids)
     assert plan.pack_to is not None
     cells, heights = pack_rows(np.minimum(lengths, plan.pack_to), np.array(sizes), plan.pack_to)
     if lengths.max() > plan.pack_to or heights.max() > plan.planned_batch_size:
@@ -234,15 +255,30 @@ def _pack(
             f"pack_to={plan.pack_to}. Rows are planned from the stored lengths, so a transform may not make examples "
             "longer"
         )
-    return _Packing(heights.tolist(), cells)
+    if options.fills_batches:
+        heights[:] = plan.planned_batch_size
+    return _Packing(heights.tolist(), [plan.pack_to] * len(sizes), cells)
 
 
-def _packed_rows(packing: _Packing, sizes: list[int], plan: PlanOptions) -> tuple[list[int], list[int], Array]:
-    """Return the `heights`, `widths` and `row_cells` of a grid. An example's cells reach up to the next example."""
-    assert plan.pack_to is not None
-    bounds = np.cumsum([0, *packing.heights]) * plan.pack_to
-    row_cells = np.diff(packing.cells + bounds[:-1].repeat(sizes), append=bounds[-1])
-    return packing.heights, [plan.pack_to] * len(sizes), row_cells
+def _flatten(lengths: Array, sizes: Array, plan: PlanOptions, ids: Array) -> _Packing:
+    firsts = sizes.cumsum() - sizes
+    tokens_before = lengths.cumsum() - lengths
+    widths = np.add.reduceat(lengths, firsts)
+    if plan.budget:
+        is_over = (widths > plan.budget) & ((sizes > 1) | (plan.overlong != "alone"))
+        if is_over.any():
+            raise UsageError(
+                f"the batch with example {ids[firsts[is_over.argmax()]]} has more than the {plan.budget} tokens that "
+                "were planned from the stored lengths, so a transform may not make examples longer"
+            )
+    return _Packing([1] * len(sizes), widths.tolist(), tokens_before - tokens_before[firsts].repeat(sizes))
+
+
+def _packed_row_cells(packing: _Packing, sizes: list[int]) -> Array:
+    """Return the `row_cells` of a grid. An example's cells reach up to the next example."""
+    bounds = np.cumsum([0, *map(mul, packing.heights, packing.widths)])
+    row_cells: Array = np.diff(packing.cells + bounds[:-1].repeat(sizes), append=bounds[-1])
+    return row_cells
 
 
 def _list_column(values: Array, field: Field, grid: _Grid) -> PaddedColumn:

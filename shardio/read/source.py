@@ -5,7 +5,9 @@ blocks (see mixture.py), and this module maps them back to the rows of stored on
 """
 
 from collections import Counter
-from functools import partial
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +16,7 @@ from shardio.errors import UsageError, listing
 from shardio.format.chunk import Array
 from shardio.plan.layout import LengthIndex
 from shardio.plan.randomness import permutation
-from shardio.read.mixture import Mixture, PlannedBlocks, plan_blocks
+from shardio.read.mixture import Mixture, PlannedBlocks, plan_blocks, sample_by_length
 from shardio.read.store import FrameCache, Store
 from shardio.read.subset import OpenSubset, Subset
 from shardio.storage.folder import open_folder
@@ -22,6 +24,8 @@ from shardio.storage.interface import PathLike, StorageOptions
 
 # The reads of one block fall into different windows, so only a cache can spare a mixture from repeating them.
 _REPEATED_FRAME_BYTES = 64 << 20
+# Any random sample of a larger member has close to its share of the tokens, so that member's lengths are not read.
+_MOST_EXAMPLES_SAMPLED_BY_LENGTH = 1 << 20
 
 
 class StoredBlocks(NamedTuple):
@@ -30,6 +34,29 @@ class StoredBlocks(NamedTuple):
     member: int
     store: Store
     blocks: Array
+
+
+class TokenMeasure(NamedTuple):
+    """How the tokens of a mixture by tokens are counted: in which column of a dataset, and up to which length."""
+
+    find_column: Callable[[Store], str | None] = Store.length_column
+    truncate_at: int | None = None
+
+
+class OverlongCounts(NamedTuple):
+    """The examples that are over some length: their number, their tokens beyond that length, and the longest."""
+
+    examples: int
+    excess: int
+    longest: int
+
+
+class _Sample(NamedTuple):
+    """The blocks of one sample of a mixture, and by member the examples that were chosen by their lengths."""
+
+    number: int
+    blocks: PlannedBlocks
+    is_taken: dict[int, Array]
 
 
 class DataSource:
@@ -41,20 +68,29 @@ class DataSource:
         label: The name of the data in messages.
     """
 
-    def __init__(self, members: list[OpenSubset], mixture: Mixture) -> None:
+    def __init__(self, members: list[OpenSubset], mixture: Mixture, measure: TokenMeasure | None = None) -> None:
         self.members = members
         self.stores = [member.store for member in members]
-        self.quotas = mixture.quotas([member.examples for member in members])
-        self.examples = sum(self.quotas)
         labels = [store.folder.label for store in self.stores]
         self.label = labels[0] if len(labels) == 1 else f"the mixture of {listing(labels)}"
-        for label, member, quota in zip(labels, members, self.quotas, strict=True):
+        self._is_used = [True] * len(members) if mixture.weights is None else list(map(bool, mixture.weights))
+        for member in self.used_members:
             if (mixture.weights or mixture.examples) and not member.examples:
-                raise UsageError(f"{label} gives the mixture no examples, so it cannot have its share")
-            if member.examples and not quota:
+                raise UsageError(f"{member.label} gives the mixture no examples, so it cannot have its share")
+
+        self._token_column = None  # This is set if the weights are shares of the tokens.
+        mean_lengths = []
+        if mixture.by == "tokens" and mixture.weights:
+            measure = measure or TokenMeasure()
+            self._token_column = measure.find_column(self.stores[0])
+            mean_lengths = self._mean_lengths(self._token_column, measure.truncate_at)
+        self.quotas = mixture.quotas([member.examples for member in members], mean_lengths)
+        self.examples = sum(self.quotas)
+        for label, member, quota, is_used in zip(labels, members, self.quotas, self._is_used, strict=True):
+            if is_used and member.examples and not quota:
                 raise UsageError(f"{label} has so small a share that none of {self.examples:,} examples would be its")
         self._is_one_whole_dataset = len(members) == 1 and members[0].is_whole and self.examples == members[0].examples
-        self._latest_sample: tuple[int, PlannedBlocks] | None = None
+        self._latest_sample: _Sample | None = None
 
     @classmethod
     def open(
@@ -62,12 +98,13 @@ class DataSource:
         data: PathLike | Subset | Mixture,
         storage_options: StorageOptions = None,
         frame_cache: FrameCache | None = None,
+        measure: TokenMeasure | None = None,
     ) -> "DataSource":
-        """Open the data. This reads the manifests and nothing else."""
+        """Open the data. This reads only the manifests, and for a mixture by tokens the indexes."""
         mixture = data if isinstance(data, Mixture) else Mixture((Subset.of(data),))
         paths = dict.fromkeys(subset.path for subset in mixture.members)
         stores = {path: Store(open_folder(path, storage_options), frame_cache) for path in paths}
-        source = cls([OpenSubset(stores[subset.path], subset) for subset in mixture.members], mixture)
+        source = cls([OpenSubset(stores[subset.path], subset) for subset in mixture.members], mixture, measure)
         if frame_cache is None:
             repeated_frames = FrameCache(_REPEATED_FRAME_BYTES)
             for store in source._stores_read_repeatedly():
@@ -88,10 +125,16 @@ class DataSource:
         """The text that stands for these examples in checkpoints."""
         if self._is_one_whole_dataset:
             return self.stores[0].manifest.digest
-        return " + ".join(
+        members = " + ".join(
             f"{quota} of {member.store.manifest.digest} {member.subset.key}".strip()
             for member, quota in zip(self.members, self.quotas, strict=True)
         )
+        return members if self._token_column is None else f"{members} by tokens"
+
+    @property
+    def used_members(self) -> list[OpenSubset]:
+        """The members, less those with a weight of 0."""
+        return [member for member, is_used in zip(self.members, self._is_used, strict=True) if is_used]
 
     @property
     def has_several_datasets(self) -> bool:
@@ -101,48 +144,57 @@ class DataSource:
     @property
     def leaves_examples_out(self) -> bool:
         """Whether some member gives an epoch fewer examples than it has."""
-        return any(quota < member.examples for member, quota in zip(self.members, self.quotas, strict=True))
+        return any(0 < quota < member.examples for member, quota in zip(self.members, self.quotas, strict=True))
+
+    @property
+    def repeats_examples(self) -> bool:
+        """Whether some member gives an epoch more examples than it has."""
+        return any(quota > member.examples for member, quota in zip(self.members, self.quotas, strict=True))
 
     def count_tokens(self, column: str | None, truncate_at: int | None) -> float:
         """Return the tokens in an epoch. Where a member gives a sample, that counts at the member's mean length."""
         total = 0.0
         for member, quota in zip(self.members, self.quotas, strict=True):
-            lengths, counts = member.histogram(column)
-            if truncate_at:
-                lengths = np.minimum(lengths, truncate_at)
-            total += int(lengths @ counts) * quota / max(member.examples, 1)
+            total += _count_tokens(member, column, truncate_at) * quota / max(member.examples, 1)
         return total
 
-    def find_overlong(self, column: str | None, limit: int) -> tuple[int, int]:
-        """Return how many examples are longer than the limit, and the length of the longest of them."""
-        count = longest = 0
-        for member in self.members:
+    def find_overlong(self, column: str | None, limit: int) -> OverlongCounts:
+        """Count the examples that are longer than the limit. One that an epoch repeats counts once."""
+        examples = excess = longest = 0
+        for member in self.used_members:
             if member.store.histogram(column).longest > limit:  # Only then is a subset's histogram worth its cost.
-                histogram = member.histogram(column)
-                count += int(histogram.counts[histogram.lengths > limit].sum())
-                longest = max(longest, histogram.longest)
-        return count, longest
+                lengths, counts = histogram = member.histogram(column)
+                examples += int(counts[lengths > limit].sum())
+                excess += int(np.maximum(lengths - limit, 0) @ counts)
+                longest = max(longest, histogram.longest if histogram.longest > limit else 0)
+        return OverlongCounts(examples, excess, longest)
 
-    def length_index(self, column: str | None, block_bytes: list[Array], sample: int = 0) -> LengthIndex:
-        """Describe the data to the planner. `block_bytes` has the decoded size of each member's stored blocks."""
-        tokens = self._estimate_tokens(column)
-        read_lengths = partial(self._read_lengths, column, sample)
+    def length_index(self, columns: Sequence[str], block_bytes: list[Array], sample: int = 0) -> LengthIndex:
+        """Describe the data to the planner.
+
+        Args:
+            columns: An example's length is that of the longest of these columns.
+            block_bytes: The decoded size of each member's stored blocks.
+            sample: Which sample of a mixture to describe.
+        """
+        tokens = max(map(self._estimate_tokens, columns), default=0)
+        read_lengths = partial(self._read_lengths, columns, sample)
         if self._is_one_whole_dataset:
             return LengthIndex(self.stores[0].table.examples, block_bytes[0], tokens, read_lengths)
-        planned = self._planned_blocks(sample)
+        planned = self._sample(sample).blocks
         # These are the numbers of the stored blocks, when those of all members are listed end to end.
         stored = np.cumsum([0, *map(len, block_bytes)])[planned.member] + planned.block
         stored_examples = np.concatenate([member.sizes() for member in self.members])[stored]
         planned_bytes = np.concatenate(block_bytes)[stored] * np.maximum(planned.examples // stored_examples, 1)
         has_sample = any(quota % max(m.examples, 1) for m, quota in zip(self.members, self.quotas, strict=True))
-        resample = partial(self.length_index, column, block_bytes) if has_sample else None
+        resample = partial(self.length_index, columns, block_bytes) if has_sample else None
         return LengthIndex(planned.examples, planned_bytes, tokens, read_lengths, resample)
 
     def stored_blocks(self, sample: int, blocks: Array) -> list[StoredBlocks]:
         """Return the stored blocks behind some of the planner's blocks, member by member."""
         if self._is_one_whole_dataset:
             return [StoredBlocks(0, self.stores[0], blocks)]
-        planned = self._planned_blocks(sample)
+        planned = self._sample(sample).blocks
         members, stored = planned.member[blocks], planned.block[blocks]
         return [
             StoredBlocks(member, self.stores[member], np.unique(stored[members == member]))
@@ -167,10 +219,13 @@ class DataSource:
             start += store.table.examples[stored].sum()
         rows: list[Array] = []  # This has an entry for each copy of a block, or sample of one.
         copies: list[int] = []
-        planned = (field[blocks].tolist() for field in self._planned_blocks(sample))
+        _, planned_blocks, is_taken = self._sample(sample)
+        planned = (field[blocks].tolist() for field in planned_blocks)
         for member, block, examples, first_copy, sample_start in zip(*planned, strict=True):
             own = rows_of[member, block]
-            if examples < len(own):
+            if examples < len(own) and member in is_taken:
+                own = own[is_taken[member][sample_start : sample_start + len(own)]]
+            elif examples < len(own):
                 shuffled = permutation(len(own), ("sample", member, block))
                 own = own[np.sort(shuffled[(sample_start + np.arange(examples)) % len(own)])]
             repeats = examples // len(own)
@@ -193,18 +248,37 @@ class DataSource:
             total += round(float(member.store.items(column) @ shares)) * quota / max(member.examples, 1)
         return round(total)
 
-    def _read_lengths(self, column: str | None, sample: int, blocks: Array) -> Array:
+    def _mean_lengths(self, column: str | None, truncate_at: int | None) -> list[Fraction]:
+        """Return each member's tokens for an example, or refuse a member that has none to give its share with."""
+        means = []
+        for member, is_used in zip(self.members, self._is_used, strict=True):
+            tokens = _count_tokens(member, member.store.length_column(named=column), truncate_at) if column else 0
+            if is_used and not tokens:
+                raise UsageError(f"{member.label} has no tokens, so it cannot have its share of a mixture by tokens")
+            means.append(Fraction(tokens, max(member.examples, 1)))
+        return means
+
+    def _read_lengths(self, columns: Sequence[str], sample: int, blocks: Array) -> Array:
         stored = self.stored_blocks(sample, blocks)
-        lengths = np.concatenate([run.store.lengths(run.blocks, column) for run in stored])
+        names: Sequence[str | None] = columns or [None]
+        by_column = (np.concatenate([run.store.lengths(run.blocks, name) for run in stored]) for name in names)
+        lengths = reduce(np.maximum, by_column)
         rows, _ = self.stored_rows(sample, blocks)
         return lengths if rows is None else lengths.take(rows)
 
-    def _planned_blocks(self, sample: int) -> PlannedBlocks:
+    def _sample(self, number: int) -> _Sample:
         latest = self._latest_sample  # Another thread may replace it meanwhile.
-        if latest is None or latest[0] != sample:
-            planned = PlannedBlocks.join(
-                plan_blocks(number, member.sizes(), self.quotas[number], sample)
-                for number, member in enumerate(self.members)
-            )
-            latest = self._latest_sample = sample, planned
-        return latest[1]
+        if latest is None or latest.number != number:
+            blocks, is_taken = [], {}
+            for index, (member, quota) in enumerate(zip(self.members, self.quotas, strict=True)):
+                rest = quota % max(member.examples, 1)
+                if rest and self._token_column and member.examples <= _MOST_EXAMPLES_SAMPLED_BY_LENGTH:
+                    is_taken[index] = sample_by_length(member.lengths(self._token_column), rest, number)
+                blocks.append(plan_blocks(index, member.sizes(), quota, number, is_taken.get(index)))
+            latest = self._latest_sample = _Sample(number, PlannedBlocks.join(blocks), is_taken)
+        return latest
+
+
+def _count_tokens(member: OpenSubset, column: str | None, truncate_at: int | None) -> int:
+    lengths, counts = member.histogram(column)
+    return int((np.minimum(lengths, truncate_at) if truncate_at else lengths) @ counts)

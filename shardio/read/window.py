@@ -1,8 +1,9 @@
 """The decode stage: from a window's stored blocks to flat arrays, and the rows of them that are to be delivered."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ import numpy as np
 from shardio.format.chunk import Array, Chunk, concat, gather, objects
 from shardio.format.schema import JSON
 from shardio.kernels import ranges
+from shardio.plan.options import PlanOptions
+from shardio.plan.pieces import cut_into_pieces
 from shardio.read.columns import ColumnSet
 from shardio.read.source import StoredBlocks
 
@@ -31,7 +34,9 @@ class Origins(NamedTuple):
 
     ids: Array  # The stored position.
     sources: Array  # The member of the mixture.
-    copies: Array  # Which of the epoch's copies of that example the row is. Only a mixture has several.
+    # Which of the epoch's copies of that example the row is. Only a mixture has several. For a piece of a split
+    # example, the piece's number is in the bits from 32 up, so that each piece gets random numbers of its own.
+    copies: Array
     is_filler: Array  # Whether the row is a repeat that only keeps the ranks in step.
 
     def select(self, rows: Array | slice) -> "Origins":
@@ -82,25 +87,29 @@ class WindowIndex(NamedTuple):
     lengths: Array  # The length of each example in the planner's blocks.
     rows: Array | None  # The row of each of those examples in the stored blocks, or None if the two are the same.
     copies: Array | None  # Which of the epoch's copies each is, or None if there is only one.
+    piece_numbers: Array | None = None  # If examples are split, each "example" above is this piece of one.
 
 
-def read_index(columns: ColumnSet, sample: int, blocks: Array) -> WindowIndex:
+def read_index(columns: ColumnSet, sample: int, blocks: Array, split_at: int | None = None) -> WindowIndex:
     """Read the lengths of the examples in some of the planner's blocks. This reads no shard."""
     stored = columns.source.stored_blocks(sample, blocks)
-    name = columns.length_column
-    names = columns.stored_names if name is None else [*columns.stored_names, name]
-    pages = [run.store.joined_pages(run.blocks, names) for run in stored]
-    if name is None:
-        lengths = np.zeros(_block_sizes(stored).sum(), np.int64)
+    pages = [run.store.joined_pages(run.blocks, [*columns.stored_names, *columns.length_columns]) for run in stored]
+    if columns.length_columns:
+        lengths = reduce(np.maximum, (np.concatenate([own[name] for own in pages]) for name in columns.length_columns))
     else:
-        lengths = np.concatenate([own[name] for own in pages])
+        lengths = np.zeros(_block_sizes(stored).sum(), np.int64)
     rows, copies = columns.source.stored_rows(sample, blocks)
-    return WindowIndex(stored, pages, lengths if rows is None else lengths.take(rows), rows, copies)
+    if rows is not None:
+        lengths = lengths.take(rows)
+    if split_at is None:
+        return WindowIndex(stored, pages, lengths, rows, copies)
+    pieces = cut_into_pieces(lengths, split_at)
+    rows = pieces.rows if rows is None else rows.take(pieces.rows)
+    copies = (0 if copies is None else copies.take(pieces.rows)) + (pieces.numbers << 32)
+    return WindowIndex(stored, pages, pieces.lengths, rows, copies, pieces.numbers)
 
 
-def decode_rows(
-    columns: ColumnSet, index: WindowIndex, chosen: Array, truncate_at: int | None, is_filler: bool
-) -> Rows:
+def decode_rows(columns: ColumnSet, index: WindowIndex, chosen: Array, options: PlanOptions, is_filler: bool) -> Rows:
     """Decode a window's blocks, and return the `chosen` ones of the index's examples, in that order."""
     positions = chosen if index.rows is None else index.rows.take(chosen)
     sizes = _block_sizes(index.stored)
@@ -121,12 +130,15 @@ def decode_rows(
         positions = positions - np.where(is_needed, 0, sizes).cumsum()[block_of]
     chunks = _decode_blocks(columns, index, is_needed)
 
-    spans = _find_spans(chunks, positions)
-    if truncate_at is not None:
-        # Every column that is as long as the tokens is cut with them, so that tags stay aligned.
-        full_lengths = index.lengths.take(chosen)
-        for column in spans.values():
-            column.lengths[(column.lengths == full_lengths) & (full_lengths > truncate_at)] = truncate_at
+    # The tokens are truncated or split, and the columns that follow them are cut alike, so that tags stay aligned.
+    limit = options.truncate_at or options.split_at
+    cut_names = columns.aligned_fields if limit else frozenset()
+    spans = _find_spans(chunks, positions, cut_names)
+    if limit:
+        offsets = 0 if index.piece_numbers is None else index.piece_numbers.take(chosen) * limit
+        for cut in {id(own): own for name, own in spans.items() if name in cut_names}.values():
+            skipped = np.minimum(offsets, cut.lengths)
+            cut.starts, cut.lengths = cut.resolve_starts() + skipped, np.minimum(cut.lengths - skipped, limit)
     return Rows(chunks, positions, spans, origins, has_repeats=bool(origins.copies.any()))
 
 
@@ -151,16 +163,18 @@ def _decode_blocks(columns: ColumnSet, index: WindowIndex, is_needed: Array) -> 
     return {name: concat(chunks) for name, chunks in parts.items()}
 
 
-def _find_spans(chunks: Mapping[str, Chunk], positions: Array) -> dict[str, Spans]:
+def _find_spans(chunks: Mapping[str, Chunk], positions: Array, cut_names: Container[str]) -> dict[str, Spans]:
+    """Return the spans of each list column. Those with equal lengths share them, unless only one is to be cut."""
     spans: dict[str, Spans] = {}
-    distinct: list[tuple[Array, Spans]] = []
+    distinct: dict[bool, list[tuple[Array, Spans]]] = {False: [], True: []}
     for name, chunk in chunks.items():
         if chunk.lengths is None:
             continue
-        twin = next((known for lengths, known in distinct if _are_equal(lengths, chunk.lengths)), None)
+        candidates = distinct[name in cut_names]
+        twin = next((known for lengths, known in candidates if _are_equal(lengths, chunk.lengths)), None)
         if twin is None:
             twin = Spans(chunk.starts().take(positions), chunk.lengths.take(positions))
-            distinct.append((chunk.lengths, twin))
+            candidates.append((chunk.lengths, twin))
         spans[name] = twin
     return spans
 

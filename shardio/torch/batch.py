@@ -21,7 +21,8 @@ from shardio.read.window import Origins
 # About this many values of a column are padded at once. They stay in the CPU's cache, and they are all the memory that
 # a kept batch holds on to.
 _VALUES_PER_BUFFER = 1 << 15
-_NUMPY_DTYPES = (torch.int64, torch.float32, torch.bool)
+_NO_DEFAULT = object()
+_NUMPY_DTYPES = (torch.int64, torch.int32, torch.float32, torch.bool)
 
 
 class BatchSpec(NamedTuple):
@@ -68,9 +69,7 @@ class Batch:
             raise NoColumnError(f"the batch has no column {name!r}; it has {listing(self.keys(), 40)}") from None
 
     def __setitem__(self, name: str, value: Any) -> None:
-        columns = {**self.to_dict(), name: value}
-        self._values = tuple(columns.values())
-        self._spec = self._spec._replace(names=tuple(columns))
+        self._set_columns({**self.to_dict(), name: value})
         self._mask = None
 
     def __contains__(self, name: object) -> bool:
@@ -84,8 +83,21 @@ class Batch:
         return len(self._values)
 
     def __repr__(self) -> str:
-        shapes = (f"{n}={list(v.shape) if isinstance(v, Tensor) else type(v).__name__}" for n, v in self.items())
-        return f"Batch({', '.join(shapes)})"
+        return f"Batch({', '.join(f'{name}={_describe(value)}' for name, value in self.items())})"
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """Return the column with this `name`, or `default` if the batch has none."""
+        return self.to_dict().get(name, default)
+
+    def pop(self, name: str, default: Any = _NO_DEFAULT) -> Any:
+        """Remove the column with this `name` and return it. If the batch has none, return `default` or raise."""
+        if name not in self and default is not _NO_DEFAULT:
+            return default
+        value = self[name]
+        if name == self._spec.length_column:
+            self._mask = self.mask  # It has the shape of the tokens, which later calls need.
+        self._set_columns({other: column for other, column in self.items() if other != name})
+        return value
 
     def keys(self) -> KeysView[str]:
         """Return the names of the columns."""
@@ -186,7 +198,7 @@ class Batch:
         Returns:
             A `PackedSequence`. When the layer's output is unpacked, its rows are in the batch's order again.
         """
-        if self._spec.pack_to:
+        if self._is_packed:
             raise UsageError("a PackedSequence needs a row for each example, so it cannot go with pack_to")
         name = column if isinstance(column, str) else self._spec.length_column
         lengths, order = self.lengths_of(name).sort(descending=True, stable=True)
@@ -201,6 +213,38 @@ class Batch:
         order = _send(order, data.device)
         packed = pack_padded_sequence(data.index_select(0 if batch_first else 1, order), lengths, batch_first)
         return PackedSequence(packed.data, packed.batch_sizes, order)
+
+    def unpad(self, values: str | Tensor | Array, column: str | None = None) -> list[Tensor]:
+        """Cut padded or packed values into one tensor for each example, without the padding.
+
+        Args:
+            values: A column's name, or a tensor or array that is laid out like the tokens, such as predictions. It may
+                have further dimensions.
+            column: The list column that `values` is laid out like, if that is not the tokens.
+
+        Returns:
+            A view of `values` for each example, in the order of `ids`. Fillers are among them.
+        """
+        name = values if isinstance(values, str) else column or self._spec.length_column
+        lengths = self.lengths_of(name).tolist()
+        data = self[values] if isinstance(values, str) else values
+        if not isinstance(data, Tensor | np.ndarray):
+            raise UsageError(f"unpad takes a tensor or an array, not a {type(data).__name__}")
+        tensor = torch.from_numpy(data) if isinstance(data, np.ndarray) else data
+        height, width = self._grid_shape(name)
+        rows = tensor if self._spec.batch_first or tensor.ndim < 2 else tensor.transpose(0, 1)
+        # A recurrent layer's output is only as wide as the longest example, whatever its input was padded to.
+        least_width = width if self._is_packed else max(lengths)
+        if rows.ndim < 2 or len(rows) != height or not least_width <= rows.shape[1] <= width:
+            shape = [height, width] if self._spec.batch_first else [width, height]
+            raise UsageError(
+                f"unpad got the shape {list(tensor.shape)}, but {name!r} has {shape}. "
+                "If the values are laid out like another column, name that as column"
+            )
+        if self._metadata.packed_cells is None:
+            return [row[:length] for row, length in zip(rows, lengths, strict=True)]
+        cells, starts = rows.flatten(0, 1), self._metadata.packed_cells[self._rows].tolist()
+        return [cells[start : start + length] for start, length in zip(starts, lengths, strict=True)]
 
     def to(self, device: torch.device | str | int | None, non_blocking: bool = False) -> "Batch":
         """Return a batch with its columns on a device. Lengths and ids stay on the CPU.
@@ -236,6 +280,26 @@ class Batch:
     def _device(self) -> torch.device:
         return next((value.device for value in self if isinstance(value, Tensor)), torch.device("cpu"))
 
+    @property
+    def _is_packed(self) -> bool:
+        return self._metadata.packed_cells is not None
+
+    def _set_columns(self, columns: dict[str, Any]) -> None:
+        self._values = tuple(columns.values())
+        self._spec = self._spec._replace(names=tuple(columns))
+
+    def _grid_shape(self, name: str | None) -> tuple[int, int]:
+        """Return the rows and the width of a list column, even if it is no tensor or has been removed."""
+        spec = self._spec
+        like = self.get(name or "")
+        if not isinstance(like, Tensor) and name == spec.length_column:
+            like = self._mask
+        if not isinstance(like, Tensor) and self._is_packed:  # All the list columns of a packed batch have one shape.
+            like = next((self[other] for other in self._metadata.lengths if isinstance(self.get(other), Tensor)), None)
+        if not isinstance(like, Tensor):
+            return self.size, int(padded_widths(self.lengths_of(name).numpy(), spec.pad_to).max())
+        return (like.shape[0], like.shape[1]) if spec.batch_first else (like.shape[1], like.shape[0])
+
     def _copy_to_tensor(self, metadata: Array, dtype: Any = np.int64) -> Tensor:
         tensor = torch.from_numpy(metadata[self._rows].astype(dtype))
         return tensor.pin_memory() if self._spec.is_pinned else tensor
@@ -243,21 +307,16 @@ class Batch:
     def _make_mask(self) -> Tensor:
         spec, lengths = self._spec, self.lengths
         visible = lengths * ~self.filler if spec.masks_fillers else lengths
-        if spec.pack_to:
+        if self._is_packed:
             return self._scatter_to_tokens((visible > 0).numpy().repeat(lengths))
-        tokens = self[spec.length_column or ""]
-        if isinstance(tokens, Tensor):
-            width = tokens.shape[1 if spec.batch_first else 0]
-        else:
-            width = int(padded_widths(lengths.numpy(), spec.pad_to).max())
+        _, width = self._grid_shape(spec.length_column)
         time, visible = torch.arange(width, device=self._device), _send(visible, self._device)
         return time < visible[:, None] if spec.batch_first else time[:, None] < visible
 
     def _scatter_to_tokens(self, values: Array) -> Tensor:
         """Put one value for each token, given example after example, where the tokens are."""
         spec, packed_cells = self._spec, self._metadata.packed_cells
-        shape = self.mask.shape if packed_cells is None else self[spec.length_column or ""].shape
-        height, width = shape[:2] if spec.batch_first else (shape[1], shape[0])
+        height, width = self._grid_shape(spec.length_column)
         width = spec.pack_to or width
         starts = np.arange(height) * width if packed_cells is None else packed_cells[self._rows]
         grid = np.zeros((height, width), values.dtype)
@@ -270,6 +329,12 @@ def map_columns(batch: Batch, function: Callable[[Tensor], Tensor], *, pins: boo
     values = tuple(function(value) if isinstance(value, Tensor) else value for value in batch)
     spec = batch._spec._replace(is_pinned=True) if pins else batch._spec
     return Batch(values, spec, batch._metadata, batch._rows)
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return str(list(value.shape))
+    return repr(value) if isinstance(value, int | float) else type(value).__name__
 
 
 def _send(tensor: Tensor, device: torch.device) -> Tensor:
@@ -287,7 +352,9 @@ def _unpickle_batch(
     columns = (torch.from_numpy(value) if convert else value for value, convert in zip(values, as_array, strict=True))
     ids, sources, copies, is_filler, *rest = table
     lengths = dict(zip(list_columns, rest, strict=False))
-    metadata = RowMetadata(Origins(ids, sources, copies, is_filler), lengths, rest[-1] if spec.pack_to else None)
+    metadata = RowMetadata(
+        Origins(ids, sources, copies, is_filler), lengths, rest[-1] if len(rest) > len(lengths) else None
+    )
     return Batch(tuple(columns), spec, metadata, slice(0, len(ids)))
 
 
@@ -297,6 +364,7 @@ def only_batch(padded: PaddedBatches, spec: BatchSpec) -> Batch:
     for column in padded.columns.values():
         cells = column.cells(0, 1)
         values.append(cells if isinstance(cells, list) else torch.from_numpy(cells.reshape(next(column.shapes()))))
+    values += [value for (value,) in padded.arguments.values()]
     return Batch(tuple(values), spec, padded.metadata, slice(0, padded.sizes[0]))
 
 
@@ -306,6 +374,7 @@ def cut_batches(padded: PaddedBatches, spec: BatchSpec, moved: Mapping[str, Tens
     This is the inner loop of a `Loader`. It is built from `map` and `zip`, which run no Python code for a batch.
     """
     columns = [_cut_column(column, moved.get(name) if moved else None) for name, column in padded.columns.items()]
+    columns += map(iter, padded.arguments.values())
     values = zip(*columns, strict=True) if columns else repeat(())
     bounds = [0, *accumulate(padded.sizes)]
     return map(Batch, values, repeat(spec), repeat(padded.metadata), map(slice, bounds, bounds[1:]))

@@ -22,7 +22,8 @@ from shardio.format.infer import infer
 from shardio.format.schema import EMPTY, INTS, JSON, LABEL_PAD, STRINGS, ColumnType, is_label_name, pick_length_column
 from shardio.format.vocab import Vocab
 from shardio.plan.options import parse_pad_to
-from shardio.read.columns import Field
+from shardio.read.causal import pad_causal_batches
+from shardio.read.columns import Field, marks_ignored_items
 from shardio.read.ids import check_vocabs
 from shardio.read.pad import PaddedBatches, PadOptions, RowMetadata, pad_batches
 from shardio.read.window import Origins, Rows, Spans
@@ -45,6 +46,10 @@ class Collate:
         pad_to: Round each width up to a multiple of this number, or to the next of a list of widths.
         vocab: Vocabularies by column, for examples that hold strings. To change a dataset's ids, give the dataset its
             own `vocab` instead.
+        causal: True makes batches for which `model(**batch).loss` of a transformers decoder is right, padded or packed.
+            They have `input_ids`, `labels`, `position_ids` and whatever keeps the examples of a row apart. False says
+            that the model is not causal, which ends the warning about packed `input_ids` and `labels`.
+        flatten: With `causal`, lay all the examples of a batch in one row, with no padding.
 
     Example:
         >>> from shardio import Collate
@@ -54,6 +59,9 @@ class Collate:
     """
 
     _checked_vocabs: object = None  # These are the dataset's vocabularies that were last compared with `vocab`.
+    # A Collate that the first release pickled has neither of these.
+    causal: bool | None = None
+    flatten = False
 
     def __init__(
         self,
@@ -63,7 +71,15 @@ class Collate:
         sort: bool = False,
         pad_to: int | Iterable[int] | None = None,
         vocab: Mapping[str, Vocab] | None = None,
+        causal: bool | None = None,
+        flatten: bool = False,
     ) -> None:
+        if flatten and not causal:
+            raise UsageError("flatten=True is a layout for causal models, so it needs causal=True")
+        if flatten and (sort or pad_to is not None):
+            raise UsageError("a flattened batch is one row with no padding: leave out sort and pad_to")
+        if causal and not batch_first:
+            raise UsageError("a causal model takes [batch, time], so causal=True cannot go with batch_first=False")
         pad_values = pad.values() if isinstance(pad, Mapping) else [pad]
         if pad is not None and not all(isinstance(value, Real) for value in pad_values):
             raise UsageError(f"pad must be a number, or a dict of numbers by column, not {pad!r}")
@@ -72,6 +88,13 @@ class Collate:
         self.sort = sort
         self.pad_to = parse_pad_to(pad_to)
         self.vocab = check_vocabs(vocab)
+        self.causal = None if causal is None else bool(causal)
+        self.flatten = bool(flatten)
+
+    def __repr__(self) -> str:
+        defaults = vars(_DEFAULT_COLLATE)
+        changed = (name for name in defaults if not name.startswith("_") and getattr(self, name) != defaults[name])
+        return f"Collate({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> Batch:
         """Return the padded batch of these `examples`."""
@@ -101,7 +124,8 @@ class Collate:
         return only_batch(*pad_with_options(self, rows, [size], fields, schema))
 
     def _has_default_options(self) -> bool:
-        return self.batch_first and self.pad is None and self.pad_to is None and not self.sort and not self.vocab
+        pads_plainly = self.batch_first and self.pad is None and self.pad_to is None
+        return pads_plainly and not (self.sort or self.vocab or self.causal)
 
 
 def _pad_directly(values_by_name: dict[str, list[Any]], origins: Origins, schema: ExampleSchema) -> Batch | None:
@@ -141,18 +165,26 @@ def pad_with_options(
         _require_same_ids(collate.vocab, schema)
         collate._checked_vocabs = schema.vocabs  # Comparing large vocabularies is too slow to do for each batch.
     plan = schema.plan
-    options = PadOptions(collate.batch_first, collate.pad, collate.sort, collate.pad_to)
-    padded = pad_batches(rows, sizes, fields, schema.length_column, plan, options)
-    has_ids, masks_fillers = schema is not _PLAIN_DICTS, not plan.shuffle
+    options = PadOptions(collate.batch_first, collate.pad, collate.sort, collate.pad_to, collate.flatten)
+    if collate.causal:
+        padded = pad_causal_batches(rows, sizes, fields, schema.length_column, plan, options, schema.largest_batch)
+    else:
+        padded = pad_batches(rows, sizes, fields, schema.length_column, plan, options)
     spec = BatchSpec(
-        tuple(fields), padded.length_column, options.batch_first, options.pad_to, plan.pack_to, has_ids, masks_fillers
+        names=(*padded.columns, *padded.arguments),
+        length_column=padded.length_column,
+        batch_first=options.batch_first,
+        pad_to=options.pad_to,
+        pack_to=None if options.flatten else plan.pack_to,
+        has_ids=schema is not _PLAIN_DICTS,
+        masks_fillers=not plan.shuffle,
     )
     return padded, spec
 
 
 def _require_same_ids(vocab: Mapping[str, Vocab], schema: ExampleSchema) -> None:
     """Refuse ids that the dataset took from another vocabulary than Collate's, since they cannot be given again."""
-    coded = (name for name, field in schema.fields.items() if field.type == INTS and name in schema.vocabs)
+    coded = (name for name, field in schema.fields.items() if field.type.item == "int" and name in schema.vocabs)
     if differing := [name for name in coded if name in vocab and vocab[name] != schema.vocabs[name]]:
         raise UsageError(
             f"{listing(differing)} came from the dataset as ids of another vocabulary than Collate's: "
@@ -196,6 +228,8 @@ def _make_column(
 
     A transform may have changed them, so the values decide the type. The schema settles only what they leave open.
     """
+    if name in vocab and (classes := _class_column(values, vocab[name])):
+        return classes
     if name in schema.list_only:
         _require_picklable(name, values)
         return Chunk(JSON, objects(values)), Field(JSON)
@@ -218,10 +252,25 @@ def _make_column(
         pad = vocab[name].pad
     elif known and known.is_tensor:
         pad = known.pad
-    elif is_label_name(name) and chunk.type.item in ("int", "none") and not chunk.type.width:
+    elif chunk.type.item in ("int", "none") and not chunk.type.width and _looks_like_labels(name, chunk):
         pad = LABEL_PAD
     optional = chunk.missing is not None or bool(known and known.optional and chunk.type.is_list)
     return chunk, Field(chunk.type, pad, optional)
+
+
+def _class_column(values: list[Any], vocab: Vocab) -> tuple[Chunk, Field] | None:
+    """Give ids to a field that has one string or None for each example. Return None for any other field."""
+    strings = [value for value in values if value is not None]
+    if not strings or not all(isinstance(value, str) for value in strings):
+        return None
+    class_ids = np.full(len(values), vocab.pad)
+    class_ids[[value is not None for value in values]] = vocab.encode(strings)
+    return Chunk(ColumnType("int"), class_ids), Field(ColumnType("int"), vocab.pad)
+
+
+def _looks_like_labels(name: str, chunk: Chunk) -> bool:
+    """Return whether a column of ints that no dataset describes is to be padded with -100."""
+    return is_label_name(name) or name.endswith("_labels") or marks_ignored_items(chunk.values)
 
 
 def _from_arrays(values: list[Any]) -> Chunk | None:

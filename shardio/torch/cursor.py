@@ -116,6 +116,12 @@ class Cursor:
         return self._epochs.read().next_epoch
 
     @property
+    def fixed_epoch(self) -> int | None:
+        """The epoch that `set_epoch` has chosen, if it was called."""
+        epochs = self._epochs.read()
+        return epochs.next_epoch if epochs.is_fixed else None
+
+    @property
     def epoch_in_workers(self) -> int | None:
         """The epoch of the latest pass, if this process left it to DataLoader workers."""
         epochs = self._epochs.read()
@@ -322,8 +328,9 @@ class Cursor:
         last = last.on_ranks(new.world_size)
         if last.history and last.total_steps >= count_steps(new) and (left := count_steps(last) - last.steps) > 0:
             warnings.warn(
-                f"epoch {last.epoch} was resumed on another number of ranks, and its last {left} step(s) were left "
-                "out. A trainer that counts steps up to len(loader) must resume mid-epoch on the ranks that saved",
+                f"epoch {last.epoch} was resumed on another number of ranks or with another size of batches, and its "
+                f"last {left} step(s) were left out. A trainer that counts steps up to len(loader) must resume "
+                "mid-epoch on the ranks that saved, and with their batches",
                 ShardWarning,
                 stacklevel=4,
             )

@@ -1,5 +1,6 @@
 """ShardDataset and its ready batches, and the iterator that each DataLoader worker runs over them."""
 
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
@@ -9,13 +10,14 @@ from typing import Any, cast
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shardio.errors import ShardWarning, UsageError, parse_size, whole_number
+from shardio.errors import ShardWarning, UsageError, name_list, parse_size, whole_number
 from shardio.format.vocab import Vocab
-from shardio.plan.options import Overlong, PlanOptions
-from shardio.read.columns import ColumnSet, UnseenLabels
+from shardio.plan.options import DEFAULT_BATCH_SIZE, Overlong, PlanOptions
+from shardio.read import budget
+from shardio.read.columns import ColumnSet, UnseenLabels, find_length_columns
 from shardio.read.mixture import Mixture
-from shardio.read.source import DataSource
-from shardio.read.store import FrameCache
+from shardio.read.source import DataSource, TokenMeasure
+from shardio.read.store import FrameCache, Store
 from shardio.read.subset import Subset
 from shardio.storage.interface import PathLike, StorageOptions
 from shardio.torch import checkpoint, frameworks
@@ -23,9 +25,12 @@ from shardio.torch.checkpoint import Position
 from shardio.torch.collate import Collate
 from shardio.torch.cursor import Cursor
 from shardio.torch.example import Example
+from shardio.torch.indexed import DEFAULT_CACHE_BYTES, IndexedDataset
 from shardio.torch.pipeline import BatchPipeline
 from shardio.torch.ranks import Rank, RankFinder
 from shardio.torch.transform import BatchTransform, CollateFunction, Transform, seed_global_generators
+
+_MOST_REPEATS = 0.05  # A larger share of copies that meet in a batch gets a warning.
 
 
 class ShardDataset(IterableDataset[Example]):
@@ -35,13 +40,13 @@ class ShardDataset(IterableDataset[Example]):
     or to a `DataLoader`.
 
     Args:
-        path: A folder or a URL, a subset from `split` or `head`, or a mixture from `mix`.
+        path: A folder or a URL, a subset from `split`, `head` or `select`, or a mixture from `mix`.
         columns: The columns to read, in the order in which a batch unpacks. The default is all of them.
         batch_size: The examples in a batch. If a DataLoader forms the batches, give it the same number.
         max_tokens: A budget for a batch's rows times its padded width, in place of `batch_size`.
         pack_to: Pack whole examples side by side into rows of this length. `batch_size` then counts rows.
-        overlong: What to do with an example over `max_tokens` or `pack_to`: raise an error, truncate it, or deliver it
-            alone in a batch of its own.
+        overlong: What to do with an example over `max_tokens` or `pack_to`: raise an "error", or "truncate" it. Under
+            `max_tokens` it can also come "alone" in a batch, and under `pack_to` it can be "split" over several rows.
         shuffle: False gives the stored order, with no buckets.
         bucket: Whether a batch holds examples of like length.
         window: About how many examples are shuffled and bucketed together.
@@ -55,6 +60,7 @@ class ShardDataset(IterableDataset[Example]):
         raw: Columns to keep as strings.
         chars: Add a column "chars" with the ids of this many characters of each token.
         length_column: The list column that lengths and buckets follow. The default is the tokens, else the first list.
+            With several, buckets and `max_tokens` follow the longest of them, and a batch's lengths follow the first.
         distributed: Whether each rank reads its share (True) or everything (False). On several ranks, it must be given
             if `shuffle` is False.
         rank: This process's rank, in place of what torch.distributed or the environment says.
@@ -90,7 +96,7 @@ class ShardDataset(IterableDataset[Example]):
         unseen_labels: UnseenLabels = "error",
         raw: str | Iterable[str] = (),
         chars: int | None = None,
-        length_column: str | None = None,
+        length_column: str | Iterable[str] | None = None,
         distributed: bool | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -115,14 +121,29 @@ class ShardDataset(IterableDataset[Example]):
             raise UsageError(f"batch_transform must be a function of (batch, rng), not {batch_transform!r}")
         self._ranks = RankFinder.of(rank, world_size, distributed, options.shuffle)
         self._ranks.find()  # A wrong setup is better refused now than in a worker.
-        source = DataSource.open(path, storage_options, FrameCache(parse_size(memory_cache)) if memory_cache else None)
+        # Both are used twice, and either may be an iterator.
+        columns, length_column = (None if names is None else name_list(names) for names in (columns, length_column))
+
+        def find_tokens(store: Store) -> str | None:
+            return next(iter(find_length_columns(store, columns, length_column)), None)
+
+        self._cache_bytes = parse_size(memory_cache) if memory_cache else None
+        frame_cache = FrameCache(self._cache_bytes) if self._cache_bytes else None
+        source = DataSource.open(path, storage_options, frame_cache, TokenMeasure(find_tokens, options.truncate_at))
         column_set = ColumnSet(
             source, columns, length_column=length_column, raw=raw, vocab=vocab, unseen_labels=unseen_labels, chars=chars
         )
         self._pipeline = BatchPipeline(column_set, options, transform, batch_transform)
         self._cursor = Cursor()
         self._users_epoch: int | None = None  # Accelerate may overwrite the epoch that the user set.
+        self._has_warned_of_batch_size = False
         column_set.warn_of_other_ids()
+        if options.truncate_at:
+            budget.warn_of_truncation(column_set, options.truncate_at)
+        if options.max_tokens:
+            budget.warn_of_unbounded_columns(column_set, options)
+        if source.repeats_examples and options.shuffle:
+            self._warn_of_repeats()
 
     @property
     def columns(self) -> list[str]:
@@ -158,8 +179,21 @@ class ShardDataset(IterableDataset[Example]):
         """
         return Batches(self, collate)
 
+    def indexed(self) -> IndexedDataset:
+        """Give the same examples as a map-style dataset, for `DataLoader(shuffle=True)`, samplers and `Subset`.
+
+        It keeps the latest decoded blocks, up to `memory_cache` or else 128 MiB. Random access to more data than that
+        is slow, since each example then costs the decoding of its block.
+
+        Returns:
+            A dataset with all the examples in stored order, whatever `shuffle` and the rank are.
+        """
+        self._refuse_batch_options()
+        return IndexedDataset(self._pipeline, self._cursor, self._cache_bytes or DEFAULT_CACHE_BYTES)
+
     def __len__(self) -> int:
         """Return the number of examples that this rank gets in the next epoch."""
+        self._warn_of_shuffled_predictions()
         pipeline, (rank, world_size) = self._pipeline, self._ranks.find()
         if not pipeline.options.budget:
             return _examples_per_rank(pipeline, world_size)
@@ -167,6 +201,29 @@ class ShardDataset(IterableDataset[Example]):
         return sum(int(task.sizes.sum()) for task in schedule.tasks(rank))
 
     def __iter__(self) -> Iterator[Example]:
+        self._refuse_batch_options()
+        self._warn_of_unknown_batch_size()
+        return WorkerIterator.over(_WorkerShare(self._pipeline, self._cursor, self._ranks.find(), None))
+
+    def __getitem__(self, index: Any) -> Example:
+        raise UsageError(
+            "a ShardDataset is iterated, not indexed: ds.indexed() is a map-style dataset, and ShardReader(path)[i] "
+            "reads one record"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._warn_of_unknown_batch_size()  # A DataLoader pickles its dataset for each worker that it spawns.
+        return vars(self)
+
+    def __repr__(self) -> str:
+        source, options = self._pipeline.columns.source, self._pipeline.options
+        changed = "".join(
+            f", {name}={value!r}" for name, value in vars(options).items() if value != getattr(PlanOptions, name)
+        )
+        return f"<ShardDataset {source.label!r}: {source.examples:,} examples of {self.columns}{changed}>"
+
+    def _refuse_batch_options(self) -> None:
+        """Refuse to deliver single examples if some option needs the dataset to form the batches."""
         pipeline = self._pipeline
         advice = "use Loader(ds) or DataLoader(ds.batches(), batch_size=None)"
         if pipeline.options.budget:
@@ -174,14 +231,52 @@ class ShardDataset(IterableDataset[Example]):
             raise UsageError(f"batches under {option} vary in size, so a DataLoader cannot form them: {advice}")
         if pipeline.batch_transform:
             raise UsageError(f"batch_transform would not run on batches that a DataLoader forms: {advice}")
-        return WorkerIterator.over(_WorkerShare(pipeline, self._cursor, self._ranks.find(), None))
 
-    def __getitem__(self, index: Any) -> Example:
-        raise UsageError("a ShardDataset is iterated, not indexed: ShardReader(path)[i] reads one record")
+    def _warn_of_repeats(self) -> None:
+        share = self._pipeline.share_of_repeats(self._ranks.find().world_size)
+        if share > _MOST_REPEATS:
+            remedy = (
+                "give bucket=False, since buckets bring equal lengths together, or "
+                if self._pipeline.options.bucket
+                else ""
+            )
+            warnings.warn(
+                f"{self._pipeline.columns.source.label} repeats examples so often that {share:.0%} of those in a batch "
+                f"are copies of another in the same batch: {remedy}give the small dataset a lower weight",
+                ShardWarning,
+                stacklevel=3,
+            )
 
-    def __repr__(self) -> str:
-        source = self._pipeline.columns.source
-        return f"<ShardDataset {source.label!r}: {source.examples:,} examples of {self.columns}>"
+    def _warn_of_shuffled_predictions(self) -> None:
+        """Warn in `Trainer.predict`. This is done in `len()`, which the Trainer calls in the main process."""
+        if self._pipeline.options.shuffle and frameworks.is_called_to_predict():
+            warnings.warn(
+                "this dataset is shuffled, so the rows that Trainer.predict returns cannot be matched with their "
+                "examples: predict on ds.indexed(), or give the dataset shuffle=False",
+                ShardWarning,
+                stacklevel=3,
+            )
+
+    def _warn_of_unknown_batch_size(self) -> None:
+        """Warn once, in the main process, if a DataLoader that is starting would cut across the planned batches."""
+        options = self._pipeline.options
+        if self._has_warned_of_batch_size or options.defines_batches or not options.shuffle or get_worker_info():
+            return
+        loader = frameworks.starting_data_loader()
+        size = loader.batch_size if loader is not None and loader.dataset is self else None
+        if loader is None or not size or DEFAULT_BATCH_SIZE % size == 0 or len(self) <= DEFAULT_BATCH_SIZE:
+            return
+        effects = ["its batches mix long and short examples and need more padding"] if options.bucket else []
+        if loader.num_workers > 1:
+            effects.append(f"each worker {'drops' if loader.drop_last else 'ends on'} a short batch of its own")
+        if effects:
+            self._has_warned_of_batch_size = True
+            warnings.warn(
+                f"the dataset does not know that the DataLoader's batch_size is {size}, so {', and '.join(effects)}: "
+                f"give it ShardDataset(batch_size={size})",
+                ShardWarning,
+                stacklevel=2,
+            )
 
     def _set_epoch(self, epoch: int, called_on: object, collate: CollateFunction | None) -> None:
         epoch = whole_number("epoch", epoch, 0)
@@ -226,6 +321,10 @@ class Batches(IterableDataset[Any]):
         self._pipeline = dataset._pipeline.for_collate(self.collate)
         # Planning under a token budget reads every length, so it is done once, here, and not in every worker.
         self._pipeline.layout(dataset._ranks.find().world_size)
+        self._warn_of_collate()
+
+    def __repr__(self) -> str:
+        return f"<Batches of {self.dataset!r}, with {self.collate!r}>"
 
     @property
     def tokens_per_batch(self) -> float:
@@ -242,11 +341,24 @@ class Batches(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """Return the number of batches in an epoch, which is the same on all ranks."""
+        self.dataset._warn_of_shuffled_predictions()
         return self._pipeline.count_steps(Position(0, self.dataset._ranks.find().world_size))
 
     def __iter__(self) -> Iterator[Any]:
         share = _WorkerShare(self._pipeline, self.dataset._cursor, self.dataset._ranks.find(), self.collate)
         return WorkerIterator.over(share)
+
+    def _warn_of_collate(self) -> None:
+        pipeline, collate = self._pipeline, self.collate
+        is_undecided = isinstance(collate, Collate) and collate.causal is None
+        if pipeline.options.pack_to and is_undecided and {"input_ids", "labels"} <= pipeline.columns.fields.keys():
+            warnings.warn(
+                "model(**batch) would let the examples of a packed row attend to each other, and train each to predict "
+                "the next. For a decoder, give Collate(causal=True). For another model, give Collate(causal=False), "
+                "and pass it batch.position_ids and batch.attention_bias(causal=False)",
+                ShardWarning,
+                stacklevel=4,
+            )
 
 
 class WorkerIterator(chain[Any]):
@@ -371,10 +483,24 @@ class _WorkerShare:
         yield from islice(batches, steps - 1)
         pieces = list(batches)
         last = list(chain.from_iterable(pieces))
-        name = self._pipeline.columns.length_column
-        if len(pieces) > 1 and self._pipeline.options.sorts_rows and name is not None:
-            last.sort(key=lambda example: -len(example[name]) if isinstance(example.get(name), list) else 0)
+        names = self._pipeline.columns.length_columns
+
+        def length(example: Example) -> int:
+            return max((len(example[name]) for name in names if isinstance(example.get(name), list)), default=0)
+
+        if len(pieces) > 1 and self._pipeline.options.sorts_rows:
+            last.sort(key=length, reverse=True)
         yield last
+
+
+def _warn_before_fork() -> None:
+    """Let the dataset of a DataLoader that is forking its workers warn in the main process."""
+    loader = frameworks.starting_data_loader()
+    if loader is not None and isinstance(loader.dataset, ShardDataset):
+        loader.dataset._warn_of_unknown_batch_size()
+
+
+os.register_at_fork(before=_warn_before_fork)
 
 
 def _examples_per_rank(pipeline: BatchPipeline, world_size: int) -> int:

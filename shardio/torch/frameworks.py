@@ -6,10 +6,11 @@ call one, so this module looks for them there.
 
 import sys
 import warnings
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from torch.utils.data import default_collate, default_convert
+from torch.utils.data import DataLoader, default_collate, default_convert
 
 from shardio.errors import ShardWarning, UsageError
 from shardio.torch.collate import Collate
@@ -108,6 +109,18 @@ def is_called_by_trainer() -> bool:
     return bool(_callers("transformers.trainer", "Trainer"))
 
 
+def is_called_to_predict() -> bool:
+    """Return whether the Hugging Face Trainer's `predict` is the caller."""
+    return any(frame.f_code.co_name == "predict" for frame in _frames_in("transformers.trainer"))
+
+
+def starting_data_loader() -> DataLoader[Any] | None:
+    """Return the DataLoader that is beginning a pass or starting its workers, if one is the caller."""
+    loaders = _callers("torch.utils.data.dataloader", "DataLoader")
+    loaders += _callers("torchdata.stateful_dataloader.stateful_dataloader", "StatefulDataLoader")
+    return next(iter(loaders), None)
+
+
 def warn_of_trainer_resume(saved_world_size: int, world_size: int) -> None:
     """Warn that the Trainer miscounts on other ranks. Its counts are local variables, so they cannot be mended."""
     warnings.warn(
@@ -128,15 +141,17 @@ def _yields_shardio_batches(collate_fn: object, collate: object) -> bool:
 
 def _callers(module: str, *class_names: str) -> list[Any]:
     """Return the objects of these classes that have a method on the call stack. A forked worker inherits the stack."""
-    found = {}
-    frame = sys._getframe() if module in sys.modules else None
+    callers = (frame.f_locals.get("self") for frame in _frames_in(module))
+    return list({id(caller): caller for caller in callers if _is_instance(caller, module, *class_names)}.values())
+
+
+def _frames_in(module: str) -> Iterator[FrameType]:
+    """Yield the frames of the call stack whose code is in this module."""
+    frame = sys._getframe(1) if module in sys.modules else None
     while frame:
         if frame.f_globals.get("__name__") == module:
-            caller = frame.f_locals.get("self")
-            if _is_instance(caller, module, *class_names):
-                found[id(caller)] = caller
+            yield frame
         frame = frame.f_back
-    return list(found.values())
 
 
 def _is_instance(value: object, module: str, *class_names: str) -> bool:

@@ -5,17 +5,18 @@ import os
 import sys
 import threading
 import time
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 
-from shardio.errors import UsageError, whole_number
+from shardio.errors import ShardWarning, UsageError, whole_number
 from shardio.format.chunk import Array
-from shardio.plan.schedule import EpochSchedule
+from shardio.plan.schedule import EpochSchedule, WindowTask
 from shardio.torch import checkpoint, frameworks
 from shardio.torch.background import BackgroundThreads, PrefetchDepth, Prefetcher
 from shardio.torch.checkpoint import Position
@@ -80,6 +81,16 @@ class Loader:
         self._cursor = Cursor(dataset._cursor)
         self._running: set[_RunningPass] = set()
         self._latest: _RunningPass | None = None
+        if getattr(collate, "mlm", False) and getattr(collate, "seed", None) is None and not (workers and processes):
+            warnings.warn(
+                f"{type(collate).__name__} draws its masks from torch's global generator, so they will differ after a "
+                "resume: mask in a batch_transform, or give processes=True, which seeds that generator for each batch",
+                ShardWarning,
+                stacklevel=2,
+            )
+
+    def __repr__(self) -> str:
+        return f"<Loader of {self.dataset!r}: {len(self):,} steps, at step {self.step:,} of epoch {self.epoch}>"
 
     def __len__(self) -> int:
         """Return the number of batches in a whole epoch, which is the same on all ranks."""
@@ -107,7 +118,7 @@ class Loader:
             if position.steps >= schedule.steps:
                 cursor.finish(current)
                 return
-            groups = self._start(running, schedule, rank, position.steps)
+            groups = self._start(running, schedule, schedule.tasks(rank, position.steps))
             for batch in chain.from_iterable(map(running.begin_group, groups)):
                 running.delivered += 1
                 self._latest = running
@@ -159,17 +170,43 @@ class Loader:
         position = self._cursor.position(self._world_size(), for_checkpoint=True)
         return checkpoint.save_position(position, self._identity())
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Make the next pass go on from a saved position, on any number of ranks and workers.
 
         Args:
             state: What `state_dict` returned. A state of other data or options is refused.
+            strict: False accepts a state with another `batch_size` or `max_tokens`. The examples that its epoch has
+                left are then put in new batches, and each comes once.
         """
-        position = checkpoint.load_position(state, self._identity())
-        self.close()
-        self._latest = None
-        self._cursor.load(position)
+        position = checkpoint.load_position(state, self._identity(), strict=strict)
+        self._move_to(position)
         self._align_framework(position)
+
+    def seek(self, step: int, epoch: int | None = None) -> None:
+        """End any running pass, and make the next one begin at a step. Call it on all ranks.
+
+        Args:
+            step: How many batches of the epoch to skip. None of them is read.
+            epoch: The epoch. The default is the loader's `epoch`.
+        """
+        self._move_to(self._find_position(step, epoch, may_be_end=True))
+
+    def batch_at(self, step: int, epoch: int | None = None) -> Any:
+        """Return the batch that this rank gets after `step` others. It reads one window, and moves nothing.
+
+        Args:
+            step: The batch's number, counted from 0. In a loop, that of the current batch is `loader.step - 1`.
+            epoch: The epoch. The default is the loader's `epoch`.
+        """
+        position = self._find_position(step, epoch, may_be_end=False)
+        schedule = self._pipeline.schedule(position)
+        # With a stride of a whole epoch, the reader has only this step.
+        tasks = schedule.tasks(self.dataset._ranks.find().rank, position.steps, every=schedule.steps)
+        running = _RunningPass()
+        try:
+            return next(iter(next(self._start(running, schedule, islice(tasks, 1))).items))
+        finally:
+            running.close()
 
     def stats(self) -> dict[str, float]:
         """Return the figures of the running or latest pass on this rank.
@@ -193,18 +230,41 @@ class Loader:
     def _identity(self) -> checkpoint.Identity:
         return checkpoint.dataset_identity(self._pipeline.columns, self._pipeline.options)
 
-    def _start(self, running: "_RunningPass", schedule: EpochSchedule, rank: int, step: int) -> Iterator[BatchGroup]:
-        """Start the workers of a pass, and return its batches from this step on."""
+    def _find_position(self, step: int, epoch: int | None, *, may_be_end: bool) -> Position:
+        """Return the position after this many steps. In the current epoch, they count as the loader's `step` does."""
+        step, world_size = whole_number("step", step, 0), self._world_size()
+        position = self._cursor.position(world_size).on_ranks(world_size)
+        if epoch is not None and whole_number("epoch", epoch, 0) != position.epoch:
+            position = Position(int(epoch), world_size)
+        first = position.total_steps - position.steps
+        stop = first + self._pipeline.count_steps(position)
+        if step < first:
+            raise UsageError(
+                f"the first {first:,} steps of epoch {position.epoch} ran on other ranks or with other batches, so "
+                f"step {step:,} can only be found by a loader like the one that ran it"
+            )
+        if step > stop or (step == stop and not may_be_end):
+            raise UsageError(f"epoch {position.epoch} has {stop:,} steps, counted from 0, so it has no step {step:,}")
+        return Position(position.epoch, world_size, step - first, position.history)
+
+    def _move_to(self, position: Position) -> None:
+        self.close()
+        self._latest = None
+        self._cursor.load(position)
+
+    def _start(
+        self, running: "_RunningPass", schedule: EpochSchedule, tasks: Iterable[WindowTask]
+    ) -> Iterator[BatchGroup]:
+        """Start the workers of a pass, and return the batches of its tasks."""
         pipeline, collate = self._pipeline, self._batches.collate
         transfer = DeviceTransfer(self.device, self.pin_memory) if self.device or self.pin_memory else None
         depth = _AUTO_DEPTH
         if pipeline.runs_user_code(collate):
-            running.pool = TransformPool(pipeline.builder(), collate, self.workers, self.processes)
+            running.pool = TransformPool(pipeline.builder(schedule), collate, self.workers, self.processes)
             depth = _AUTO_DEPTH_WITH_USER_CODE
         if self._prefetch:
             depth = PrefetchDepth(first=self._prefetch, most=self._prefetch, most_bytes=sys.maxsize)
         threads = running.threads = BackgroundThreads() if self.workers else None
-        tasks = schedule.tasks(rank, step)
         groups = pipeline.batches(schedule, tasks, collate, threads=threads, pool=running.pool, transfer=transfer)
         if threads is None:
             return running.timed(groups)
@@ -282,7 +342,7 @@ class _RunningPass:
 
     def close(self, wait: bool = True) -> None:
         """End the workers. Closing a pass again does no harm."""
-        self.stop_reason = self.stop_reason or "the loader was closed, or given a state, during this pass"
+        self.stop_reason = self.stop_reason or "the loader was closed, or given a state or a step, during this pass"
         self._ended = self._ended or time.perf_counter()
         for workers in (self.prefetcher, self.threads, self.pool):
             if workers:

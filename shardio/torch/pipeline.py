@@ -22,13 +22,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardio.errors import InputError, ShardWarning, UsageError
+from shardio.errors import ShardWarning, UsageError
 from shardio.format.chunk import Array
-from shardio.format.schema import STRINGS
+from shardio.format.schema import JSON, STRINGS
 from shardio.plan.batching import pack_rows
-from shardio.plan.layout import EpochLayout
-from shardio.plan.options import PadTo, PlanOptions
+from shardio.plan.layout import EpochLayout, LengthIndex
+from shardio.plan.options import Batching, PadTo, PlanOptions
+from shardio.plan.pieces import index_of_pieces
 from shardio.plan.schedule import EpochSchedule, WindowTask
+from shardio.read.budget import check_budget
 from shardio.read.columns import ColumnSet
 from shardio.read.fetch import BlockRequest, Fetched, fetch_ahead
 from shardio.read.pad import batch_widths
@@ -104,16 +106,17 @@ class BatchPipeline:
         batch_transform: BatchTransform | None,
     ) -> None:
         if options.budget:
-            _check_budget(columns, options)
+            check_budget(columns, options)
         self.columns = columns
         self.options = options
         self.transform = transform
         self.batch_transform = batch_transform
-        self._layouts: dict[int, EpochLayout] = {}
+        self._layouts: dict[tuple[int, Batching | None], EpochLayout] = {}
+        self._resumed: tuple[object, EpochSchedule] | None = None  # This is the latest schedule that has a history.
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the layouts out, except under a budget, where making them again would read every length."""
-        return {**vars(self), "_layouts": self._layouts if self.options.budget else {}}
+        return {**vars(self), "_layouts": self._layouts if self.options.budget else {}, "_resumed": None}
 
     def for_collate(self, collate: CollateFunction) -> "BatchPipeline":
         """Return the pipeline to use with a collate function. A token budget must count that function's `pad_to`."""
@@ -125,15 +128,19 @@ class BatchPipeline:
                 self.columns, replace(self.options, pad_to=pad_to), self.transform, self.batch_transform
             )
         if isinstance(pad_to, tuple) and self.transform is None:
-            overlong, longest = self.columns.source.find_overlong(self.columns.length_column, pad_to[-1])
-            if overlong:
+            source = self.columns.source
+            longest = max(
+                (source.find_overlong(name, pad_to[-1]).longest for name in self.columns.length_columns), default=0
+            )
+            if longest:
                 raise UsageError(f"the longest example has {longest} tokens, but the widest of pad_to is {pad_to[-1]}")
         return self
 
-    def layout(self, world_size: int) -> EpochLayout:
-        """Return the layout of the epochs that begin on this many ranks."""
-        if world_size not in self._layouts:
-            layout = self._layouts[world_size] = EpochLayout(self.columns.length_index(), self.options, world_size)
+    def layout(self, world_size: int, batching: Batching | None = None) -> EpochLayout:
+        """Return the layout of the epochs that begin on this many ranks, with this size of batches or its own."""
+        if (world_size, batching) not in self._layouts:
+            layout = EpochLayout(self._length_index(), self.options.with_batching(batching), world_size)
+            self._layouts[world_size, batching] = layout
             if layout.examples and not self.options.count_steps(layout.batches, world_size):
                 warnings.warn(
                     f"drop_last leaves no batches: {layout.examples} examples do not fill one step on "
@@ -141,12 +148,19 @@ class BatchPipeline:
                     ShardWarning,
                     stacklevel=2,
                 )
-        return self._layouts[world_size]
+        return self._layouts[world_size, batching]
 
     def schedule(self, position: Position) -> EpochSchedule:
         """Return the schedule of the epoch in which a position lies."""
-        layout = self.layout(position.periods[0].world_size)
-        return EpochSchedule(layout, position.epoch, position.world_size, position.history)
+        key, resumed = (position.epoch, position.world_size, position.history), self._resumed
+        if resumed is not None and resumed[0] == key:
+            return resumed[1]
+        first = position.periods[0]
+        layout = self.layout(first.world_size, first.batching)
+        schedule = EpochSchedule(layout, position.epoch, position.world_size, position.history, self.options)
+        if position.history:  # Following a history can take as long as planning an epoch, and a pass asks repeatedly.
+            self._resumed = key, schedule
+        return schedule
 
     def count_steps(self, position: Position) -> int:
         """Return the `steps` at which a position's epoch ends."""
@@ -165,8 +179,22 @@ class BatchPipeline:
             return tokens / max(layout.examples, 1) * options.planned_batch_size
         return tokens / max(layout.batches, 1)
 
-    def builder(self) -> BatchBuilder:
-        """Return the object that makes this dataset's examples and runs its transforms."""
+    def share_of_repeats(self, world_size: int) -> float:
+        """Return the share of the first window's examples that are in one batch with an earlier copy of themselves."""
+        schedule = self.schedule(Position(0, world_size))
+        task = next(schedule.tasks(rank=0), None)
+        if task is None:
+            return 0.0
+        index = read_index(self.columns, schedule.sample, task.blocks, self.options.split_at)
+        assert index.rows is not None
+        chosen = schedule.select(task, index.lengths).rows
+        pieces = np.zeros_like(chosen) if index.piece_numbers is None else index.piece_numbers[chosen]
+        keys = np.stack([np.arange(len(task.sizes)).repeat(task.sizes), index.rows[chosen], pieces])
+        repeats = (np.diff(keys[:, np.lexsort(keys)]) == 0).all(axis=0)
+        return float(repeats.sum() / len(chosen))
+
+    def builder(self, schedule: EpochSchedule | None = None) -> BatchBuilder:
+        """Return the object that makes the examples of a schedule, or any others, and runs the transforms."""
         columns, options = self.columns, self.options
         schema = ExampleSchema(
             fields=columns.fields,
@@ -177,9 +205,10 @@ class BatchPipeline:
             list_only=tuple(
                 name for name, field in columns.fields.items() if not (field.is_tensor or field.type.is_list)
             ),
+            largest_batch=schedule.layout.largest_batch if schedule and options.pack_to else 0,
         )
         dataset_names = tuple(store.folder.label for store in columns.source.stores)
-        return BatchBuilder(schema, dataset_names, self.transform, self.batch_transform)
+        return BatchBuilder(schema, dataset_names, columns.length_columns, self.transform, self.batch_transform)
 
     def runs_user_code(self, collate: CollateFunction) -> bool:
         """Return whether batches need the transform stage."""
@@ -205,7 +234,7 @@ class BatchPipeline:
             pool: The workers for the transform stage.
             transfer: Pins the batches or copies them to a device.
         """
-        builder = self.builder()
+        builder = self.builder(schedule)
         runs_user_code = self.runs_user_code(collate)
         is_copied_early = runs_user_code or transfer is not None
 
@@ -219,7 +248,7 @@ class BatchPipeline:
             return transfer.send_padded(padded, spec) if transfer else cut_batches(padded, spec)
 
         fetched = self._fetch(schedule, tasks)
-        windows = _decode_ahead(fetched, partial(self._decode, schedule, _pad_to(collate), is_copied_early), threads)
+        windows = _decode_ahead(fetched, partial(self._decode, schedule, collate, is_copied_early), threads)
         groups = _interleave(windows, pad)
         if not runs_user_code:
             return groups
@@ -227,7 +256,7 @@ class BatchPipeline:
 
     def examples(self, schedule: EpochSchedule, tasks: Iterable[WindowTask]) -> Iterator[list[Example]]:
         """Carry out a reader's tasks, and yield each planned batch as a list of examples."""
-        builder = self.builder()
+        builder = self.builder(schedule)
         fetched = self._fetch(schedule, tasks)
         windows = _decode_ahead(fetched, partial(self._decode, schedule, None, True), threads=None)
         groups = _interleave(windows, lambda group: _batch_tasks(group, _cut_columns(group), schedule.epoch))
@@ -239,7 +268,12 @@ class BatchPipeline:
         """Return whether the examples must be made, because the batches cannot be padded straight from the window."""
         if type(collate) is not Collate or self.transform:
             return True
-        return any(name in collate.vocab and field.type == STRINGS for name, field in self.columns.fields.items())
+        fields = self.columns.fields
+        return any(name in collate.vocab and field.type in (STRINGS, JSON) for name, field in fields.items())
+
+    def _length_index(self) -> LengthIndex:
+        index, split_at = self.columns.length_index(), self.options.split_at
+        return index if split_at is None else index_of_pieces(index, split_at)
 
     def _fetch(self, schedule: EpochSchedule, tasks: Iterable[WindowTask]) -> Iterator[Fetched[WindowTask]]:
         def requests(task: WindowTask) -> list[BlockRequest]:
@@ -249,24 +283,29 @@ class BatchPipeline:
         return _with_early_first_batch(fetch_ahead(tasks, requests))
 
     def _decode(
-        self, schedule: EpochSchedule, pad_to: PadTo, is_copied_early: bool, task: WindowTask
+        self, schedule: EpochSchedule, collate: CollateFunction | None, is_copied_early: bool, task: WindowTask
     ) -> list[RowGroup]:
         """Decode a task's examples, and divide its batches into groups.
 
         `is_copied_early` says that the values leave the window before the consumer asks for them, a group at a time.
         """
-        index = read_index(self.columns, schedule.sample, task.blocks)
+        index = read_index(self.columns, schedule.sample, task.blocks, self.options.split_at)
         selection = schedule.select(task, index.lengths)
-        rows = decode_rows(self.columns, index, selection.rows, self.options.truncate_at, task.is_filler)
+        rows = decode_rows(self.columns, index, selection.rows, self.options, task.is_filler)
 
         sizes, pack_to = task.sizes, self.options.pack_to
         bounds = np.append(0, sizes.cumsum())
         tokens = np.add.reduceat(selection.lengths, bounds[:-1])
-        if pack_to:
+        is_flattened = isinstance(collate, Collate) and collate.flatten
+        if is_flattened:
+            cells = tokens
+        elif pack_to and self.options.drop_last and isinstance(collate, Collate) and collate.causal:
+            cells = np.full(len(sizes), self.options.budget)
+        elif pack_to:
             cells = pack_rows(selection.lengths, sizes, pack_to)[1] * pack_to
         else:
-            cells = sizes * batch_widths(selection.lengths, sizes.tolist(), pad_to)
-        values = _count_values(rows, sizes, cells if pack_to else None)
+            cells = sizes * batch_widths(selection.lengths, sizes.tolist(), _pad_to(collate))
+        values = _count_values(rows, sizes, cells if pack_to or is_flattened else None)
         # The stored bytes stand in for what cannot be counted in values, such as text and objects.
         stored_bytes = schedule.layout.bytes_per_example
         if is_copied_early:
@@ -390,36 +429,5 @@ def _count_values(rows: Rows, sizes: Array, packed_cells: Array | None) -> Array
     return values
 
 
-def _pad_to(collate: CollateFunction) -> PadTo:
+def _pad_to(collate: CollateFunction | None) -> PadTo:
     return collate.pad_to if isinstance(collate, Collate) else None
-
-
-def _check_budget(columns: ColumnSet, options: PlanOptions) -> None:
-    """Refuse data that cannot be cut into batches by this token budget, or packed into these rows."""
-    source, name = columns.source, columns.length_column
-    option, size = ("pack_to", options.pack_to) if options.pack_to else ("max_tokens", options.max_tokens)
-    if name is None:
-        raise UsageError(f"{option} needs a list column, and {source.label} has none")
-    if not options.longest_allowed:
-        raise UsageError(f"no width of pad_to={options.pad_to} fits in max_tokens={options.max_tokens}")
-    if source.leaves_examples_out:
-        raise UsageError(
-            f"batches under {option} are planned once, so a mixture with a set number of examples would give the "
-            "same ones in every epoch and never the rest: leave out examples, and stop after a number of steps"
-        )
-    if options.pack_to and name not in columns.fields:
-        raise UsageError(f"pack_to packs by the lengths of {name!r}, which columns leaves out")
-    if options.pack_to and "attention_mask" in columns.fields:
-        raise UsageError(
-            "packed, the stored attention_mask would let the examples of a row attend to each other: leave it out "
-            "of columns, and give the model batch.attention_bias(causal=...) in its place"
-        )
-    if options.overlong == "error":
-        overlong, longest = source.find_overlong(name, options.longest_allowed)
-        if overlong:
-            padding = "" if options.pad_to is None else f" with pad_to={options.pad_to}"
-            choices = "overlong='truncate'" if options.pack_to else "overlong='truncate' or overlong='alone'"
-            raise InputError(
-                f"{source.label}: {overlong:,} example(s) do not fit in {option}={size}{padding}; the longest has "
-                f"{longest} tokens in {name!r}. Raise {option}, or choose {choices}"
-            )

@@ -21,6 +21,7 @@ import torch
 from shardio import kernels
 from shardio.errors import ShardError, UsageError
 from shardio.format.chunk import ABSENT, Chunk
+from shardio.format.schema import LABEL_PAD
 from shardio.parallel import explain_dead_worker, map_in_order, start_processes
 from shardio.plan.randomness import Key, hash_key, make_generator
 from shardio.read.pad import check_max_tokens
@@ -58,6 +59,7 @@ class BatchBuilder:
 
     schema: ExampleSchema
     dataset_names: tuple[str, ...]  # There is one for each member of the mixture.
+    length_columns: tuple[str, ...]  # The columns that a token budget counts.
     transform: Transform | None
     batch_transform: BatchTransform | None
 
@@ -70,9 +72,11 @@ class BatchBuilder:
         origins = zip(data.ids, data.is_filler, data.sources, repeat(schema))
         columns = {name: chunk.to_python() for name, chunk in data.columns.items()}
         examples = kernels.make_examples(Example, origins, columns, ABSENT)
-        if self.transform is None:
-            return examples
-        return self._transform_examples(self.transform, examples, data.copies, task.epoch, schema)
+        if self.transform is not None:
+            examples = self._transform_examples(self.transform, examples, data.copies, task.epoch, schema)
+        if not schema.plan.shuffle and any(data.is_filler):
+            _hide_labels_of_fillers(examples, schema)
+        return examples
 
     def batch(self, collate: CollateFunction, task: BatchTask) -> Any:
         """Return the task's batch, after both transforms."""
@@ -117,7 +121,7 @@ class BatchBuilder:
             results.append(Example(result))
 
         if schema.plan.max_tokens:  # Collate checks this too, but the user's own collate function would not.
-            columns = (result.get(schema.length_column or "") for result in results)
+            columns = (result.get(name) for result in results for name in self.length_columns)
             longest = max((len(tokens) for tokens in columns if isinstance(tokens, Sized)), default=0)
             check_max_tokens(len(results), longest, schema.plan, examples[0].id)
         if replaced:  # Stored values that could not be a tensor may have become values that can.
@@ -125,6 +129,17 @@ class BatchBuilder:
         for example, result in zip(examples, results, strict=True):
             result.origin = *example.origin[:3], schema
         return results
+
+
+def _hide_labels_of_fillers(examples: list[Example], schema: ExampleSchema) -> None:
+    """Set the labels of fillers to -100, so that no metric counts them twice, whichever function collates them."""
+    names = [name for name, field in schema.fields.items() if field.holds_labels]
+    for example in examples:
+        for name in names if example.filler else ():
+            if isinstance(example.get(name), list):
+                example[name] = [LABEL_PAD] * len(example[name])
+            elif isinstance(example.get(name), int):
+                example[name] = LABEL_PAD
 
 
 def seed_global_generators(*key: int | str) -> None:

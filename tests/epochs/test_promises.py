@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from shardio import Collate, ShardDataset, head, mix, split
+from shardio import Collate, ShardDataset, head, mix, select, split
 from tests.epochs.runs import SOURCE, keys, loaders, real_ids, seen, take
 from tests.support import english_lengths, sentence, write
 
@@ -62,11 +63,13 @@ def corpora(tmp_path_factory):
     made.append(mixture_of([made[13], made[4], made[17]], None, 203 + 3 + 210))
     made.append(mixture_of([made[11], made[19], made[7]], [2, 1, 1], 4 * 77))
     made.append(mixture_of([made[0], made[2]], [5, 1], 12))
+    made.append(part_of(select(path, np.array(list(lengths.values())) % 3 == 0), lengths))
+    made.append(part_of(select(made[16].data, list(made[16].lengths)[5:90]), lengths))
     return made.__getitem__  # hypothesis would print a whole list with every failure
 
 
-PART, MIXTURE = 17, 21
-which = st.integers(0, 15) | st.integers(16, 22)
+PART, MIXTURE, SELECTION = 17, 21, 23
+which = st.integers(0, 15) | st.integers(16, 24)
 worlds = st.sampled_from([1, 2, 3, 4, 6])
 common = {
     "window": st.sampled_from([None, 1, 7, 20, 50]),
@@ -148,6 +151,7 @@ def test_given_lanes_fix_the_global_order(corpora, index, world, options, lanes)
         assert ids == whole or (lends and Counter(ids) < Counter(whole) <= Counter(ids + seen([steps[-1]])))
 
 
+@pytest.mark.filterwarnings("ignore:the dataset does not know")
 @settings(max_examples=60)
 @given(which, worlds, fixed, st.booleans(), st.sampled_from([1, 5, 24, 100]))
 def test_dataloader_forms_keep_ranks_in_step(corpora, index, world, options, told, other_size):
@@ -188,6 +192,52 @@ def test_resuming_on_other_ranks_delivers_the_rest_once(corpora, index, options,
     assert sorted(delivered) == case.wanted(2, options)
 
 
+sizes = st.fixed_dictionaries({"batch_size": st.sampled_from([1, 3, 8, 24])}) | st.fixed_dictionaries(
+    {"max_tokens": st.sampled_from([20, 64, 300]), "overlong": st.sampled_from(["alone", "truncate"])}
+)
+
+
+@pytest.mark.integration
+@settings(max_examples=150)
+@given(
+    which,
+    st.fixed_dictionaries({**common, "lanes": lanes, "drop_last": st.sampled_from([False, False, True])}),
+    st.sampled_from([{}, {}, {"pack_to": 40, "overlong": "truncate"}]),
+    st.lists(st.tuples(worlds, sizes, st.floats(0, 1)), min_size=2, max_size=5),
+)
+def test_resuming_with_other_batches_delivers_the_rest_once(corpora, index, options, packing, periods):
+    case = corpora(index)
+    state, delivered, wanted = None, [], None
+    for number, (world, size, share) in enumerate(periods):
+        size = {"batch_size": size.get("batch_size", 2), **packing} if packing else size
+        ranks = loaders(case.data, world, **size, **options)
+        for loader in ranks:
+            if state:
+                loader.load_state_dict(state, strict=False)
+            loader.set_epoch(2)
+        steps = None if number == len(periods) - 1 else int(share * len(ranks[0]) * 0.5)
+        batches = [list(islice(loader, steps)) for loader in ranks]
+        assert len(set(map(len, batches))) == 1
+        for batch in chain.from_iterable(batches):
+            delivered += real_ids(batch)
+            tokens = batch["token_idx"]
+            assert len(tokens) <= size.get("batch_size", 999)
+            assert tokens.numel() <= size.get("max_tokens", 9999) or (batch.size, size["overlong"]) == (1, "alone")
+            if options["drop_last"] and not packing:
+                assert batch.size == size.get("batch_size", batch.size)
+        if wanted is None and (
+            steps is None or any(batches)
+        ):  # The first period with steps decides a mixture's sample.
+            wanted = case.wanted(2, size | options)
+        (text,) = {json.dumps(loader.state_dict()) for loader in ranks}
+        state = json.loads(text)
+        assert len(text) < 600 + 100 * number
+    if options["drop_last"]:
+        assert Counter(delivered) <= Counter(wanted)
+    else:
+        assert sorted(delivered) == wanted
+
+
 @pytest.mark.parametrize("world", [1, 3])
 @pytest.mark.parametrize(
     ("index", "options"),
@@ -197,6 +247,7 @@ def test_resuming_on_other_ranks_delivers_the_rest_once(corpora, index, options,
         (13, {"batch_size": 7, "drop_last": True}),
         (13, {"batch_size": 2, "pack_to": 150}),
         (PART, {"batch_size": 16}),
+        (SELECTION, {"max_tokens": 400}),
         (MIXTURE, {"batch_size": 24}),
         (MIXTURE, {"batch_size": 3, "pack_to": 150}),
     ],

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 
-from shardio import Collate, Loader, ShardDataset, ShardError, Vocab
+from shardio import Collate, Loader, ShardDataset, ShardError, UsageError, Vocab, head, mix, select
 from tests.loading.ways import BATCHES, LOADER, WAYS, load, plain
 from tests.support import write
 
@@ -200,7 +200,7 @@ def test_blocks_that_are_stored_in_unlike_types_join_without_loss(tmp_path, monk
         {"ints": [], "floats": [1e30], "number": 0},
     ]
     records = [record for record in stretches for _ in range(1500)]
-    for batch in load(way, write(tmp_path / "data", records), 500):
+    for batch in load(way, write(tmp_path / "data", records), 500, bucket=False):
         for row, number in enumerate(batch.ids.tolist()):
             record = records[number]
             assert batch["number"][row] == record["number"]
@@ -215,3 +215,47 @@ def test_a_pad_value_that_is_no_int64_names_its_column(pad):
         Collate(pad={"token": pad})(EXAMPLES)
     batch = Collate(pad=pad, pad_to=2)([{"score": [0.5], "empty": []}])
     assert batch["empty"].shape[0] == 1 and batch["score"][0, 0] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("options", "collate"),
+    [({}, Collate()), ({}, Collate(batch_first=False, pad_to=8)), ({"pack_to": 128}, Collate(batch_first=False))],
+)
+def test_unpad_gives_each_example_its_own_values(shards, records, options, collate):
+    batch = next(iter(Loader(ShardDataset(shards, batch_size=3, **options), collate=collate)))
+    wanted = [records[id]["token_idx"] for id in batch.ids]
+    scores = batch["token_idx"][..., None].expand(-1, -1, 2)
+    assert [row.tolist() for row in batch.unpad("token_idx")] == wanted
+    assert [row[:, 1].tolist() for row in batch.unpad(scores)] == wanted
+    tokens = batch.pop("token")
+    assert [row.tolist() for row in batch.unpad(scores.numpy()[..., 0])] == wanted
+    assert batch.mask.shape == batch.position_ids.shape == tokens.shape
+
+
+def test_unpad_refuses_values_of_another_layout():
+    batch = Collate()([{"src": [1, 2], "tgt": [3]}, {"src": [4], "tgt": [5, 6, 7]}])
+    assert [row.tolist() for row in batch.unpad(batch["tgt"], column="tgt")] == [[3], [5, 6, 7]]
+    for values in (batch["tgt"], torch.zeros(2), torch.zeros(3, 2), torch.zeros(2, 1)):
+        with pytest.raises(UsageError, match=r"but 'src' has \[2, 2\]"):
+            batch.unpad(values)
+
+
+def test_get_and_pop_work_as_in_a_dict():
+    batch = Collate()([{"input_ids": [1, 2], "labels": [3, 4]}])
+    assert batch.get("labels") is batch["labels"] and batch.get("weight", 5) == 5 and batch.get("weight") is None
+    assert batch.pop("labels").tolist() == [[3, 4]] and list({**batch}) == ["input_ids"]
+    assert batch.pop("labels", None) is None
+    with pytest.raises(KeyError, match="no column 'labels'"):
+        batch.pop("labels")
+
+
+def test_reprs_say_what_a_thing_holds(shards):
+    dataset = ShardDataset(
+        mix([head(shards, 30), select(shards, [1])], [3, 1]), columns="tag", batch_size=2, bucket=False
+    )
+    loader = Loader(dataset, collate=Collate(pad_to=8))
+    assert repr(loader).endswith("40 examples of ['tag'], batch_size=2, bucket=False>: 20 steps, at step 0 of epoch 0>")
+    assert repr(Collate(causal=True, pad_to=8)) == "Collate(pad_to=8, causal=True)"
+    assert repr(mix([head(shards, 30)], [2], by="tokens")) == (
+        f"<Mixture of [<Subset of '{shards}': the first 30>], weights=[2.0] by tokens>"
+    )

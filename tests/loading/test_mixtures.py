@@ -2,9 +2,12 @@
 
 import pickle
 import shutil
+import warnings
 from collections import Counter
 
+import numpy as np
 import pytest
+import torch
 
 from shardio import CorruptError, InputError, Loader, ShardDataset, ShardError, ShardWarning, Vocab, head, mix, split
 from tests.epochs.runs import SOURCE, keys, seen, take
@@ -171,8 +174,10 @@ def test_a_state_of_other_weights_is_refused(shards, other):
     [
         (lambda a, b: mix([]), "at least one"),
         (lambda a, b: mix({a: 1, b: 2}), "a list of weights"),
-        (lambda a, b: mix([a, b], [1]), "weight above 0"),
-        (lambda a, b: mix([a, b], [1, 0]), "weight above 0"),
+        (lambda a, b: mix([a, b], [1]), "for each of its 2"),
+        (lambda a, b: mix([a, b], [0, 0]), "one above 0"),
+        (lambda a, b: mix([a, b], [1, -1]), "at least 0"),
+        (lambda a, b: mix([a, b], [1, 1], by="words"), "'examples' or 'tokens'"),
         (lambda a, b: mix([mix([a]), b]), "path of a folder"),
         (lambda a, b: split(mix([a, b]), 0.5, 0.5), "path of a folder"),
         (lambda a, b: ShardDataset(mix([a, head(b, 0)], [1, 1])), "no examples"),
@@ -199,3 +204,50 @@ def test_only_a_dataset_that_an_epoch_reads_repeatedly_is_kept_in_memory(shards,
     else:
         with pytest.raises(CorruptError):
             list(loader)
+
+
+@pytest.fixture(scope="module")
+def unequal(tmp_path_factory):
+    """Articles, short messages, and a few source files whose lengths differ widely."""
+    rng, folder = np.random.default_rng(0), tmp_path_factory.mktemp("unequal")
+    lengths = rng.integers(50, 400, 700), rng.integers(3, 30, 900), np.exp(rng.uniform(2, 8, 150)).astype(int)
+    return [write(folder / str(n), ({"ids": np.ones(size, int)} for size in own)) for n, own in enumerate(lengths)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 64},
+        {"batch_size": 8, "pack_to": 512, "overlong": "split"},
+        {"max_tokens": 300, "overlong": "truncate"},
+    ],
+)
+def test_weights_by_tokens_are_the_shares_of_the_tokens_delivered(unequal, options):
+    loader = Loader(ShardDataset(mix(unequal, [0.3, 0.2, 0.5], by="tokens"), **options))
+    for _ in range(2):
+        tokens = sum(torch.bincount(batch.source, batch.lengths.double(), minlength=3) for batch in loader)
+        assert (tokens / tokens.sum()).tolist() == pytest.approx([0.3, 0.2, 0.5], abs=0.01)
+
+
+def test_a_sample_by_tokens_reaches_every_example_in_turn(unequal):
+    loader = Loader(ShardDataset(mix(unequal[::2], [1, 1], examples=300, by="tokens"), batch_size=300))
+    epochs = [next(iter(loader)) for _ in range(4)]
+    assert {id for batch in epochs for id in batch.ids[batch.source == 0].tolist()} == set(range(700))
+
+
+@pytest.mark.parametrize("by", ["examples", "tokens"])
+def test_a_weight_of_zero_leaves_a_source_out_and_keeps_the_numbers_of_the_others(unequal, by):
+    loader = Loader(ShardDataset(mix(unequal, [0, 1, 0], by=by), max_tokens=100))
+    assert sorted(id for batch in loader for id in batch.ids.tolist()) == list(range(900))
+    assert {source for batch in loader for source in batch.source.tolist()} == {1}
+
+
+def test_copies_that_would_meet_in_a_batch_get_a_warning(shards):
+    mixture = mix([shards, head(shards, 50)], [1, 1])
+    with pytest.warns(ShardWarning, match=r"so often that (\d+)% .* bucket=False") as caught:
+        batches = list(Loader(ShardDataset(mixture, batch_size=8)))
+    repeats = sum(batch.size - len((10_000 * batch.source + batch.ids).unique()) for batch in batches)
+    assert f"{repeats / 2000:.0%} of those" in str(caught[0].message)
+    with warnings.catch_warnings(action="error"):
+        ShardDataset(mixture, batch_size=8, bucket=False)
+        ShardDataset(mix([shards, head(shards, 900)], [1, 1]), batch_size=8)

@@ -180,3 +180,15 @@ def test_the_tuned_path_equals_collating_examples(tmp_path_factory, records, col
     wanted = list(map(plain, load(COLLATE, path, size, **options)))
     assert list(map(plain, load(LOADER, path, size, **options))) == wanted
     assert list(map(plain, load(LOADER, path, size, transform=lambda example, rng: example, **options))) == wanted
+
+
+@pytest.mark.parametrize(
+    ("workers", "context"), [(0, None), (2, "fork"), pytest.param(2, "spawn", marks=pytest.mark.integration)]
+)
+def test_a_data_loader_whose_batches_cut_across_the_plan_gets_one_warning(shards, workers, context):
+    loader = DataLoader(ShardDataset(shards), 50, drop_last=True, num_workers=workers, multiprocessing_context=context)
+    with pytest.warns(ShardWarning, match=r"ShardDataset\(batch_size=50\)") as caught:
+        for _ in range(2):
+            list(loader)
+    (warning,) = [str(each.message) for each in caught if each.category is ShardWarning]
+    assert ("each worker drops" in warning) == bool(workers)

@@ -11,30 +11,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 from transformers import BertConfig, BertForTokenClassification, Trainer, TrainerCallback, TrainingArguments
 
 from shardio import Collate, Loader, ShardDataset
-from tools.recipes.common import BATCH_SIZE, EPOCHS, SAVE_EVERY, open_data
+from tools.recipes.common import EPOCHS, SAVE_EVERY, open_data
 
 
 def for_bert(examples: list[Any]) -> dict[str, Tensor]:
     batch = Collate()(examples)
-    labels = batch["tag"].masked_fill(~batch.mask, -100)  # in evaluation this leaves out repeats too
-    return {"input_ids": batch["token"], "attention_mask": batch.mask, "labels": labels}
+    return {"input_ids": batch["token"], "attention_mask": batch.mask, "labels": batch["tag"]}
 
 
 class ShardTrainer(Trainer):
     def get_train_dataloader(self) -> Loader:
-        loader = Loader(self.train_dataset, collate=for_bert)
+        loader = Loader(self.train_dataset, collate=self.data_collator)
         if self.args.resume_from_checkpoint:
             loader.load_state_dict(json.loads(Path(self.args.resume_from_checkpoint, "loader.json").read_text()))
         return loader
-
-    def get_eval_dataloader(self, eval_dataset: ShardDataset | None = None) -> DataLoader[Any]:
-        # The Trainer gathers predictions, so all ranks need equally many rows, as a DataLoader gives.
-        dev = self.eval_dataset if eval_dataset is None else eval_dataset
-        return DataLoader(dev, batch_size=BATCH_SIZE, collate_fn=for_bert)
 
     def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
         return dataloader  # It has loaded its own position, so there is nothing to skip.
@@ -67,11 +60,18 @@ def main(train_path: str, dev_path: str, out: str, checkpoint: str | None = None
         learning_rate=0.02,
         save_steps=SAVE_EVERY,
         resume_from_checkpoint=checkpoint,
+        remove_unused_columns=False,
         use_cpu=True,
         report_to="none",
     )
     trainer = ShardTrainer(
-        make_bert(train), args, train_dataset=train, eval_dataset=dev, compute_metrics=score, callbacks=[SaveLoader]
+        make_bert(train),
+        args,
+        data_collator=for_bert,
+        train_dataset=train,
+        eval_dataset=dev.indexed(),
+        compute_metrics=score,
+        callbacks=[SaveLoader],
     )
     trainer.train(resume_from_checkpoint=checkpoint)
     return float(trainer.evaluate()["eval_accuracy"])

@@ -1,0 +1,128 @@
+"""Checks data against a token budget or packed rows before any batch is made, and says what truncation would lose."""
+
+import warnings
+
+import numpy as np
+
+from shardio.errors import InputError, ShardWarning, UsageError, listing
+from shardio.format.schema import INTS, LABEL_PAD
+from shardio.plan.options import PlanOptions
+from shardio.read.columns import ColumnSet, probe_blocks
+from shardio.read.subset import OpenSubset
+
+
+def check_budget(columns: ColumnSet, options: PlanOptions) -> None:
+    """Refuse data that cannot be cut into batches by this token budget, or packed into these rows."""
+    source, name = columns.source, columns.length_column
+    option, size = ("pack_to", options.pack_to) if options.pack_to else ("max_tokens", options.max_tokens)
+    if name is None:
+        raise UsageError(f"{option} needs a list column, and {source.label} has none")
+    if not options.longest_allowed:
+        raise UsageError(f"no width of pad_to={options.pad_to} fits in max_tokens={options.max_tokens}")
+    if source.leaves_examples_out:
+        raise UsageError(
+            f"batches under {option} are planned once, so a mixture with a set number of examples would give the "
+            "same ones in every epoch and never the rest: leave out examples, and stop after a number of steps"
+        )
+    if options.pack_to:
+        _check_packing(columns)
+    if options.overlong != "error":
+        return
+    for name in columns.length_columns:
+        overlong = source.find_overlong(name, options.longest_allowed)
+        if overlong.examples:
+            padding = "" if options.pad_to is None else f" with pad_to={options.pad_to}"
+            lossless = "split" if options.pack_to else "alone"
+            raise InputError(
+                f"{source.label}: {overlong.examples:,} example(s) do not fit in {option}={size}{padding}; the longest "
+                f"has {overlong.longest} tokens in {name!r}. Raise {option}, or choose overlong='truncate' or "
+                f"overlong={lossless!r}"
+            )
+
+
+def warn_of_truncation(columns: ColumnSet, limit: int) -> None:
+    """Say how many tokens are dropped if examples are cut to this length, and how many examples lose all labels."""
+    source, losses = columns.source, []
+    for name in columns.length_columns:
+        overlong = source.find_overlong(name, limit)
+        if overlong.examples:
+            tokens = sum(member.histogram(name).tokens for member in source.used_members)
+            losses.append(
+                f"{overlong.excess:,} of the {tokens:,} tokens in {name!r} ({100 * overlong.excess / tokens:.3g}%), "
+                f"from {overlong.examples:,} example(s)"
+            )
+    if not losses:
+        return
+    message = f"{source.label}: overlong='truncate' cuts examples to {limit:,} tokens and drops {', and '.join(losses)}"
+    for name, field in columns.fields.items():
+        if name in columns.aligned_fields and field.type == INTS and field.holds_labels:
+            counts = [_count_unlabelled(member, name, limit) for member in source.used_members]
+            if total := sum(count for count, _ in counts):
+                about = "" if all(is_exact for _, is_exact in counts) else "about "
+                message += f". It leaves {about}{total:,} example(s) with no label in {name!r}"
+    advice = "Under pack_to, overlong='split' keeps every token, and under max_tokens, overlong='alone' does"
+    warnings.warn(f"{message}. {advice}", ShardWarning, stacklevel=3)
+
+
+def warn_of_unbounded_columns(columns: ColumnSet, options: PlanOptions) -> None:
+    """Warn of columns of tokens that are longer than those which `max_tokens` counts, such as a translation's."""
+    candidates = [
+        name for name, field in columns.fields.items() if field.type == INTS and name not in columns.aligned_fields
+    ]
+    members = columns.source.used_members
+    unbounded = [name for name in candidates if any(_is_longer(member, name, columns, options) for member in members)]
+    if unbounded:
+        warnings.warn(
+            f"max_tokens={options.max_tokens} counts only {listing(columns.length_columns)}, but some examples are "
+            f"longer in {listing(unbounded)}, so their batches can be far over the budget: "
+            f"give length_column={[*columns.length_columns, *unbounded]}",
+            ShardWarning,
+            stacklevel=3,
+        )
+
+
+def _check_packing(columns: ColumnSet) -> None:
+    if len(columns.length_columns) > 1:
+        raise UsageError("all columns of a packed row have one layout, so pack_to takes only one length_column")
+    if columns.length_column not in columns.fields:
+        raise UsageError(f"pack_to packs by the lengths of {columns.length_column!r}, which columns leaves out")
+    if "attention_mask" in columns.fields:
+        raise UsageError(
+            "packed, the stored attention_mask would let the examples of a row attend to each other: leave it out "
+            "of columns, and use Collate(causal=True) for a decoder, or else batch.attention_bias(causal=False)"
+        )
+
+
+def _count_unlabelled(member: OpenSubset, name: str, limit: int) -> tuple[int, bool]:
+    """Return how many examples have labels only beyond the limit, and whether that is exact or an estimate."""
+    store = member.store
+    if store.columns[name].type != INTS:  # Labels that are stored as strings are on every token.
+        return 0, True
+    overlong_seen = unlabelled = 0
+    for block in probe_blocks(np.flatnonzero(member.sizes()))[:, None]:
+        rows = member.rows(block)
+        lengths = store.joined_pages(block, [name])[name]
+        rows = rows[lengths[rows] > limit]
+        if rows.size:
+            chunk = store.column(block, name, lengths)
+            labels_before = np.append(0, np.cumsum(chunk.values != LABEL_PAD))
+            starts = chunk.starts()[rows]
+            first, kept, last = (labels_before[at] for at in (starts, starts + limit, starts + lengths[rows]))
+            overlong_seen += len(rows)
+            unlabelled += int(((first == kept) & (kept < last)).sum())
+    histogram = member.histogram(name)
+    overlong = int(histogram.counts[histogram.lengths > limit].sum())
+    return round(unlabelled * overlong / max(overlong_seen, 1)), overlong_seen == overlong
+
+
+def _is_longer(member: OpenSubset, name: str, columns: ColumnSet, options: PlanOptions) -> bool:
+    """Return whether a column of tokens is longer in some example than the length that the example is planned with."""
+    store = member.store
+    if not store.columns[name].type.is_list:
+        return False
+    histogram = store.histogram(name)
+    if np.count_nonzero(histogram.lengths) <= 1 and not store.columns[name].type.is_text:
+        return False  # Numbers that are equally many in every example are features, and not tokens.
+    pages = store.joined_pages(probe_blocks(np.flatnonzero(member.sizes())), [name, *columns.length_columns])
+    planned = np.maximum.reduce([pages[counted] for counted in columns.length_columns])
+    return bool((pages[name] > planned.clip(max=options.truncate_at)).any())
