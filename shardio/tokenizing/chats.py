@@ -45,16 +45,16 @@ class ChatTemplate:
 
     Attributes:
         variables: The special tokens that the template names, such as `bos_token`.
-        added_tokens: The strings that are always one piece, longest first.
         opening: What comes between the generation prompt and the assistant's words, such as an empty <think> block.
         closing: What follows the assistant's words, up to and including the end token.
+        other_closings: What may follow them instead, since some templates close the last turn unlike the others.
     """
 
     source: str
     variables: dict[str, Any]
-    added_tokens: tuple[str, ...]
     opening: str = ""
     closing: str = ""
+    other_closings: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, tokenizer: Any, *, with_tools: bool) -> "ChatTemplate":
@@ -66,9 +66,8 @@ class ChatTemplate:
                 f"the tokenizer {tokenizer.name_or_path!r} has no default chat template: "
                 "use that of a chat model, or set tokenizer.chat_template"
             ) from error
-        added = tuple(sorted(tokenizer.get_added_vocab(), key=lambda token: (-len(token), token)))
         variables = {name: token for name, token in sorted(tokenizer.special_tokens_map.items()) if name in source}
-        bare = cls(source, variables, added)
+        bare = cls(source, variables)
 
         question = [{"role": "user", "content": "Hello"}]
         try:
@@ -82,9 +81,14 @@ class ChatTemplate:
 
         before, _, after = text.partition(_STAND_IN)
         opening = before.removeprefix(prompt) if has_prompt and before.startswith(prompt) else ""
-        token_ends = [after.index(token) + len(token) for token in added if token in after and token.strip()]
-        closing = after[: min(token_ends)] if token_ends else after.rstrip() or after
-        return replace(bare, opening=opening, closing=closing)
+        added = _added_tokens(tokenizer)
+        end_token = min((token for token in added if token in after), key=after.index, default="")
+        plain = after[: after.index(end_token)] if end_token else after
+        plain_closing = plain.rstrip() or plain
+        closing = plain + end_token if end_token else plain_closing
+        return replace(
+            bare, opening=opening, closing=closing, other_closings=(*added, plain_closing) if closing else ()
+        )
 
     @property
     def _marks_turns(self) -> bool:
@@ -100,7 +104,7 @@ class ChatTemplate:
             turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
             spans = self._find_plain_turns(text, messages, tools, turns)
             if spans is None:
-                spans = [self._find_turn(text, messages, tools, turn) for turn in turns]
+                spans = [span for turn in turns if (span := self._find_turn(text, messages, tools, turn))]
         except _TurnNotFoundError as error:
             return BadRecord(f"the text around the assistant's message {error} depends on it: {_MARKING_ADVICE}")
         except Exception as error:
@@ -127,8 +131,8 @@ class ChatTemplate:
                 return spans
         return None
 
-    def _find_turn(self, text: str, messages: list[Message], tools: Any, turn: int) -> Span:
-        """Finds one turn, whatever the template makes of it, such as calls of tools."""
+    def _find_turn(self, text: str, messages: list[Message], tools: Any, turn: int) -> Span | None:
+        """Finds one turn, whatever the template makes of it, such as calls of tools. None if it leaves the turn out."""
         stand_in = _STAND_IN
         while stand_in in text:
             stand_in += "3"
@@ -139,13 +143,15 @@ class ChatTemplate:
             before = before.rstrip()
         if not text[len(before) :].endswith(after):
             after = after.lstrip()
-        if not (found and text.startswith(before) and text[len(before) :].endswith(after)):
-            raise _TurnNotFoundError(turn)
-        return len(before), len(text) - len(after)
+        if found and text.startswith(before) and text[len(before) :].endswith(after):
+            return len(before), len(text) - len(after)
+        if self._render(messages[:turn] + messages[turn + 1 :], tools) == text:
+            return None
+        raise _TurnNotFoundError(turn)
 
     def _end_of_turn(self, text: str, end: int) -> int:
-        """Returns where a turn ends whose words end at `end`. Some templates close the last turn unlike the others."""
-        closings = (self.closing, *self.added_tokens) if self.closing else ()
+        """Returns where a turn ends whose words end at `end`."""
+        closings = (self.closing, *self.other_closings)
         return end + next((len(closing) for closing in closings if text.startswith(closing, end)), 0)
 
     def _close_marked(self, text: str, start: int, end: int) -> Span:
@@ -166,6 +172,11 @@ class ChatTemplate:
 
 class _TurnNotFoundError(Exception):
     """The rest of a chat's text changes with the assistant's message at this index."""
+
+
+def _added_tokens(tokenizer: Any) -> tuple[str, ...]:
+    """Returns the strings that are always one piece, longest first, except for runs of spaces."""
+    return tuple(sorted(filter(str.strip, tokenizer.get_added_vocab()), key=lambda token: (-len(token), token)))
 
 
 def _is_message(value: Any) -> bool:
@@ -206,8 +217,7 @@ class ChatEncoder(Encoder):
     def of(cls, tokenizer: Any, **options: Any) -> "ChatEncoder":
         """An encoder with the templates of a loaded tokenizer. The `options` are the fields of `Encoder`."""
         plain, for_tools = (ChatTemplate.of(tokenizer, with_tools=with_tools) for with_tools in (False, True))
-        escapes = getattr(tokenizer, "sanitize_control_tokens", False)
-        escaped = tuple(token for token in plain.added_tokens if escapes and token.strip())
+        escaped = _added_tokens(tokenizer) if getattr(tokenizer, "sanitize_control_tokens", False) else ()
         return cls(template=plain, tools_template=for_tools, escaped_tokens=escaped, **options)
 
     @property

@@ -41,10 +41,10 @@ def tokenize_parts(
             "give it another with --rename, or leave it out with --fields"
         )
 
-    # Each part gets a process. If the parts are fewer than the cores, threads use the rest. A lone part needs neither,
-    # since it is tokenized in this process, where the tokenizer runs threads of its own.
+    # Each part gets a process. Its threads use the cores that no part has, as at the end of the input, so there are two
+    # for each core. A lone part needs neither, since in this process the tokenizer runs threads of its own.
     first += islice(parts, max(workers - len(first), 0))
-    threads = -(-workers // len(first)) if len(first) > 1 else 1
+    threads = 2 * workers // len(first) if len(first) > 1 else 1
     conversion = RecordTokenizer(encoder, choice, threads)
     # Each part is dropped from the list when it is taken, since it may hold its data.
     taken = (first.pop(0) for _ in range(len(first)))

@@ -145,6 +145,10 @@ TEMPLATES = {  # Each has what it makes of the assistant's words, given whether 
         chatml("{{ m.content }}{{ '<|endoftext|>' if loop.last else '<|im_end|>' }}"),
         lambda text, last: text + ("<|endoftext|>" if last else "<|im_end|>"),
     ),
+    "has an end token only for the last turn": (
+        chatml("{{ m.content }}{{ '\n#END\n' }}{{ eos_token if loop.last }}"),
+        lambda text, last: text + "\n#END" + "\n<|im_end|>" * last,
+    ),
     "has no generation prompt": (chatml("{{ m.content }}" + END, ""), lambda text, last: text + "<|im_end|>"),
     "marks its turns": (
         chatml("{% generation %}{{ m.content }}" + END + "{% endgeneration %}"),
@@ -168,6 +172,11 @@ def test_a_template_in_plain_words_on_a_tokenizer_without_a_pad_token(tmp_path):
     found = turns_of(CHATS[:3], with_template(PLAIN, GPT2), tmp_path)
     ends = [[" Hello!"], [" same", " same"], ["", " assistant"]]
     assert found == [[text + "<|endoftext|>" for text in texts] for texts in ends]
+
+
+def test_a_turn_that_the_template_leaves_out_has_no_labels(tmp_path):
+    template = chatml("{{ m.content }}" + END).replace("in messages", "in messages if m.content")
+    assert turns_of(CHATS[2:3], with_template(template), tmp_path) == [["assistant<|im_end|>"]]
 
 
 def test_tools_reach_the_template_and_their_calls_are_labelled(tmp_path):
