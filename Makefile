@@ -91,6 +91,9 @@ benchmark: $(VENV)/.integration
 	$(BIN)/python -m benchmarks.scaling $(if $(CORPUS),"$(CORPUS)")
 	$(BIN)/python -m benchmarks.remote $(if $(CORPUS),"$(CORPUS)")
 	$(BIN)/python -m benchmarks.sources
+	$(BIN)/python -m benchmarks.indexed $(if $(CORPUS),"$(CORPUS)")
+	$(BIN)/python -m benchmarks.tokenizing $(if $(CORPUS),"$(CORPUS)")
+	$(BIN)/python -m benchmarks.language_models
 
 benchmark-peers: $(VENV)/.kernel
 	$(BIN)/python -m benchmarks.peers $(if $(CORPUS),"$(CORPUS)")

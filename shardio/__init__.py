@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from shardio.torch.collate import Collate
     from shardio.torch.dataset import Batches, ShardDataset
     from shardio.torch.example import Example
+    from shardio.torch.indexed import IndexedDataset
     from shardio.torch.loader import Loader
     from shardio.torch.stream import TokenStream
     from shardio.write.api import ShardWriter, write_shards
@@ -28,6 +29,7 @@ __all__ = [
     "Collate",
     "CorruptError",
     "Example",
+    "IndexedDataset",
     "InputError",
     "Loader",
     "Mixture",
@@ -58,6 +60,7 @@ _MODULES = {
     "Batches": "torch.dataset",
     "Collate": "torch.collate",
     "Example": "torch.example",
+    "IndexedDataset": "torch.indexed",
     "Loader": "torch.loader",
     "Mixture": "read.mixture",
     "ShardDataset": "torch.dataset",

@@ -128,7 +128,11 @@ def tokenize(
 
 
 def to_words(
-    path: PathLike | Subset, predictions: Mapping[int, Sequence[Any]], *, storage_options: StorageOptions = None
+    path: PathLike | Subset,
+    predictions: Mapping[int, Sequence[Any]],
+    *,
+    default: Any = None,
+    storage_options: StorageOptions = None,
 ) -> dict[int, list[Any]]:
     """Turns predictions for the pieces of a result of `tokenize` into predictions for the words of its source.
 
@@ -136,11 +140,12 @@ def to_words(
         path: What `tokenize` returned, or a subset of that.
         predictions: A dict from the stored position of a row, as in `batch.ids`, to a list, array or tensor with a
             value for each of its pieces. Values for padding are ignored.
+        default: The value for a word that has no piece in the given rows, such as "O".
         storage_options: Options for the file system of a URL.
 
     Returns:
         A dict from an example's position in the source to a list with the value of each word's first piece. The rows
-        of a split example are joined. A word that has no piece in the given rows gets None.
+        of a split example are joined.
 
     Example:
         >>> from shardio import ShardReader, to_words, tokenize
@@ -174,7 +179,7 @@ def to_words(
         for word, value in zip(word_ids, values, strict=False):
             by_word.setdefault(word, value)
     return {
-        example: [by_word.get(word) for word in range(word_counts[example])]
+        example: [by_word.get(word, default) for word in range(word_counts[example])]
         for example, by_word in first_values.items()
     }
 

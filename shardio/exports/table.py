@@ -111,7 +111,7 @@ class ExportTable:
             place = "" if value is None else f" for token {value.index(None)}"
             raise UsageError(
                 f"{label} has None at position {position}{place}: replace it, for example with 'O'. "
-                "to_words gives None for a word that has no piece, such as one that was truncated"
+                "to_words gives None for a word that has no piece, unless it is given default='O'"
             )
         if isinstance(value, list) and self.token_column and len(value) != length:
             raise UsageError(

@@ -195,14 +195,18 @@ def _first_fit(falling_lengths: Array, width: int) -> Array:
     """Return each example's row, if each in turn takes the first row with room. Equal lengths are placed at once."""
     rows = np.zeros(len(falling_lengths), np.int64)
     room = np.full(len(falling_lengths), width)
-    lengths, counts = np.unique(falling_lengths[falling_lengths > 0], return_counts=True)
-    placed = rows_used = 0
+    # No two examples that are over half a row long can share one, so each of those takes the next row.
+    placed = rows_used = int(np.count_nonzero(2 * falling_lengths > width))
+    rows[:placed] = np.arange(placed)
+    room[:placed] -= falling_lengths[:placed]
+    rest = falling_lengths[placed:]
+    lengths, counts = np.unique(rest[rest > 0], return_counts=True)
     for length, count in zip(lengths[::-1].tolist(), counts[::-1].tolist(), strict=True):
         most_new_rows = count // (width // length) + 1
-        candidates = np.flatnonzero(room[: rows_used + most_new_rows] >= length)
-        taken = np.diff(np.minimum((room[candidates] // length).cumsum(), count), prepend=0)
-        room[candidates] -= taken * length
-        rows[placed : placed + count] = candidates.repeat(taken)
+        candidates = (room[: rows_used + most_new_rows] >= length).nonzero()[0][:count]
+        own_rows = candidates.repeat(np.minimum(room[candidates] // length, count))[:count]
+        np.subtract.at(room, own_rows, length)
+        rows[placed : placed + count] = own_rows
         placed += count
-        rows_used = max(rows_used, int(rows[placed - 1]) + 1)
+        rows_used = max(rows_used, own_rows.item(-1) + 1)
     return rows

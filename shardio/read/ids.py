@@ -89,7 +89,7 @@ def code_to_id(store: Store, column: Column, vocab: Vocab, ignore_unseen: bool) 
     if own.kind == "labels" and vocab.kind != "labels":
         raise UsageError(f"{column.name!r} holds labels, so its vocabulary must be Vocab([...], kind='labels')")
     ids = vocab.lookup(own.words)
-    may_occur = is_named_ints | (np.array(own.counts) > 0)  # The first release did not count int labels.
+    may_occur = is_named_ints or np.array(own.counts) > 0  # Counting int labels could read every shard.
     unseen = own.array[(ids < 0) & may_occur].tolist()
     if unseen and not ignore_unseen:
         raise _unseen_labels_error(store, column.name, unseen)

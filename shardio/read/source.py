@@ -51,7 +51,7 @@ class OverlongCounts(NamedTuple):
     longest: int
 
 
-class _Sample(NamedTuple):
+class _MixtureSample(NamedTuple):
     """The blocks of one sample of a mixture, and by member the examples that were chosen by their lengths."""
 
     number: int
@@ -90,7 +90,7 @@ class DataSource:
             if is_used and member.examples and not quota:
                 raise UsageError(f"{label} has so small a share that none of {self.examples:,} examples would be its")
         self._is_one_whole_dataset = len(members) == 1 and members[0].is_whole and self.examples == members[0].examples
-        self._latest_sample: _Sample | None = None
+        self._latest_sample: _MixtureSample | None = None
 
     @classmethod
     def open(
@@ -266,7 +266,7 @@ class DataSource:
         rows, _ = self.stored_rows(sample, blocks)
         return lengths if rows is None else lengths.take(rows)
 
-    def _sample(self, number: int) -> _Sample:
+    def _sample(self, number: int) -> _MixtureSample:
         latest = self._latest_sample  # Another thread may replace it meanwhile.
         if latest is None or latest.number != number:
             blocks, is_taken = [], {}
@@ -275,7 +275,7 @@ class DataSource:
                 if rest and self._token_column and member.examples <= _MOST_EXAMPLES_SAMPLED_BY_LENGTH:
                     is_taken[index] = sample_by_length(member.lengths(self._token_column), rest, number)
                 blocks.append(plan_blocks(index, member.sizes(), quota, number, is_taken.get(index)))
-            latest = self._latest_sample = _Sample(number, PlannedBlocks.join(blocks), is_taken)
+            latest = self._latest_sample = _MixtureSample(number, PlannedBlocks.join(blocks), is_taken)
         return latest
 
 

@@ -197,7 +197,7 @@ def _count_values(store: Store, scan: bool, track: Track) -> tuple[dict[str, _Va
         if bytes_read > _QUICK_DICTIONARY_BYTES and not scan:
             break
         try:
-            vocab = store.vocab(name)
+            vocab = store.stored_vocab(name)
             if store.columns[name].type.item == "code" or any(vocab.counts):  # Older datasets have no counts of ints.
                 counted[name] = _ValueCounts(vocab.words, vocab.counts)
         except CorruptError as error:

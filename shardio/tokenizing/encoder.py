@@ -152,7 +152,15 @@ def explain_wrong_type(name: str, record: Fields, wanted: str) -> BadRecord:
 
 @dataclass(frozen=True, kw_only=True)
 class TextEncoder(Encoder):
-    """Gives the `input_ids` of a string, with the tokenizer's special pieces, and an EOS if it puts none last."""
+    """Gives the `input_ids` of a string, with the tokenizer's special pieces, and an EOS if it puts none last.
+
+    A tokenizer that closes a text itself, as those of BERT and T5 do, belongs to a model that would attend to padding.
+    So its rows have an `attention_mask` too. A decoder needs none, and its rows can then be packed.
+    """
+
+    @property
+    def outputs(self) -> list[str]:
+        return ["input_ids", "attention_mask"] if self.settings.after else ["input_ids"]
 
     def _prepare(self, record: Fields) -> str | BadRecord:
         text = record.get(self.column)
@@ -167,4 +175,5 @@ class TextEncoder(Encoder):
     def _rows(self, prepared: str, encoding: Any, place: Place) -> Iterator[Pieces | Occurrence]:
         input_ids = encoding.ids
         input_ids += self.settings.final_eos
-        return self._fit({"input_ids": input_ids}, place)
+        mask = {"attention_mask": [1] * len(input_ids)} if self.settings.after else {}
+        return self._fit({"input_ids": input_ids, **mask}, place)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardio import Collate, ShardDataset, ShardReader
+from shardio import Collate, ShardDataset, ShardReader, ShardWarning
 from tests.distributed import launch
 from tests.distributed.watch import (
     STEPS,
@@ -49,6 +49,28 @@ def stock(folder, path, collate, distributed=None, resume=None, **arguments):
     return seen["steps"]
 
 
+def label_rows(output):
+    return [row[row != -100].tolist() for row in output.label_ids]
+
+
+def stock_indexed(folder, path, predict_on=ShardDataset.indexed, collate=None):
+    """Trains a stock Trainer on a map-style view, and returns the labels of the rows that it then predicts."""
+    from transformers import Trainer, TrainingArguments
+
+    from tools.recipes.with_trainer import make_bert
+
+    ds = ShardDataset(path, transform=bert_names)
+    args = TrainingArguments(folder, num_train_epochs=1, save_strategy="no", use_cpu=True, report_to="none")
+    trainer = Trainer(make_bert(ds), args, data_collator=collate or Collate(), train_dataset=ds.indexed())
+    trainer.train()
+    return label_rows(trainer.predict(predict_on(ds)))
+
+
+def tag_rows(path, vocab_path):
+    vocab = ShardReader(vocab_path).vocab["tag"]
+    return [vocab.encode(record["tag"]) for record in ShardReader(path)]
+
+
 def accumulating(folder, path, checkpoint=None):
     """The recipe's Trainer with a token budget, and three batches to an update."""
     from transformers import TrainingArguments
@@ -89,6 +111,9 @@ def job(folder, even_path, train_path, dev_path):
     args = TrainingArguments(folder, use_cpu=True, report_to="none")
     trainer = with_trainer.ShardTrainer(model, args, compute_metrics=count_labels)
     result["labels"] = trainer.evaluate(open_data(train_path, dev_path)[1])["eval_labels"]
+    shuffled_dev = ShardDataset(dev_path, columns=["token", "tag"], vocab=open_data(train_path, dev_path)[0].vocab)
+    result["predicted"] = label_rows(trainer.predict(shuffled_dev))
+    result["stock, indexed"] = stock_indexed(folder / "indexed", train_path)
 
     result["budget"] = accumulating(folder / "budget", train_path)
     result["budget, resumed"] = accumulating(folder / "again", train_path, str(folder / "budget" / "checkpoint-2"))
@@ -154,6 +179,16 @@ def test_the_recipe_takes_a_token_budget_and_accumulates_gradients(ranks):
 
 def test_evaluation_counts_each_label_once(ranks, data):
     assert each(ranks, "labels") == [sum(len(record["tag"]) for record in ShardReader(data[1]))] * 2
+
+
+def test_predictions_come_in_stored_order_from_the_recipe_and_from_a_stock_trainer(ranks, data):
+    assert each(ranks, "predicted") == [tag_rows(data[1], data[0])] * 2
+    assert each(ranks, "stock, indexed") == [tag_rows(data[0], data[0])] * 2
+
+
+def test_predicting_on_a_shuffled_dataset_warns(tmp_path, data):
+    with pytest.warns(ShardWarning, match=r"cannot be matched with their examples: predict on ds\.indexed"):
+        stock_indexed(tmp_path, data[0], lambda ds: ds, as_dict)
 
 
 def test_the_ranks_score_what_one_process_would(ranks):

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +17,9 @@ from tests.support import ROOT, cli, sentences
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A block like this needs a server, an extra, a model or some seconds, so only the integration tests run it.
-HEAVY = re.compile(r"://|tokenize\(|torchrun|tools\.train_")
+HEAVY = re.compile(r"://|tokenize\(|torchrun|tools\.train_|import datasets|tokenizer[ =]")
+# Every block of these pages builds on a model or a tokenizer.
+HEAVY_PAGES = ("entities.md", "language-models.md")
 # These make an environment, run the tests themselves or take timings. Every other line of every block is run.
 SET_UP = re.compile(r"(python3 -m venv|pip|make|dask|\S* ?pytest|python -m benchmarks\S*)( |$)")
 RECIPES = [path.read_text() for path in (ROOT / "tools" / "recipes").glob("*.py")]
@@ -37,6 +40,7 @@ def examples(page):
 
 
 def run(page, chosen, environment=None):
+    """Runs some blocks of a page, and returns the names that they have defined."""
     names = {"__name__": "__main__"}
     for language, code in chosen:
         for scheme, host in re.findall(r"(\w+)://([\w.-]*)", code):  # s3 goes to the server in the environment
@@ -47,6 +51,7 @@ def run(page, chosen, environment=None):
             for line in code.splitlines():
                 if not SET_UP.match(line):
                     shell(line, environment or {})
+    return names
 
 
 def shell(line, environment):
@@ -59,8 +64,13 @@ def shell(line, environment):
         assert done.returncode == 0 and not re.search("Error|ShardWarning", done.stderr), (line, done.stderr)
 
 
+def json_lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records).encode()
+
+
 def own_files():
     """Returns, by name, the files that the pages expect a reader to have."""
+    import numpy as np
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -71,9 +81,21 @@ def own_files():
         "".join(f"{n}\t{word}\t{word}\t{tag}\tNN\t_\t0\troot\t_\t_\n" for n, (word, tag) in row) for row in rows
     )
     text = "".join(" ".join(record["token"]) + "\n" for record in records)
-    jsonl = "".join(json.dumps(record) + "\n" for record in records).encode()
+    jsonl = json_lines(records)
     pq.write_table(pa.Table.from_pylist(records), parquet := pa.BufferOutputStream())
+    entities = "\n".join(
+        "".join(f"{word}\t{'B-thing' if tag == 'NOUN' else 'O'}\n" for _, (word, tag) in row) for row in rows
+    )
+    lines = text.splitlines()
+    chats = [[{"role": "user", "content": line[:40]}, {"role": "assistant", "content": line[:20]}] for line in lines]
+    documents = np.array([7, 8, 50256, 9, 50256], "<u2").tobytes()
     return {
+        **dict.fromkeys(["wnut17-train.conll", "wnut17-dev.conll"], entities.encode()),
+        "articles.jsonl": json_lines({"text": line} for line in lines),
+        "code.jsonl": json_lines({"text": f"print({line!r})\n" * 3} for line in lines[:8]),
+        "chats.jsonl": json_lines({"messages": chat} for chat in chats),
+        **dict.fromkeys(["train.bin", "corpus.bin"], documents),
+        "corpus.idx": b"MMIDIDX\0\0" + struct.pack("<QBQQ2i2q3q", 1, 8, 2, 3, 3, 2, 0, 6, 0, 1, 2),
         **{path.name: path.read_bytes() for path in (ROOT / "tests/sources/inputs/parallel-seq").iterdir()},
         "news.de": b"Guten Tag\n",
         "news.en": b"Hello\n",

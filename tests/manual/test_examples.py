@@ -6,12 +6,16 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.manual.pages import HEAVY, PAGES, blocks, examples, run
+from shardio import ShardReader
+from tests.manual.pages import HEAVY, HEAVY_PAGES, PAGES, blocks, examples, run
 from tests.remote import servers
+from tests.support import ROOT, corpus
 
 
 def light(page):
-    return [(language, code) for language, code in examples(page) if not HEAVY.search(code)]
+    return [
+        (language, code) for language, code in examples(page) if not (HEAVY.search(code) or page.name in HEAVY_PAGES)
+    ]
 
 
 def name(page):
@@ -52,6 +56,23 @@ def test_the_whole_page_runs(page, folder, request, monkeypatch):
         (port,) = servers.free_ports(1)
         torchrun = {"PET_MASTER_ADDR": "127.0.0.1", "PET_LOCAL_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(port)}
         run(page, chosen, LOCAL | torchrun)
+        for converted in folder.glob("from-*"):  # These are the token files of nanoGPT and Megatron.
+            assert [record["input_ids"] for record in ShardReader(converted)] == [[7, 8, 50256], [9, 50256]]
+
+
+@pytest.mark.integration
+@pytest.mark.timeout(1200)
+@pytest.mark.filterwarnings("ignore:the tokenizer gives no piece")
+@pytest.mark.parametrize("page", [ROOT / "docs" / "entities.md"], ids=name)
+def test_the_guide_takes_wnut17_to_an_f1_that_its_exported_file_has_too(page, folder):
+    metrics = pytest.importorskip("seqeval.metrics")
+    for part in ("train", "dev"):
+        shutil.copy(corpus(f"wnut17-{part}.conll"), folder)
+    f1 = run(page, examples(page))["f1"]
+    text = (folder / "predictions.conll").read_text()
+    sentences = [[line.split("\t") for line in block.split("\n")] for block in text.strip("\n").split("\n\n")]
+    true_tags, predicted = ([[row[column] for row in rows] for rows in sentences] for column in (1, 2))
+    assert len(sentences) == 1009 and metrics.f1_score(true_tags, predicted) == f1 > 0.1
 
 
 def serve_s3(store, folder):
@@ -77,6 +98,8 @@ def shrink_model(monkeypatch):
     """The real tokenizer, with a model that has no weights to download."""
     transformers = pytest.importorskip("transformers")
     from tests.derived.test_subwords import ROBERTA, hub, tiny_model
+    from tests.loading.test_causal_models import tiny_decoder
 
     hub(ROBERTA)
     monkeypatch.setattr(transformers.AutoModelForTokenClassification, "from_pretrained", tiny_model)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", tiny_decoder)

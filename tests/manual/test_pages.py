@@ -15,11 +15,11 @@ from tests.support import ROOT
 INNER = {
     "Loader": {"sampler"},
     "Example": {"origin"},
-    "Mixture": {"examples", "quotas", "weights"},
+    "Mixture": {"by", "examples", "quotas", "weights"},
     "Subset": {"count_before", "key", "of", "steps"},
     "Vocab": {"array", "first", "identity", "lookup", "unknown"},
 }
-RECEIVED = {"Batch", "Example", "Mixture", "Subset"}  # Users never construct these.
+RECEIVED = {"Batch", "Example", "IndexedDataset", "Mixture", "Subset"}  # Users never construct these.
 ERRORS = [name for name in shardio.__all__ if name.endswith(("Error", "Warning"))]
 
 

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 from transformers import BertConfig, BertForTokenClassification, Trainer, TrainerCallback, TrainingArguments
 
 from shardio import Collate, Loader, ShardDataset
-from tools.recipes.common import EPOCHS, SAVE_EVERY, open_data
+from tools.recipes.common import BATCH_SIZE, EPOCHS, SAVE_EVERY, open_data
 
 
 def for_bert(examples: list[Any]) -> dict[str, Tensor]:
@@ -24,10 +25,17 @@ def for_bert(examples: list[Any]) -> dict[str, Tensor]:
 
 class ShardTrainer(Trainer):
     def get_train_dataloader(self) -> Loader:
-        loader = Loader(self.train_dataset, collate=self.data_collator)
+        loader = Loader(self.train_dataset, collate=for_bert)
         if self.args.resume_from_checkpoint:
             loader.load_state_dict(json.loads(Path(self.args.resume_from_checkpoint, "loader.json").read_text()))
         return loader
+
+    def get_eval_dataloader(self, eval_dataset: ShardDataset | None = None) -> Any:
+        return self.get_test_dataloader(self.eval_dataset if eval_dataset is None else eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: ShardDataset) -> Any:
+        # Accelerate shares a map-style dataset among the ranks, and gathers its predictions in stored order.
+        return self.accelerator.prepare(DataLoader(test_dataset.indexed(), BATCH_SIZE, collate_fn=for_bert))
 
     def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
         return dataloader  # It has loaded its own position, so there is nothing to skip.
@@ -60,18 +68,11 @@ def main(train_path: str, dev_path: str, out: str, checkpoint: str | None = None
         learning_rate=0.02,
         save_steps=SAVE_EVERY,
         resume_from_checkpoint=checkpoint,
-        remove_unused_columns=False,
         use_cpu=True,
         report_to="none",
     )
     trainer = ShardTrainer(
-        make_bert(train),
-        args,
-        data_collator=for_bert,
-        train_dataset=train,
-        eval_dataset=dev.indexed(),
-        compute_metrics=score,
-        callbacks=[SaveLoader],
+        make_bert(train), args, train_dataset=train, eval_dataset=dev, compute_metrics=score, callbacks=[SaveLoader]
     )
     trainer.train(resume_from_checkpoint=checkpoint)
     return float(trainer.evaluate()["eval_accuracy"])
