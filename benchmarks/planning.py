@@ -20,7 +20,7 @@ from shardio.format.manifest import Column, FrameFile, Manifest, ShardFile, file
 from shardio.format.schema import INTS
 from shardio.plan.layout import EpochLayout
 from shardio.plan.options import PlanOptions
-from shardio.plan.schedule import EpochSchedule, RankPeriod
+from shardio.plan.schedule import EpochPeriod, EpochSchedule
 from shardio.read.columns import ColumnSet
 from shardio.read.source import DataSource
 
@@ -83,7 +83,7 @@ def plan_first_batch(path: Path, resume: bool) -> tuple[float, float]:
     began = time.perf_counter()
     index = replace(ColumnSet(DataSource.open(path)).length_index(), lengths=simulated_lengths)
     layout = EpochLayout(index, PlanOptions(batch_size=32), RANKS)
-    done = [RankPeriod(RANKS, layout.batches // RANKS // 2)]
+    done = [EpochPeriod(RANKS, layout.batches // RANKS // 2)]
     schedule = EpochSchedule(layout, 0, FEWER_RANKS, done) if resume else EpochSchedule(layout, 0, RANKS)
     task = next(schedule.tasks(rank=777))
     if len(schedule.select(task, schedule.read_lengths(task)).rows) != 32 * len(task.turns):

@@ -48,7 +48,7 @@ class ResultCache:
         return self._folder.child(name).exists(manifest.NAME)
 
     def release_fingerprint(self, name: str) -> str | None:
-        """Returns the fingerprint that the first release stored for the function that made a result, if any."""
+        """Returns the fingerprint that shardio 0.1.0 stored for the function that made a result, if any."""
         # A fingerprint is a hash of bytecode, so each version of Python has a file of its own.
         file = f".{name}.{sys.implementation.cache_tag}"
         return self._folder.read(file).decode(errors="replace") if self._folder.exists(file) else None
@@ -80,7 +80,7 @@ class ResultCache:
 def _options_key(options: WriteOptions) -> str:
     """Returns the text that stands for the options in a result's name.
 
-    The first release hashed the reprs of its classes. They are spelled out here, so that its results are still found.
+    shardio 0.1.0 hashed the reprs of its classes. They are spelled out here, so that its results are still found.
     """
     inherited = ", ".join(
         f"{name!a}: ({_column_key(column)}, {labels!a})" for name, (column, labels) in options.inherited.items()

@@ -1,4 +1,4 @@
-"""The hashes by which the first release named its results. They are stored, so their values must not change.
+"""The hashes by which shardio 0.1.0 named its results. They are stored, so their values must not change.
 
 `tokenize` still names its results by a `fingerprint` of plain values. `derive` uses these hashes only to find what the
 release has cached: a function's `identity` was part of its result's name, and its `fingerprint` was stored beside it.

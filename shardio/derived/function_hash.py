@@ -249,11 +249,11 @@ class _FunctionHasher:
         }
 
     def _variables(self, variables: Mapping[str, Any], whole: bool = False, is_users: bool = True) -> object:
-        """Hashes named values, except for caches, and for tallies that the user's code adds to and never reads."""
+        """Hashes named values, except for a library's caches, and tallies that the user adds to and never reads."""
         digests = []
         for name, value in variables.items():
             is_updated = name in self._usage.updated
-            is_cache = isinstance(value, Mapping) and _CACHE_NAME.fullmatch(name) and (is_updated or not is_users)
+            is_cache = not is_users and isinstance(value, Mapping) and _CACHE_NAME.fullmatch(name)
             is_tally = type(value) in _TALLY_TYPES and is_updated and name not in self._usage.read
             if not is_cache and not (is_tally and is_users and not whole and not self._usage.reflection):
                 digests.append((name, self.digest(value, name, whole)))
@@ -287,7 +287,9 @@ class _FunctionHasher:
         used_globals.pop("__name__", None)
         groups = [variables, used_globals, self._named(vars(function), False), self._imported_by(function)]
         if usage.read & {"environ", "getenv"}:
-            groups.append({name: os.environ[name] for name in sorted(usage.attributes.intersection(os.environ))})
+            strings = {value for value in (*variables.values(), *used_globals.values()) if isinstance(value, str)}
+            named = (usage.attributes | strings).intersection(os.environ)
+            groups.append({name: os.environ[name] for name in sorted(named)})
         return [*head, *map(self._variables, groups)]
 
     def _imported_by(self, function: FunctionType) -> dict[str, ModuleType]:

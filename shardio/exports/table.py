@@ -9,7 +9,6 @@ import orjson
 
 from shardio.errors import InputError, UsageError, listing
 from shardio.format.chunk import Array
-from shardio.read.fetch import fetch_blocks_ahead
 from shardio.read.reader import Record, RecordDecoder
 from shardio.read.subset import OpenSubset
 from shardio.read.tokens import find_token_column
@@ -64,12 +63,8 @@ class ExportTable:
 
     def _walk(self, names: list[str]) -> Iterator[tuple[int, Array, list[int]]]:
         """Yields each block that has examples to export, with their rows and positions, and fetches these columns."""
-        store, sizes = self.store, self._source.sizes()
-        groups = (blocks[sizes[blocks] > 0] for blocks in store.batches_of_blocks())
-        for blocks in fetch_blocks_ahead(store, names, filter(len, groups)):
-            for block in blocks.tolist():
-                rows = self._source.rows(np.array([block]))
-                yield block, rows, (store.table.starts[block] + rows).tolist()
+        for block, rows in self._source.walk_blocks(names):
+            yield block, rows, (self.store.table.starts[block] + rows).tolist()
 
     def _check_added(self, name: str, given: Mapping[Any, Any]) -> dict[int, Any]:
         """Returns an added column's values, if there is just one for each example and each list is of its length."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardio import kernels
-from shardio.format.schema import JSON, MAX_EXACT_INT, NULL, STRINGS, ColumnType
+from shardio.format.schema import JSON, LABEL_PAD, MAX_EXACT_INT, NULL, STRINGS, ColumnType
 from shardio.kernels import reference
 
 Array = NDArray[Any]
@@ -153,6 +153,12 @@ def _lists(values: Array, lengths: Array) -> list[Any]:
     if values.ndim > 1 or values.dtype.hasobject:  # The kernel makes only lists of numbers.
         return reference.make_lists(values, lengths)
     return kernels.make_lists(values, lengths)
+
+
+def marks_ignored_items(values: Array) -> bool:
+    """Whether some ints use -100 for "no label", as opposed to holding it among other negative numbers."""
+    below = values[values < -1]
+    return bool(below.size and (below == LABEL_PAD).all())
 
 
 def gather(values: Array, starts: Array, lengths: Array) -> Array:

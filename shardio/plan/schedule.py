@@ -20,7 +20,7 @@ from shardio.plan.remainder import Remainder
 from shardio.plan.slots import LastStep, assign_slots, fill_last_step, reassign_slots, share_examples, skip_slots
 
 
-class RankPeriod(NamedTuple):
+class EpochPeriod(NamedTuple):
     """A stretch of an epoch that ran on one number of ranks, with one size of batches."""
 
     world_size: int
@@ -72,7 +72,7 @@ class EpochSchedule:
         layout: EpochLayout,
         epoch: int,
         world_size: int,
-        history: Sequence[RankPeriod] = (),
+        history: Sequence[EpochPeriod] = (),
         options: PlanOptions | None = None,
     ) -> None:
         self.epoch = epoch
@@ -81,7 +81,7 @@ class EpochSchedule:
         self.sample = self._contents.sample
         self._index = self._contents.index  # Tasks always refer to the blocks of this index.
         options = options or layout.options
-        periods = [*history, RankPeriod(world_size, 0)]
+        periods = [*history, EpochPeriod(world_size, 0)]
         for number, period in enumerate(history):
             following = periods[number + 1]
             is_finished = self._skip_period(period)
@@ -158,7 +158,7 @@ class EpochSchedule:
         blocks = self._contents.blocks(window)
         return blocks if self._remainder is None else self._remainder.blocks.take(blocks)
 
-    def _skip_period(self, period: RankPeriod) -> bool:
+    def _skip_period(self, period: EpochPeriod) -> bool:
         """Remove the batches that a period delivered, and return whether it finished the epoch."""
         table = self._table
         is_finished = period.steps >= self.layout.options.count_steps(table.total, period.world_size)

@@ -7,7 +7,8 @@ import numpy as np
 from shardio.errors import InputError, ShardWarning, UsageError, listing
 from shardio.format.schema import INTS, LABEL_PAD
 from shardio.plan.options import PlanOptions
-from shardio.read.columns import ColumnSet, probe_blocks
+from shardio.read.columns import ColumnSet
+from shardio.read.probing import probe_blocks
 from shardio.read.subset import OpenSubset
 
 

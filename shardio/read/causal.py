@@ -66,7 +66,7 @@ def pad_causal_batches(
     options = replace(options, pad=None, fills_batches=has_one_shape)
     padded = pad_batches(replace(rows, chunks=chunks, spans=spans), sizes, fields, _TOKENS, plan, options)
     padded.columns[_LABELS].pads_first_item = True
-    if shares_rows:
+    if shares_rows:  # A batch has at most a bound for each document, one for each row's padding, and one at its end.
         _add_document_bounds(padded, largest_batch + plan.planned_batch_size + 1 if has_one_shape else None)
     return padded
 

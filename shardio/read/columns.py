@@ -15,6 +15,7 @@ from shardio.format.schema import CODE, CODES, INTS, JSON, LABEL_PAD, STRINGS, C
 from shardio.format.vocab import Vocab
 from shardio.plan.layout import LengthIndex
 from shardio.read import ids
+from shardio.read.probing import find_aligned_columns, has_ignored_items, may_be_labels
 from shardio.read.source import DataSource
 from shardio.read.store import Store, Vocabs
 
@@ -24,8 +25,6 @@ _CHARS = "chars"
 _OBJECT_COST = 8  # Python objects take about this many times the bytes of their msgpack.
 _DTYPES = {"float": np.float32, "bool": np.bool_, "int32": np.int32}  # No stored column has the last of these.
 _CLASS_ID = ColumnType("int")
-_MOST_PROBED_BLOCKS = 256
-_NEVER_LABELS = ("token_idx", "tag_idx", "input_ids", "attention_mask", "token_type_ids")
 
 
 class Field(NamedTuple):
@@ -174,22 +173,11 @@ class ColumnSet:
 
     @cached_property
     def aligned_fields(self) -> frozenset[str]:
-        """The fields that are length columns, or have an item for each token of one. They are truncated together.
-
-        That is decided for a column as a whole. An embedding or a translation may be as long as the tokens of some
-        example by chance.
-        """
+        """The fields that are length columns, or have an item for each token of one. They are truncated together."""
         stores = [member.store for member in self.source.used_members]
         lists = {each[0].column.name for name, each in self.conversions.items() if self.fields[name].type.is_list}
-        others = sorted(lists.difference(self.length_columns))
-        follows = {(name, tokens): True for name in others for tokens in self.length_columns}
-        for store in stores if others else ():
-            blocks = probe_blocks(np.arange(len(store.table.examples)))
-            pages = store.joined_pages(blocks, [*others, *self.length_columns]) if blocks.size else {}
-            for name, tokens in follows:
-                if name in pages:  # An example that lacks the column has no items in it.
-                    follows[name, tokens] &= bool(((pages[name] == pages[tokens]) | (pages[name] == 0)).all())
-        aligned = {*self.length_columns, *(name for (name, _), does_follow in follows.items() if does_follow)}
+        others = lists.difference(self.length_columns)
+        aligned = {*self.length_columns, *find_aligned_columns(stores, others, self.length_columns)}
         return frozenset(name for name, each in self.conversions.items() if each[0].column.name in aligned)
 
     def length_index(self) -> LengthIndex:
@@ -261,42 +249,16 @@ def find_length_columns(
     return tuple(names)
 
 
-def probe_blocks(blocks: Array) -> Array:
-    """Return all of these blocks, or if they are many, some that are evenly spread over them."""
-    return blocks[:: max(-(-len(blocks) // _MOST_PROBED_BLOCKS), 1)]
-
-
-def marks_ignored_items(values: Array) -> bool:
-    """Return whether some ints use -100 for "no label", as opposed to holding it among other negative numbers."""
-    below = values[values < -1]
-    return bool(below.size and (below == LABEL_PAD).all())
-
-
 def _with_ignored_padding(stores: list[Store], conversions: list[Conversion]) -> list[Conversion]:
-    """Pad a column of plain ints with -100 in all members, if it marks ignored items so in any of them.
-
-    A write stores that pad value itself, but the first release did so only for labels that it knew by name.
-    """
-    if not any(map(_has_ignored_items, stores, (conversion.column for conversion in conversions))):
+    """Pad a column of plain ints with -100 in all members, if it marks ignored items so in any of them."""
+    if not any(map(has_ignored_items, stores, (conversion.column for conversion in conversions))):
         return conversions
     return [
         replace(conversion, field=conversion.field._replace(pad=LABEL_PAD))
-        if _may_be_labels(conversion.column)
+        if may_be_labels(conversion.column)
         else conversion
         for conversion in conversions
     ]
-
-
-def _may_be_labels(column: Column) -> bool:
-    return column.type == INTS and column.pad == 0 and column.name not in _NEVER_LABELS
-
-
-def _has_ignored_items(store: Store, column: Column) -> bool:
-    """Return whether a column of plain ints marks ignored items, by its pad value or else by its first block."""
-    if not _may_be_labels(column):
-        return column.kind == "numbers" and column.pad == LABEL_PAD
-    blocks = np.flatnonzero(store.items(column.name))[:1]
-    return bool(blocks.size) and marks_ignored_items(store.read(blocks, [column.name])[column.name].values)
 
 
 def _choose_names(source: DataSource, columns: str | Iterable[str] | None, raw: list[str]) -> list[str]:

@@ -122,14 +122,17 @@ class PlannedBlocks(NamedTuple):
 
 
 def sample_by_length(lengths: Array, count: int, sample: int) -> Array:
-    """Return a mask of `count` examples, which are evenly spaced in the order of their lengths.
+    """Return a mask of `count` examples, which are spread evenly over the order of their lengths.
 
-    So they have close to their share of the tokens, however unequal the lengths are. Each sample takes the neighbours
-    of the one before it, so that all examples get their turn.
+    That order is cut into `count` stretches, and one example is taken from each. So they have close to their share of
+    the tokens. Each sample takes the neighbours of the one before it, so that all examples get their turn. It takes the
+    longer neighbour in every other stretch and the shorter one in the rest, which keeps that share.
     """
-    places = (2 * np.arange(count) + 1) * len(lengths) // (2 * count)
+    bounds = np.arange(count + 1) * len(lengths) // count
+    sizes = np.diff(bounds)
+    places = bounds[:-1] + (sizes // 2 + np.where(np.arange(count) % 2, sample, -sample)) % sizes
     is_taken = np.zeros(len(lengths), bool)
-    is_taken[np.argsort(lengths, kind="stable")[(places + sample) % len(lengths)]] = True
+    is_taken[np.argsort(lengths, kind="stable")[places]] = True
     return is_taken
 
 

@@ -87,11 +87,8 @@ class ShardReader:
 
     def __iter__(self) -> Iterator[Record]:
         """Yields every record, in stored order."""
-        store, has_examples = self._store, self._data.sizes() > 0
-        runs = (blocks[has_examples[blocks]] for blocks in store.batches_of_blocks())
-        for blocks in fetch_blocks_ahead(store, self.columns, (run for run in runs if run.size)):
-            for block in blocks.tolist():
-                yield from self._decoder.in_block(block, self._data.rows(np.array([block])))
+        for block, rows in self._data.walk_blocks(self.columns):
+            yield from self._decoder.in_block(block, rows)
 
     @overload
     def __getitem__(self, key: SupportsIndex) -> Record: ...

@@ -60,7 +60,7 @@ class AppendRecovery:
         assert stored is not None
         vocab = self._with_successor(stored.name, lambda successor: self._rebuild_vocab(successor, column))
         candidates = [vocab]
-        if column.type.item == "int":  # The first release stored the names of int labels with counts of zero.
+        if column.type.item == "int":  # shardio 0.1.0 stored the names of int labels with counts of zero.
             candidates.append(Vocab(vocab.words, kind="labels"))
         for candidate in candidates:
             frame = encode_dictionary(candidate, high_compression=True)

@@ -122,7 +122,7 @@ class Store:
         """The vocabulary of a column that has a dictionary."""
         if name not in self._vocabs:
             vocab = self.stored_vocab(name)
-            if self.columns[name].type.item == "int" and not any(vocab.counts):  # The first release stored zeros.
+            if self.columns[name].type.item == "int" and not any(vocab.counts):  # shardio 0.1.0 stored zeros.
                 vocab = with_lazy_counts(vocab, partial(self.unloaded()._count_int_labels, name))
             self._vocabs[name] = vocab
         return self._vocabs[name]

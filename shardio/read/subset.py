@@ -1,7 +1,7 @@
 """Subsets of a dataset. Each is a series of filters on positions, so nothing is rewritten."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from hashlib import sha256
@@ -112,7 +112,9 @@ class Subset:
         return f"<Subset of {redact(self.path)!r}{filters}>"
 
     def __len__(self) -> int:
-        """Return the number of examples. This reads the dataset's manifest."""
+        """Return the number of examples. Unless they were selected, this reads the dataset's manifest."""
+        if self.steps and isinstance(self.steps[-1], _Chosen):
+            return len(self.steps[-1].positions)
         return OpenSubset.of(self, None).examples
 
     def __bool__(self) -> bool:
@@ -291,6 +293,14 @@ class OpenSubset:
         counts = self.subset.count_before(ranges(self.store.table.starts[blocks], sizes + 1))
         rises = np.delete(counts[1:] != counts[:-1], (sizes + 1).cumsum()[:-1] - 1)
         return np.flatnonzero(rises)
+
+    def walk_blocks(self, columns: Sequence[str]) -> Iterator[tuple[int, Array]]:
+        """Yield each stored block that holds some of the subset, with those rows, while these columns are fetched."""
+        has_examples = self.sizes() > 0
+        runs = (blocks[has_examples[blocks]] for blocks in self.store.batches_of_blocks())
+        for blocks in fetch_blocks_ahead(self.store, columns, filter(len, runs)):
+            for block in blocks.tolist():
+                yield block, self.rows(np.array([block]))
 
     def ids(self, positions: Array) -> Array:
         """Return the stored positions of the examples that are at these positions in the subset."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from shardio.errors import UsageError
 from shardio.plan.options import Batching, PadTo, PlanOptions, parse_pad_to
-from shardio.plan.schedule import RankPeriod
+from shardio.plan.schedule import EpochPeriod
 from shardio.read import ids
 from shardio.read.columns import ColumnSet
 from shardio.read.text import TokenText
@@ -29,12 +29,12 @@ class Position:
     epoch: int
     world_size: int
     steps: int = 0
-    history: tuple[RankPeriod, ...] = ()
+    history: tuple[EpochPeriod, ...] = ()
 
     @property
-    def periods(self) -> tuple[RankPeriod, ...]:
+    def periods(self) -> tuple[EpochPeriod, ...]:
         """The history and the current period."""
-        return (*self.history, RankPeriod(self.world_size, self.steps))
+        return (*self.history, EpochPeriod(self.world_size, self.steps))
 
     @property
     def total_steps(self) -> int:
@@ -142,7 +142,7 @@ def load_worker_position(state: Mapping[str, Any], identity: Identity) -> tuple[
     return state["epoch"], state["delivered"]
 
 
-def _period_as_json(period: RankPeriod) -> list[Any]:
+def _period_as_json(period: EpochPeriod) -> list[Any]:
     if period.batching is None:
         return [period.world_size, period.steps]
     batching = {
@@ -154,16 +154,16 @@ def _period_as_json(period: RankPeriod) -> list[Any]:
     return [period.world_size, period.steps, batching]
 
 
-def _period_from_json(stage: list[Any], saved: Identity, identity: Identity) -> RankPeriod:
+def _period_from_json(stage: list[Any], saved: Identity, identity: Identity) -> EpochPeriod:
     """Read a period. One that names no size of batches has that of the `saved` identity."""
     entries: list[Any] = stage if len(stage) == 3 else [*stage, saved]
     world_size, steps, own = entries
     if all(dict(own).get(key) == identity.get(key) for key in _BATCHING_KEYS):
-        return RankPeriod(world_size, steps)
+        return EpochPeriod(world_size, steps)
     batching = Batching(own["batch_size"], own["max_tokens"], own["overlong"], parse_pad_to(own["pad_to"]))
     if not PlanOptions(pack_to=identity["pack_to"], **batching._asdict()).defines_batches:
         raise ValueError("the period has no size of batches")
-    return RankPeriod(world_size, steps, batching)
+    return EpochPeriod(world_size, steps, batching)
 
 
 def _pad_to_as_json(pad_to: PadTo) -> int | list[int] | None:

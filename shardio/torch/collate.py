@@ -17,13 +17,13 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from shardio import kernels
 from shardio.errors import ShardWarning, UsageError, listing
-from shardio.format.chunk import Chunk, objects
+from shardio.format.chunk import Chunk, marks_ignored_items, objects
 from shardio.format.infer import infer
 from shardio.format.schema import EMPTY, INTS, JSON, LABEL_PAD, STRINGS, ColumnType, is_label_name, pick_length_column
 from shardio.format.vocab import Vocab
 from shardio.plan.options import parse_pad_to
 from shardio.read.causal import pad_causal_batches
-from shardio.read.columns import Field, marks_ignored_items
+from shardio.read.columns import Field
 from shardio.read.ids import check_vocabs
 from shardio.read.pad import PaddedBatches, PadOptions, RowMetadata, pad_batches
 from shardio.read.window import Origins, Rows, Spans
@@ -59,7 +59,7 @@ class Collate:
     """
 
     _checked_vocabs: object = None  # These are the dataset's vocabularies that were last compared with `vocab`.
-    # A Collate that the first release pickled has neither of these.
+    # A Collate that shardio 0.1.0 pickled has neither of these.
     causal: bool | None = None
     flatten = False
 
@@ -118,10 +118,23 @@ class Collate:
         for name, values in values_by_name.items():
             chunk, fields[name] = _make_column(name, values, schema, self.vocab)
             chunks[name] = chunk
+            if name not in schema.fields and fields[name] == Field(INTS):
+                self._warn_of_ignored_items(name, chunk)
             if chunk.lengths is not None:
                 spans[name] = spans_by_lengths.setdefault(chunk.lengths.tobytes(), Spans(None, chunk.lengths))
         rows = Rows(chunks, np.arange(size), spans, origins)
         return only_batch(*pad_with_options(self, rows, [size], fields, schema))
+
+    def _warn_of_ignored_items(self, name: str, chunk: Chunk) -> None:
+        """Warn of ints that no dataset describes, and that look like labels. One batch cannot decide for the others."""
+        has_pad = name in self.pad if isinstance(self.pad, Mapping) else self.pad is not None
+        if not has_pad and marks_ignored_items(chunk.values):
+            warnings.warn(
+                f"{name!r} holds {LABEL_PAD} as labels do, but is padded with 0, which a loss counts as a class: "
+                f"give Collate(pad={{{name!r}: {LABEL_PAD}}}), or end its name in '_labels'",
+                ShardWarning,
+                stacklevel=3,
+            )
 
     def _has_default_options(self) -> bool:
         pads_plainly = self.batch_first and self.pad is None and self.pad_to is None
@@ -252,7 +265,11 @@ def _make_column(
         pad = vocab[name].pad
     elif known and known.is_tensor:
         pad = known.pad
-    elif chunk.type.item in ("int", "none") and not chunk.type.width and _looks_like_labels(name, chunk):
+    elif (
+        chunk.type.item in ("int", "none")
+        and not chunk.type.width
+        and (is_label_name(name) or name.endswith("_labels"))
+    ):
         pad = LABEL_PAD
     optional = chunk.missing is not None or bool(known and known.optional and chunk.type.is_list)
     return chunk, Field(chunk.type, pad, optional)
@@ -266,11 +283,6 @@ def _class_column(values: list[Any], vocab: Vocab) -> tuple[Chunk, Field] | None
     class_ids = np.full(len(values), vocab.pad)
     class_ids[[value is not None for value in values]] = vocab.encode(strings)
     return Chunk(ColumnType("int"), class_ids), Field(ColumnType("int"), vocab.pad)
-
-
-def _looks_like_labels(name: str, chunk: Chunk) -> bool:
-    """Return whether a column of ints that no dataset describes is to be padded with -100."""
-    return is_label_name(name) or name.endswith("_labels") or marks_ignored_items(chunk.values)
 
 
 def _from_arrays(values: list[Any]) -> Chunk | None:

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from shardio.errors import ShardWarning, UsageError, name_list, parse_size, whole_number
 from shardio.format.vocab import Vocab
-from shardio.plan.options import DEFAULT_BATCH_SIZE, Overlong, PlanOptions
+from shardio.plan.options import Overlong, PlanOptions
 from shardio.read import budget
 from shardio.read.columns import ColumnSet, UnseenLabels, find_length_columns
 from shardio.read.mixture import Mixture
@@ -20,7 +20,7 @@ from shardio.read.source import DataSource, TokenMeasure
 from shardio.read.store import FrameCache, Store
 from shardio.read.subset import Subset
 from shardio.storage.interface import PathLike, StorageOptions
-from shardio.torch import checkpoint, frameworks
+from shardio.torch import advice, checkpoint, frameworks
 from shardio.torch.checkpoint import Position
 from shardio.torch.collate import Collate
 from shardio.torch.cursor import Cursor
@@ -29,8 +29,6 @@ from shardio.torch.indexed import DEFAULT_CACHE_BYTES, IndexedDataset
 from shardio.torch.pipeline import BatchPipeline
 from shardio.torch.ranks import Rank, RankFinder
 from shardio.torch.transform import BatchTransform, CollateFunction, Transform, seed_global_generators
-
-_MOST_REPEATS = 0.05  # A larger share of copies that meet in a batch gets a warning.
 
 
 class ShardDataset(IterableDataset[Example]):
@@ -142,8 +140,7 @@ class ShardDataset(IterableDataset[Example]):
             budget.warn_of_truncation(column_set, options.truncate_at)
         if options.max_tokens:
             budget.warn_of_unbounded_columns(column_set, options)
-        if source.repeats_examples and options.shuffle:
-            self._warn_of_repeats()
+        advice.warn_of_repeats(self._pipeline, self._ranks.find().world_size)
 
     @property
     def columns(self) -> list[str]:
@@ -193,7 +190,7 @@ class ShardDataset(IterableDataset[Example]):
 
     def __len__(self) -> int:
         """Return the number of examples that this rank gets in the next epoch."""
-        self._warn_of_shuffled_predictions()
+        advice.warn_of_shuffled_predictions(self._pipeline.options)  # The Trainer calls len() in the main process.
         pipeline, (rank, world_size) = self._pipeline, self._ranks.find()
         if not pipeline.options.budget:
             return _examples_per_rank(pipeline, world_size)
@@ -202,7 +199,7 @@ class ShardDataset(IterableDataset[Example]):
 
     def __iter__(self) -> Iterator[Example]:
         self._refuse_batch_options()
-        self._warn_of_unknown_batch_size()
+        self._check_data_loader()
         return WorkerIterator.over(_WorkerShare(self._pipeline, self._cursor, self._ranks.find(), None))
 
     def __getitem__(self, index: Any) -> Example:
@@ -212,7 +209,7 @@ class ShardDataset(IterableDataset[Example]):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        self._warn_of_unknown_batch_size()  # A DataLoader pickles its dataset for each worker that it spawns.
+        self._check_data_loader()  # A DataLoader pickles its dataset for each worker that it spawns.
         return vars(self)
 
     def __repr__(self) -> str:
@@ -225,58 +222,18 @@ class ShardDataset(IterableDataset[Example]):
     def _refuse_batch_options(self) -> None:
         """Refuse to deliver single examples if some option needs the dataset to form the batches."""
         pipeline = self._pipeline
-        advice = "use Loader(ds) or DataLoader(ds.batches(), batch_size=None)"
+        remedy = "use Loader(ds) or DataLoader(ds.batches(), batch_size=None)"
         if pipeline.options.budget:
             option = "pack_to" if pipeline.options.pack_to else "max_tokens"
-            raise UsageError(f"batches under {option} vary in size, so a DataLoader cannot form them: {advice}")
+            raise UsageError(f"batches under {option} vary in size, so a DataLoader cannot form them: {remedy}")
         if pipeline.batch_transform:
-            raise UsageError(f"batch_transform would not run on batches that a DataLoader forms: {advice}")
+            raise UsageError(f"batch_transform would not run on batches that a DataLoader forms: {remedy}")
 
-    def _warn_of_repeats(self) -> None:
-        share = self._pipeline.share_of_repeats(self._ranks.find().world_size)
-        if share > _MOST_REPEATS:
-            remedy = (
-                "give bucket=False, since buckets bring equal lengths together, or "
-                if self._pipeline.options.bucket
-                else ""
-            )
-            warnings.warn(
-                f"{self._pipeline.columns.source.label} repeats examples so often that {share:.0%} of those in a batch "
-                f"are copies of another in the same batch: {remedy}give the small dataset a lower weight",
-                ShardWarning,
-                stacklevel=3,
-            )
-
-    def _warn_of_shuffled_predictions(self) -> None:
-        """Warn in `Trainer.predict`. This is done in `len()`, which the Trainer calls in the main process."""
-        if self._pipeline.options.shuffle and frameworks.is_called_to_predict():
-            warnings.warn(
-                "this dataset is shuffled, so the rows that Trainer.predict returns cannot be matched with their "
-                "examples: predict on ds.indexed(), or give the dataset shuffle=False",
-                ShardWarning,
-                stacklevel=3,
-            )
-
-    def _warn_of_unknown_batch_size(self) -> None:
-        """Warn once, in the main process, if a DataLoader that is starting would cut across the planned batches."""
-        options = self._pipeline.options
-        if self._has_warned_of_batch_size or options.defines_batches or not options.shuffle or get_worker_info():
-            return
-        loader = frameworks.starting_data_loader()
-        size = loader.batch_size if loader is not None and loader.dataset is self else None
-        if loader is None or not size or DEFAULT_BATCH_SIZE % size == 0 or len(self) <= DEFAULT_BATCH_SIZE:
-            return
-        effects = ["its batches mix long and short examples and need more padding"] if options.bucket else []
-        if loader.num_workers > 1:
-            effects.append(f"each worker {'drops' if loader.drop_last else 'ends on'} a short batch of its own")
-        if effects:
-            self._has_warned_of_batch_size = True
-            warnings.warn(
-                f"the dataset does not know that the DataLoader's batch_size is {size}, so {', and '.join(effects)}: "
-                f"give it ShardDataset(batch_size={size})",
-                ShardWarning,
-                stacklevel=2,
-            )
+    def _check_data_loader(self) -> None:
+        """If a DataLoader over this dataset is starting, warn once, and in the main process, of a poor batch size."""
+        loader = None if self._has_warned_of_batch_size or get_worker_info() else frameworks.starting_data_loader()
+        if loader is not None and loader.dataset is self:
+            self._has_warned_of_batch_size = advice.warn_of_unknown_batch_size(self, self._pipeline.options, loader)
 
     def _set_epoch(self, epoch: int, called_on: object, collate: CollateFunction | None) -> None:
         epoch = whole_number("epoch", epoch, 0)
@@ -321,7 +278,7 @@ class Batches(IterableDataset[Any]):
         self._pipeline = dataset._pipeline.for_collate(self.collate)
         # Planning under a token budget reads every length, so it is done once, here, and not in every worker.
         self._pipeline.layout(dataset._ranks.find().world_size)
-        self._warn_of_collate()
+        advice.warn_of_packed_model_inputs(self._pipeline, self.collate)
 
     def __repr__(self) -> str:
         return f"<Batches of {self.dataset!r}, with {self.collate!r}>"
@@ -341,24 +298,12 @@ class Batches(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """Return the number of batches in an epoch, which is the same on all ranks."""
-        self.dataset._warn_of_shuffled_predictions()
+        advice.warn_of_shuffled_predictions(self._pipeline.options)
         return self._pipeline.count_steps(Position(0, self.dataset._ranks.find().world_size))
 
     def __iter__(self) -> Iterator[Any]:
         share = _WorkerShare(self._pipeline, self.dataset._cursor, self.dataset._ranks.find(), self.collate)
         return WorkerIterator.over(share)
-
-    def _warn_of_collate(self) -> None:
-        pipeline, collate = self._pipeline, self.collate
-        is_undecided = isinstance(collate, Collate) and collate.causal is None
-        if pipeline.options.pack_to and is_undecided and {"input_ids", "labels"} <= pipeline.columns.fields.keys():
-            warnings.warn(
-                "model(**batch) would let the examples of a packed row attend to each other, and train each to predict "
-                "the next. For a decoder, give Collate(causal=True). For another model, give Collate(causal=False), "
-                "and pass it batch.position_ids and batch.attention_bias(causal=False)",
-                ShardWarning,
-                stacklevel=4,
-            )
 
 
 class WorkerIterator(chain[Any]):
@@ -497,7 +442,7 @@ def _warn_before_fork() -> None:
     """Let the dataset of a DataLoader that is forking its workers warn in the main process."""
     loader = frameworks.starting_data_loader()
     if loader is not None and isinstance(loader.dataset, ShardDataset):
-        loader.dataset._warn_of_unknown_batch_size()
+        loader.dataset._check_data_loader()
 
 
 os.register_at_fork(before=_warn_before_fork)

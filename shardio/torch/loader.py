@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 import time
-import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
@@ -14,10 +13,10 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
-from shardio.errors import ShardWarning, UsageError, whole_number
+from shardio.errors import UsageError, whole_number
 from shardio.format.chunk import Array
 from shardio.plan.schedule import EpochSchedule, WindowTask
-from shardio.torch import checkpoint, frameworks
+from shardio.torch import advice, checkpoint, frameworks
 from shardio.torch.background import BackgroundThreads, PrefetchDepth, Prefetcher
 from shardio.torch.checkpoint import Position
 from shardio.torch.cursor import Cursor
@@ -81,13 +80,10 @@ class Loader:
         self._cursor = Cursor(dataset._cursor)
         self._running: set[_RunningPass] = set()
         self._latest: _RunningPass | None = None
-        if getattr(collate, "mlm", False) and getattr(collate, "seed", None) is None and not (workers and processes):
-            warnings.warn(
-                f"{type(collate).__name__} draws its masks from torch's global generator, so they will differ after a "
-                "resume: mask in a batch_transform, or give processes=True, which seeds that generator for each batch",
-                ShardWarning,
-                stacklevel=2,
-            )
+        if getattr(collate, "seed", None) is not None or not (self.workers and self.processes):
+            advice.warn_of_global_masks(
+                collate
+            )  # In a worker process, the global generators are seeded for each batch.
 
     def __repr__(self) -> str:
         return f"<Loader of {self.dataset!r}: {len(self):,} steps, at step {self.step:,} of epoch {self.epoch}>"

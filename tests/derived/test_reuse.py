@@ -70,6 +70,8 @@ PROGRAMS = {
     "module": "m = types.ModuleType('mine')\nm.n = $\ndef f(r): return {'n': m.n}",
     "environment": "os.environ['DERIVE_TEST'] = '$'\ndef f(r): return {'n': int(os.getenv('DERIVE_TEST'))}",
     "table that grows": "ids = {'a': $}\ndef f(r): return {'n': ids.setdefault('a', len(ids))}",
+    "variable named by a global": "K = 'DERIVE_TEST'\nos.environ[K] = '$'\ndef f(r): return {'n': int(os.environ[K])}",
+    "cache that is added to": "cache = {'a': $}\ndef f(r):\n cache['b'] = 0\n return {'n': cache['a']}",
     "cache that is only read": "cache = {'a': $}\ndef f(r): return {'n': cache['a']}",
     "counter that is read": "n = $ - 1\ndef f(r):\n global n\n n += 1\n return {'n': n}",
 }
@@ -118,12 +120,8 @@ EQUAL_PROGRAMS = {
             return r
     """,
     "warm caches": """
-        _memo = {}
         @functools.cache
-        def g(n):
-            if n not in _memo:
-                _memo[n] = n * 2
-            return _memo[n]
+        def g(n): return n * 2
         g($)
         def f(r): return {'n': g(r['n'])}
     """,

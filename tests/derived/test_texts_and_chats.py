@@ -28,7 +28,9 @@ def texts(tmp_path_factory):
 @pytest.mark.parametrize(("name", "eos"), [(GPT2, [50256]), (SMOL, [2]), (BERT, []), (ROBERTA, [])])
 def test_texts_are_whole_and_end_with_one_end_token(texts, name, eos, cache):
     result = tokenize(texts, hub(name), text="text")
-    assert list(ShardReader(result)) == [{"input_ids": hub(name)(text)["input_ids"] + eos} for text in TEXTS]
+    wanted = [{**hub(name)(text), "input_ids": hub(name)(text)["input_ids"] + eos} for text in TEXTS]
+    inputs = ["input_ids"] if eos else ["input_ids", "attention_mask"]  # An encoder would attend to padding.
+    assert list(ShardReader(result)) == [{column: row[column] for column in inputs} for row in wanted]
     assert [path.parent for path in cache.glob("*/manifest.json")] == [Path(result)]
 
 
@@ -73,6 +75,17 @@ def test_the_digest_follows_the_ids_alone(texts, tmp_path):
     used.add_tokens(["there."])
     others = [used, spaced, hub(GPT2, add_bos_token=True), hub(GPT2, split_special_tokens=True), hub(SMOL)]
     assert len({original["digest"], *(record(other)["digest"] for other in others)}) == 1 + len(others)
+
+
+def test_the_digest_never_changes(texts, transformers):
+    """It is stored in datasets, and another one would refuse an append with the same tokenizer."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    backend = Tokenizer(models.WordLevel({"?": 0, "a": 1, "</s>": 2}, unk_token="?"))
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    manifest = json.loads(Path(tokenize(texts, tokenizer, text="text"), "manifest.json").read_text())
+    assert manifest["tokenizer"]["digest"] == "ba4158506dd20c181a075e72227300b85fffd6a7437793a452fe4abd8331c255"
 
 
 # Chats

@@ -9,7 +9,7 @@ from shardio import Collate, Loader, ShardDataset, UsageError
 from tests.epochs.runs import loaders, seen, take
 from tests.loading.draws import add_draw
 from tests.loading.ways import plain
-from tests.support import sentences, write
+from tests.support import ROOT, sentences, write
 
 
 def state_after(path, steps, world=1, **options):
@@ -58,6 +58,16 @@ def test_a_state_from_after_the_change_resumes_exactly_and_strictly(shards):
     resumed = changed()
     resumed.load_state_dict(state)
     assert take(resumed) == take(running)
+
+
+def test_a_stored_state_of_version_2_goes_on_with_the_same_examples():
+    loader = Loader(ShardDataset(ROOT / "tests/epochs/state1/dataset", batch_size=3, window=20, rank=1, world_size=2))
+    earlier = [
+        [1, 2, {"batch_size": 5, "max_tokens": None, "overlong": "error", "pad_to": None}],
+        [3, 1, {"batch_size": None, "max_tokens": 64, "overlong": "alone", "pad_to": 8}],
+    ]
+    loader.load_state_dict(loader.state_dict() | {"version": 2, "epoch": 1, "step": 4, "stages": [*earlier, [2, 1]]})
+    assert seen([take(loader, 4)]) == [2000, 1990, 1985, 1419, 1415, 1408, 2290, 2287, 2285, 916, 911, 921]
 
 
 def test_going_back_to_the_old_size_before_any_step_changes_nothing(shards):

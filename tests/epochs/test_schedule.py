@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from shardio.kernels import ranges
 from shardio.plan.layout import EpochLayout, LengthIndex
 from shardio.plan.options import PlanOptions
-from shardio.plan.schedule import EpochSchedule, RankPeriod
+from shardio.plan.schedule import EpochPeriod, EpochSchedule
 
 BLOCK = 7
 
@@ -95,7 +95,7 @@ def test_periods_on_other_ranks_add_up_to_the_epoch(data, options, periods, last
         schedule = data.schedule(options, world_size, history=history)
         for rank in range(world_size):
             delivered += data.batches(schedule, rank)[:steps]
-        history.append(RankPeriod(world_size, min(steps, schedule.steps)))
+        history.append(EpochPeriod(world_size, min(steps, schedule.steps)))
     assert real(delivered) == list(range(len(data.lengths)))
 
 

@@ -89,7 +89,7 @@ PREFERENCES = [
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_ints_that_mark_ignored_items_are_padded_alike_also_as_the_first_release_stored_them(tmp_path, way):
+def test_ints_that_mark_ignored_items_are_padded_alike_also_if_the_manifest_says_0(tmp_path, way):
     from dataclasses import replace
 
     from shardio.format.manifest import Manifest
@@ -107,6 +107,9 @@ def test_ints_that_mark_ignored_items_are_padded_alike_also_as_the_first_release
 def test_plain_dicts_and_mixtures_pad_such_ints_alike(tmp_path):
     assert Collate()(PREFERENCES)["chosen_labels"][0].tolist() == [-100] * 3
     assert Collate()([{"slot_labels": [1]}, {"slot_labels": [1, 2]}])["slot_labels"][0].tolist() == [1, -100]
+    with pytest.warns(ShardWarning, match=r"'y' holds -100 as labels do.*Collate\(pad=\{'y': -100\}\)"):
+        Collate()([{"y": [3]}, {"y": [-100, 3]}])
+    assert Collate(pad={"y": -100})([{"y": [3]}, {"y": [-100, 3]}])["y"][0].tolist() == [3, -100]
     unmasked = write(tmp_path / "unmasked", [{"input_ids": [7], "chosen_labels": [7]}])
     (batch,) = load(BARE, mix([unmasked, write(tmp_path / "data", PREFERENCES)]), 3, shuffle=False)
     assert batch["chosen_labels"][0].tolist() == [7, -100, -100]

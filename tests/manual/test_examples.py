@@ -55,7 +55,8 @@ def test_the_whole_page_runs(page, folder, request, monkeypatch):
             chosen = [(language, code.replace(shown, local)) for language, code in chosen]
         (port,) = servers.free_ports(1)
         torchrun = {"PET_MASTER_ADDR": "127.0.0.1", "PET_LOCAL_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(port)}
-        run(page, chosen, LOCAL | torchrun)
+        hub = {"HF_HUB_OFFLINE": "0"} if page.name in HEAVY_PAGES else {}  # Their commands download models.
+        run(page, chosen, LOCAL | torchrun | hub)
         for converted in folder.glob("from-*"):  # These are the token files of nanoGPT and Megatron.
             assert [record["input_ids"] for record in ShardReader(converted)] == [[7, 8, 50256], [9, 50256]]
 
