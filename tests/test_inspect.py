@@ -131,7 +131,7 @@ def test_any_word_is_shown_safely(tmp_path, charset):
     result = CliRunner(charset=charset).invoke(main, ["inspect", str(out), "--scan", "--samples", "1"])
     lines = result.stdout.split("\n")[1:]
     assert result.exit_code == 0 and all(map(str.isprintable, lines))
-    assert max(map(cell_len, lines)) <= 80 and len(result.stdout) < 5000
+    assert max(map(cell_len, lines)) <= 80 and len("\n".join(lines)) < 5000
     chinese = "中文" if charset == "utf-8" else "\\u4e2d\\u6587"
     assert all(word in result.stdout for word in ("[/b]", "\\x1b[2J", "a\\nb", '""', '" "', "xxx...", chinese))
     assert set(tally(inspected(out)["counts"]["token"])) == set(words)

@@ -33,6 +33,16 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+@torch.no_grad()
+def keeps_documents_apart(model: Any, device: torch.device) -> bool:
+    """Returns whether a document's scores are the same after any other document in its row. BLOOM's are not."""
+    collate, scores = Collate(causal=True, flatten=True), []
+    for first in ([1, 2, 3], [4, 5, 6]):
+        batch = collate([{"input_ids": first}, {"input_ids": [7, 8]}]).to(device)
+        scores.append(batch.unpad(model.eval()(**batch).logits)[1])
+    return torch.allclose(scores[0], scores[1], atol=1e-4)
+
+
 def update(model: Any, optimizer: torch.optim.Optimizer, batches: list[Batch]) -> float:
     """Takes one step down the mean loss over the labelled tokens of all these batches, and returns that loss."""
     labelled = max(sum(int((batch["labels"] != -100).sum()) for batch in batches), 1)
@@ -55,7 +65,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model), dtype=torch.float32)
     else:
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    model.to(device).train()
+    if not keeps_documents_apart(model.to(device), device):
+        raise SystemExit(f"{args.model} lets packed documents see each other, so it needs padded batches")
+    model.train()
     optimizer = torch.optim.AdamW(model.parameters())
 
     columns = ["input_ids", "labels"] if "labels" in ShardReader(args.data).columns else ["input_ids"]

@@ -6,6 +6,7 @@ import numpy as np
 
 from shardio.errors import InputError, ShardWarning, UsageError, listing
 from shardio.format.schema import INTS, LABEL_PAD
+from shardio.kernels import ranges
 from shardio.plan.options import PlanOptions
 from shardio.read.columns import ColumnSet
 from shardio.read.probing import probe_blocks
@@ -58,11 +59,26 @@ def warn_of_truncation(columns: ColumnSet, limit: int) -> None:
     for name, field in columns.fields.items():
         if name in columns.aligned_fields and field.type == INTS and field.holds_labels:
             counts = [_count_unlabelled(member, name, limit) for member in source.used_members]
-            if total := sum(count for count, _ in counts):
-                about = "" if all(is_exact for _, is_exact in counts) else "about "
-                message += f". It leaves {about}{total:,} example(s) with no label in {name!r}"
+            if any(count for count, _ in counts):
+                message += f". It leaves {_describe_count(counts)} example(s) with no label in {name!r}"
     advice = "Under pack_to, overlong='split' keeps every token, and under max_tokens, overlong='alone' does"
     warnings.warn(f"{message}. {advice}", ShardWarning, stacklevel=3)
+
+
+def warn_of_split_prompts(columns: ColumnSet, size: int) -> None:
+    """Warn if examples would be split before their first label, as a chat is whose prompt fills a row."""
+    field = columns.fields.get("labels")
+    if field is None or field.type != INTS or not field.holds_labels:
+        return
+    counts = [_count_unlabelled(member, "labels", size) for member in columns.source.used_members]
+    if any(count for count, _ in counts):
+        warnings.warn(
+            f"{columns.source.label}: overlong='split' cuts {_describe_count(counts)} example(s) before their first "
+            "label, so their answers are learnt without their prompts, and a batch with no label has a loss of NaN. "
+            f"Raise pack_to, or leave them out with select(path, ShardReader(path).lengths <= {size})",
+            ShardWarning,
+            stacklevel=3,
+        )
 
 
 def warn_of_unbounded_columns(columns: ColumnSet, options: PlanOptions) -> None:
@@ -71,11 +87,16 @@ def warn_of_unbounded_columns(columns: ColumnSet, options: PlanOptions) -> None:
         name for name, field in columns.fields.items() if field.type == INTS and name not in columns.aligned_fields
     ]
     members = columns.source.used_members
-    unbounded = [name for name in candidates if any(_is_longer(member, name, columns, options) for member in members)]
-    if unbounded:
+    found = {
+        name: next(filter(None, (_find_longer(member, name, columns, options) for member in members)), "")
+        for name in candidates
+    }
+    if unbounded := [name for name in candidates if found[name]]:
+        is_cut = "" if options.truncate_at is None else " and is not truncated"
         warnings.warn(
             f"max_tokens={options.max_tokens} counts only {listing(columns.length_columns)}, but some examples are "
-            f"longer in {listing(unbounded)}, so their batches can be far over the budget: "
+            f"longer in {listing(unbounded)}, so their batches can be far over the budget. {found[unbounded[0]]}. "
+            f"Such a column does not follow the tokens{is_cut}: "
             f"give length_column={[*columns.length_columns, *unbounded]}",
             ShardWarning,
             stacklevel=3,
@@ -94,10 +115,17 @@ def _check_packing(columns: ColumnSet) -> None:
         )
 
 
+def _describe_count(counts: list[tuple[int, bool]]) -> str:
+    about = "" if all(is_exact for _, is_exact in counts) else "about "
+    return f"{about}{sum(count for count, _ in counts):,}"
+
+
 def _count_unlabelled(member: OpenSubset, name: str, limit: int) -> tuple[int, bool]:
     """Return how many examples have labels only beyond the limit, and whether that is exact or an estimate."""
     store = member.store
-    if store.columns[name].type != INTS:  # Labels that are stored as strings are on every token.
+    if name not in store.columns or store.columns[name].type != INTS:  # Such labels are on every token.
+        return 0, True
+    if store.histogram(name).longest <= limit:
         return 0, True
     overlong_seen = unlabelled = 0
     for block in probe_blocks(np.flatnonzero(member.sizes()))[:, None]:
@@ -116,14 +144,20 @@ def _count_unlabelled(member: OpenSubset, name: str, limit: int) -> tuple[int, b
     return round(unlabelled * overlong / max(overlong_seen, 1)), overlong_seen == overlong
 
 
-def _is_longer(member: OpenSubset, name: str, columns: ColumnSet, options: PlanOptions) -> bool:
-    """Return whether a column of tokens is longer in some example than the length that the example is planned with."""
+def _find_longer(member: OpenSubset, name: str, columns: ColumnSet, options: PlanOptions) -> str:
+    """If a column of tokens is longer somewhere than was planned, describe an example in which its length differs."""
     store = member.store
-    if not store.columns[name].type.is_list:
-        return False
-    histogram = store.histogram(name)
-    if np.count_nonzero(histogram.lengths) <= 1 and not store.columns[name].type.is_text:
-        return False  # Numbers that are equally many in every example are features, and not tokens.
-    pages = store.joined_pages(probe_blocks(np.flatnonzero(member.sizes())), [name, *columns.length_columns])
-    planned = np.maximum.reduce([pages[counted] for counted in columns.length_columns])
-    return bool((pages[name] > planned.clip(max=options.truncate_at)).any())
+    column = store.columns.get(name)
+    if column is None or not column.type.is_list:
+        return ""
+    has_one_length = np.count_nonzero(store.histogram(name).lengths) <= 1
+    if has_one_length and not (column.type.is_text or columns.fields[name].holds_labels):
+        return ""  # Numbers that are equally many in every example are features, and not tokens.
+    blocks = probe_blocks(np.arange(len(store.table.examples)))
+    pages = store.joined_pages(blocks, [name, *columns.length_columns])
+    lengths, planned = pages[name], np.maximum.reduce([pages[counted] for counted in columns.length_columns])
+    if not (lengths > planned.clip(0, options.truncate_at)).any():
+        return ""
+    row = int(np.argmax((lengths != planned) & (lengths > 0)))
+    position = ranges(store.table.starts[blocks], store.table.examples[blocks])[row]
+    return f"Example {position} of {store.folder.label} has {lengths[row]} items in {name!r} for {planned[row]} tokens"

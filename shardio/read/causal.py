@@ -25,6 +25,7 @@ from shardio.read.pad import PaddedBatches, PaddedColumn, PadOptions, pad_batche
 from shardio.read.window import Rows, Spans
 
 _TOKENS, _LABELS, _MASK, _POSITIONS = "input_ids", "labels", "attention_mask", "position_ids"
+_LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # Other libraries mark the answers with these.
 _INT32 = Field(ColumnType("int32"))
 
 
@@ -84,6 +85,12 @@ def _check_columns(rows: Rows, fields: Mapping[str, Field], tokens: str | None) 
             raise UsageError(
                 f"example {rows.origins.ids[row]} has {lengths[row]} items in {tokens!r} and {label_lengths[row]} in "
                 f"{_LABELS!r}, but a causal model needs a label for each token, and {LABEL_PAD} for those to ignore"
+            )
+    for name in _LOSS_MASKS:
+        if name in fields and _LABELS not in fields:
+            raise UsageError(
+                f"the batch has {name!r} but no {_LABELS!r}, so the model would learn the prompts too. "
+                f"Make {_LABELS!r} from it, with {LABEL_PAD} where it is 0, or leave it out of columns"
             )
     if _MASK in fields and not rows.chunks[_MASK].values.all():
         raise UsageError(

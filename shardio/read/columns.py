@@ -112,10 +112,12 @@ class ColumnSet:
 
     Attributes:
         fields: The delivered columns by name, in order.
-        conversions: For each field, its conversion in each member of the mixture.
-        stored_names: The stored columns that must be decoded.
+        conversions: For each field, its conversion in each dataset. Only texts among chats lack one, for `labels`.
+        stored_names: For each dataset, the stored columns that must be decoded.
+        labels_texts: Whether the data has chats, so that any plain texts among them take their tokens as labels.
         length_columns: The list columns whose longest decides an example's bucket and its share of a token budget.
         length_column: The first of those, which a batch's lengths and mask follow, or None if there is none.
+        tokenizer: The tokenizer that made the data, if that is recorded.
         vocab: The vocabularies in use.
     """
 
@@ -133,10 +135,13 @@ class ColumnSet:
         if unseen_labels not in get_args(UnseenLabels):
             raise UsageError(f"unseen_labels must be 'error' or 'ignore', not {unseen_labels!r}")
         self.source = source
-        stores, raw = source.stores, name_list(raw)
-        names = _choose_names(source, columns, raw)
-        require_same_tokenizer((m.store.folder.label, m.store.manifest.tokenizer) for m in source.used_members)
-        self.length_columns = find_length_columns(stores[0], names, length_column)
+        stores, raw = source.used_stores, name_list(raw)
+        self.tokenizer = require_same_tokenizer((store.folder.label, store.manifest.tokenizer) for store in stores)
+        has_chats = bool(self.tokenizer and self.tokenizer.chat_template)
+        names = _choose_names(source, columns, raw, has_chats)
+        self.labels_texts = has_chats and {"input_ids", "labels"} <= set(names)
+        names_in = {store: [name for name in names if name in store.columns] for store in stores}
+        self.length_columns = find_length_columns(stores[0], names_in[stores[0]], length_column)
         self.length_column = self.length_columns[0] if self.length_columns else None
         for store in stores[1:]:
             for name in self.length_columns:
@@ -149,7 +154,7 @@ class ColumnSet:
             vocab = {name: vocab[name] for name in vocab if name != _CHARS}
         self._given: dict[str, Vocab] = {}
         for store in stores:
-            self._given |= ids.given_vocabs(store, store.select(names), vocab, raw)
+            self._given |= ids.given_vocabs(store, store.select(names_in[store]), vocab, raw)
 
         targets = self._given
         self.vocab: Mapping[str, Vocab] = Vocabs(stores[0], self._given)
@@ -157,36 +162,42 @@ class ColumnSet:
             joint = {name: _joint_vocab(name, stores) for name in names if name not in self._given and name not in raw}
             self.vocab = targets = {name: found for name, found in joint.items() if found is not None} | self._given
 
-        self.conversions = {
-            name: [
-                Conversion.of(store, store.columns[name], targets.get(name), name in raw, unseen_labels == "ignore")
+        self.conversions: dict[str, dict[Store, Conversion]] = {}
+        for name in names:
+            conversions = {
+                store: Conversion.of(
+                    store, store.columns[name], targets.get(name), name in raw, unseen_labels == "ignore"
+                )
                 for store in stores
-            ]
-            for name in names
-        }
-        for name, conversions in self.conversions.items():
-            self.conversions[name] = _with_ignored_padding(stores, conversions)
+                if name in store.columns
+            }
+            self.conversions[name] = _with_ignored_padding(conversions)
         if chars is not None:
             self._add_chars(whole_number("chars", chars), characters)
-        self.fields = {name: _joint_field(name, stores, each) for name, each in self.conversions.items()}
-        self.stored_names = list(dict.fromkeys(each[0].column.name for each in self.conversions.values()))
+        self.fields = {
+            name: _joint_field(name, list(each), list(each.values())) for name, each in self.conversions.items()
+        }
+        self.stored_names = {
+            store: list(dict.fromkeys(each[store].column.name for each in self.conversions.values() if store in each))
+            for store in stores
+        }
 
     @cached_property
     def aligned_fields(self) -> frozenset[str]:
         """The fields that are length columns, or have an item for each token of one. They are truncated together."""
-        stores = [member.store for member in self.source.used_members]
-        lists = {each[0].column.name for name, each in self.conversions.items() if self.fields[name].type.is_list}
-        others = lists.difference(self.length_columns)
-        aligned = {*self.length_columns, *find_aligned_columns(stores, others, self.length_columns)}
-        return frozenset(name for name, each in self.conversions.items() if each[0].column.name in aligned)
+        stored_name = {name: next(iter(each.values())).column.name for name, each in self.conversions.items()}
+        others = {stored_name[name] for name, field in self.fields.items() if field.type.is_list}
+        others -= set(self.length_columns)
+        aligned = {*self.length_columns, *find_aligned_columns(self.source.used_stores, others, self.length_columns)}
+        return frozenset(name for name in self.fields if stored_name[name] in aligned)
 
     def length_index(self) -> LengthIndex:
         """Describe the data to the planner, with the bytes that these columns take once they are decoded."""
         block_bytes = []
-        for member, store in enumerate(self.source.stores):
+        for store in self.source.stores:
             total = np.zeros_like(store.table.examples)
-            for conversions in self.conversions.values():
-                column, field = conversions[member].column, conversions[member].field
+            for conversion in (each[store] for each in self.conversions.values() if store in each):
+                column, field = conversion.column, conversion.field
                 growth = 1
                 if field.type.is_object or column.type.is_object:
                     growth = _OBJECT_COST
@@ -200,20 +211,20 @@ class ColumnSet:
         """Return the vocabularies that the user gave, except those that the data has anyway."""
         if self.source.has_several_datasets:
             return self._given
-        return ids.changed_vocabs(self.source.stores[0], self._given)
+        return ids.changed_vocabs(self.source.used_stores[0], self._given)
 
     def warn_of_other_ids(self) -> None:
         """Warn if these ids disagree with those of a dataset that was opened earlier, or within the mixture."""
         source = self.source
         coded = [name for name, field in self.fields.items() if name in self.vocab and field.type.item == "int"]
         mixture_label = source.label if source.has_several_datasets else ""
-        ids.warn_of_other_ids(source.stores[0], self.vocab, coded, self._given, mixture_label)
+        ids.warn_of_other_ids(source.used_stores[0], self.vocab, coded, self._given, mixture_label)
         if source.has_several_datasets:
-            ids.warn_of_other_numbering(source.stores, self.fields)
+            ids.warn_of_other_numbering(source.used_stores, self.fields)
 
     def _add_chars(self, width: int, characters: Vocab | None) -> None:
         """Add the column of character ids. It spells the stored words, so an unknown word still has its letters."""
-        stores, words = self.source.stores, self.length_column
+        stores, words = self.source.used_stores, self.length_column
         if _CHARS in self.conversions:
             raise UsageError(f"chars adds a column named {_CHARS!r}, so leave the stored one out of columns")
         if words is None or any(store.columns[words].type != CODES for store in stores):
@@ -226,12 +237,12 @@ class ColumnSet:
         else:
             self._given = {**self._given, _CHARS: characters}
         self.vocab = {**self.vocab, _CHARS: characters}
-        self.conversions[_CHARS] = []
+        self.conversions[_CHARS] = {}
         for store in stores:
             column = store.columns[words]
             field = Field(ColumnType("int", True, width), 0, column.optional)
             spellings = characters.spell(store.vocab(words).words, width)
-            self.conversions[_CHARS].append(Conversion(column, field, spellings))
+            self.conversions[_CHARS][store] = Conversion(column, field, spellings)
 
 
 def find_length_columns(
@@ -249,27 +260,31 @@ def find_length_columns(
     return tuple(names)
 
 
-def _with_ignored_padding(stores: list[Store], conversions: list[Conversion]) -> list[Conversion]:
-    """Pad a column of plain ints with -100 in all members, if it marks ignored items so in any of them."""
-    if not any(map(has_ignored_items, stores, (conversion.column for conversion in conversions))):
+def _with_ignored_padding(conversions: dict[Store, Conversion]) -> dict[Store, Conversion]:
+    """Pad a column of plain ints with -100 in all datasets, if it marks ignored items so in any of them."""
+    if not any(has_ignored_items(store, conversion.column) for store, conversion in conversions.items()):
         return conversions
-    return [
-        replace(conversion, field=conversion.field._replace(pad=LABEL_PAD))
+    return {
+        store: replace(conversion, field=conversion.field._replace(pad=LABEL_PAD))
         if may_be_labels(conversion.column)
         else conversion
-        for conversion in conversions
-    ]
+        for store, conversion in conversions.items()
+    }
 
 
-def _choose_names(source: DataSource, columns: str | Iterable[str] | None, raw: list[str]) -> list[str]:
-    """Return the columns that were asked for, or else those that all members have."""
-    stores = source.stores
+def _choose_names(
+    source: DataSource, columns: str | Iterable[str] | None, raw: list[str], has_chats: bool
+) -> list[str]:
+    """Return the columns that were asked for, or else those that all members have. Texts need no labels among chats."""
+    stores = source.used_stores
+    optional = ["labels"] if has_chats and any("labels" in store.columns for store in stores) else []
     if columns is not None:
         names = name_list(columns)
         if not names:
             raise UsageError("columns is empty: name at least one, or leave it out for all")
     else:
         names = [name for name in stores[0].columns if all(name in store.columns for store in stores)]
+        names += [name for name in optional if name not in names and "input_ids" in names]
         if not names and any(store.columns for store in stores):
             raise UsageError(f"{source.label} has no column in all members: rename them with write --rename")
         labels = {column.name for store in stores for column in store.columns.values() if column.kind == "labels"}
@@ -281,7 +296,10 @@ def _choose_names(source: DataSource, columns: str | Iterable[str] | None, raw: 
                 stacklevel=4,
             )
     for store in stores:
-        store.select(names)  # This raises for a column that the member lacks.
+        # This raises for a column that the member lacks.
+        store.select(
+            name for name in names if name in store.columns or name not in optional or "input_ids" not in names
+        )
         if unread := [column.name for column in store.select(raw) if column.name not in names]:
             raise UsageError(f"raw names {listing(unread)}, which columns leaves out")
     return names
@@ -289,7 +307,7 @@ def _choose_names(source: DataSource, columns: str | Iterable[str] | None, raw: 
 
 def _joint_vocab(name: str, stores: list[Store]) -> Vocab | None:
     """Return a column's vocabulary over a mixture, if every member that has values in it has a dictionary."""
-    filled = [store for store in stores if store.columns[name].type.item != "none"]
+    filled = [store for store in stores if name in store.columns and store.columns[name].type.item != "none"]
     named = [store for store in filled if store.columns[name].dictionary]
     if not named or len(named) < len(filled):
         if named and named[0].columns[name].type.item == "int":  # The ints stay as they are, so the names must agree.
@@ -311,6 +329,11 @@ def _joint_field(name: str, stores: list[Store], conversions: list[Conversion]) 
     keeps_codes = [
         conversion.column.type.item in ("code", "str") and conversion.vocab is None for conversion in conversions
     ]
+    if any(keeps_codes) and {conversion.field.type for conversion in conversions} == {_CLASS_ID, JSON}:
+        raise InputError(
+            f"column {name!r} cannot be mixed, since only some datasets were written with --labels {name}: "
+            f"give vocab={{{name!r}: ...}}, or leave it out of columns"
+        )
     if joint_type == JSON or (any(keeps_codes) and not all(keeps_codes)):
         _require_alike(name, stores, [conversion.column.type.describe() for conversion in conversions])
     if joint_type == JSON:

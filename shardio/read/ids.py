@@ -13,7 +13,7 @@ from shardio.errors import InputError, ShardError, ShardWarning, UsageError, lis
 from shardio.format.chunk import Array, Chunk
 from shardio.format.manifest import Column
 from shardio.format.schema import CODES, INTS, JSON
-from shardio.format.vocab import Vocab, by_count
+from shardio.format.vocab import Vocab, by_count, with_lazy_counts
 from shardio.read.store import Store, Vocabs
 
 
@@ -120,8 +120,14 @@ def _unseen_labels_error(store: Store, name: str, unseen: Iterable[str]) -> Inpu
 
 def join_vocabs(vocabs: list[Vocab]) -> Vocab:
     """Return one vocabulary for a mixture. Words go by their joint counts, and labels by their first occurrence."""
-    if all(vocab == vocabs[0] for vocab in vocabs):
-        return vocabs[0]
+    first = vocabs[0]
+    if len(vocabs) == 1:
+        return first
+    if all(vocab == first for vocab in vocabs):  # The ids can stay as they are.
+        if first.kind == "labels":  # Counting int labels may take a read of the shards.
+            return with_lazy_counts(first, lambda: np.sum([vocab.counts for vocab in vocabs], axis=0))
+        counts = np.sum([vocab.counts for vocab in vocabs], axis=0)
+        return Vocab(first.words[first.first :], counts=counts[first.first :])
     totals: Counter[str] = Counter()
     for vocab in vocabs:
         totals.update(dict(zip(vocab.words[vocab.first :], vocab.counts[vocab.first :], strict=True)))

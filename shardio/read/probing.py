@@ -28,7 +28,7 @@ def find_aligned_columns(stores: Sequence[Store], names: Collection[str], token_
     follows = {(name, tokens): True for name in names for tokens in token_columns}
     for store in stores if follows else ():
         blocks = probe_blocks(np.arange(len(store.table.examples)))
-        pages = store.joined_pages(blocks, [*names, *token_columns]) if blocks.size else {}
+        pages = store.joined_pages(blocks, store.columns.keys() & {*names, *token_columns}) if blocks.size else {}
         for name, tokens in follows:
             if name in pages:
                 follows[name, tokens] &= bool(((pages[name] == pages[tokens]) | (pages[name] == 0)).all())

@@ -5,9 +5,10 @@ blocks (see mixture.py), and this module maps them back to the rows of stored on
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from functools import partial, reduce
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +44,14 @@ class TokenMeasure(NamedTuple):
     truncate_at: int | None = None
 
 
+class TokenShare(NamedTuple):
+    """The share of a mixture's tokens that a member should have by its weight, and the one that it has."""
+
+    label: str
+    wanted: float
+    actual: float
+
+
 class OverlongCounts(NamedTuple):
     """The examples that are over some length: their number, their tokens beyond that length, and the longest."""
 
@@ -63,6 +72,9 @@ class DataSource:
     """An open mixture. A single dataset or subset counts as a mixture with one member.
 
     Attributes:
+        stores: The dataset of each member.
+        used_members: The members, less those with a weight of 0.
+        used_stores: The datasets of those, each once.
         quotas: How many examples each member gives to an epoch.
         examples: The sum of the quotas.
         label: The name of the data in messages.
@@ -74,15 +86,19 @@ class DataSource:
         labels = [store.folder.label for store in self.stores]
         self.label = labels[0] if len(labels) == 1 else f"the mixture of {listing(labels)}"
         self._is_used = [True] * len(members) if mixture.weights is None else list(map(bool, mixture.weights))
+        self.used_members = list(compress(members, self._is_used))
+        self.used_stores = list(dict.fromkeys(member.store for member in self.used_members))
         for member in self.used_members:
             if (mixture.weights or mixture.examples) and not member.examples:
                 raise UsageError(f"{member.label} gives the mixture no examples, so it cannot have its share")
 
         self._token_column = None  # This is set if the weights are shares of the tokens.
+        measure = measure or TokenMeasure()
+        self._truncate_at = measure.truncate_at
+        self._weights = mixture.weights or ()
         mean_lengths = []
         if mixture.by == "tokens" and mixture.weights:
-            measure = measure or TokenMeasure()
-            self._token_column = measure.find_column(self.stores[0])
+            self._token_column = measure.find_column(self.used_stores[0])
             mean_lengths = self._mean_lengths(self._token_column, measure.truncate_at)
         self.quotas = mixture.quotas([member.examples for member in members], mean_lengths)
         self.examples = sum(self.quotas)
@@ -132,14 +148,9 @@ class DataSource:
         return members if self._token_column is None else f"{members} by tokens"
 
     @property
-    def used_members(self) -> list[OpenSubset]:
-        """The members, less those with a weight of 0."""
-        return [member for member, is_used in zip(self.members, self._is_used, strict=True) if is_used]
-
-    @property
     def has_several_datasets(self) -> bool:
         """Whether the members are not all subsets of the same dataset, so that their vocabularies must be joined."""
-        return len({store.manifest.digest for store in self.stores}) > 1
+        return len({store.manifest.digest for store in self.used_stores}) > 1
 
     @property
     def leaves_examples_out(self) -> bool:
@@ -154,7 +165,7 @@ class DataSource:
     def count_tokens(self, column: str | None, truncate_at: int | None) -> float:
         """Return the tokens in an epoch. Where a member gives a sample, that counts at the member's mean length."""
         total = 0.0
-        for member, quota in zip(self.members, self.quotas, strict=True):
+        for member, quota in self._used_quotas():
             total += _count_tokens(member, column, truncate_at) * quota / max(member.examples, 1)
         return total
 
@@ -233,6 +244,29 @@ class DataSource:
             copies += range(first_copy, first_copy + repeats)
         return np.concatenate(rows), np.repeat(copies, list(map(len, rows)))
 
+    def token_shares(self) -> list[TokenShare]:
+        """For a mixture by tokens, return the share of the first epoch's tokens that each used member has and wants."""
+        if self._token_column is None:
+            return []
+        is_taken, column, limit = self._sample(0).is_taken, self._token_column, self._truncate_at
+        wanted, actual = [], []
+        for number in compress(range(len(self.members)), self._is_used):
+            member, quota = self.members[number], self.quotas[number]
+            tokens = _count_tokens(member, column, limit)
+            wanted.append(float(self._weights[number]))
+            if number in is_taken:
+                sampled = member.lengths(column)[is_taken[number]].clip(0, limit).sum()
+                actual.append(tokens * (quota // member.examples) + float(sampled))
+            else:
+                actual.append(tokens * quota / member.examples)
+        return [
+            TokenShare(member.label, weight / sum(wanted), tokens / max(sum(actual), 1))
+            for member, weight, tokens in zip(self.used_members, wanted, actual, strict=True)
+        ]
+
+    def _used_quotas(self) -> Iterator[tuple[OpenSubset, int]]:
+        return compress(zip(self.members, self.quotas, strict=True), self._is_used)
+
     def _stores_read_repeatedly(self) -> list[Store]:
         """Return the datasets whose blocks an epoch reads more than once, for several members or several copies."""
         reads: Counter[Store] = Counter()
@@ -243,7 +277,7 @@ class DataSource:
     def _estimate_tokens(self, column: str | None) -> int:
         """Return about how many tokens an epoch has, from the block tables alone."""
         total = 0.0
-        for member, quota in zip(self.members, self.quotas, strict=True):
+        for member, quota in self._used_quotas():
             shares = member.sizes() / member.store.table.examples
             total += round(float(member.store.items(column) @ shares)) * quota / max(member.examples, 1)
         return round(total)
@@ -252,7 +286,9 @@ class DataSource:
         """Return each member's tokens for an example, or refuse a member that has none to give its share with."""
         means = []
         for member, is_used in zip(self.members, self._is_used, strict=True):
-            tokens = _count_tokens(member, member.store.length_column(named=column), truncate_at) if column else 0
+            tokens = 0
+            if is_used and column is not None:
+                tokens = _count_tokens(member, member.store.length_column(named=column), truncate_at)
             if is_used and not tokens:
                 raise UsageError(f"{member.label} has no tokens, so it cannot have its share of a mixture by tokens")
             means.append(Fraction(tokens, max(member.examples, 1)))

@@ -93,7 +93,10 @@ class WindowIndex(NamedTuple):
 def read_index(columns: ColumnSet, sample: int, blocks: Array, split_at: int | None = None) -> WindowIndex:
     """Read the lengths of the examples in some of the planner's blocks. This reads no shard."""
     stored = columns.source.stored_blocks(sample, blocks)
-    pages = [run.store.joined_pages(run.blocks, [*columns.stored_names, *columns.length_columns]) for run in stored]
+    pages = [
+        run.store.joined_pages(run.blocks, [*columns.stored_names[run.store], *columns.length_columns])
+        for run in stored
+    ]
     if columns.length_columns:
         lengths = reduce(np.maximum, (np.concatenate([own[name] for own in pages]) for name in columns.length_columns))
     else:
@@ -149,18 +152,37 @@ def _block_sizes(stored: list[StoredBlocks]) -> Array:
 def _decode_blocks(columns: ColumnSet, index: WindowIndex, is_needed: Array) -> dict[str, Chunk]:
     """Decode the needed blocks of every member, convert them to the fields, and join them end to end."""
     parts: dict[str, list[Chunk]] = {name: [] for name in columns.fields}
-    for (member, store, blocks), pages in zip(index.stored, index.pages, strict=True):
+    for (_, store, blocks), pages in zip(index.stored, index.pages, strict=True):
         own, is_needed = is_needed[: len(blocks)], is_needed[len(blocks) :]
         if not own.any():
             continue
         if not own.all():
             is_in_own_block = own.repeat(store.table.examples[blocks])
             pages = {name: lengths[is_in_own_block] for name, lengths in pages.items()}
-        stored = {name: store.column(blocks[own], name, pages.get(name)) for name in columns.stored_names}
+        stored = {name: store.column(blocks[own], name, pages.get(name)) for name in columns.stored_names[store]}
         for name, field in columns.fields.items():
-            conversion = columns.conversions[name][member]
-            parts[name].append(conversion.apply(store, stored[conversion.column.name]).cast(field.type))
-    return {name: concat(chunks) for name, chunks in parts.items()}
+            conversion = columns.conversions[name].get(store)
+            if conversion is None:
+                parts[name].append(Chunk.absent(int(store.table.examples[blocks[own]].sum()), field.type))
+            else:
+                parts[name].append(conversion.apply(store, stored[conversion.column.name]).cast(field.type))
+    chunks = {name: concat(own_parts) for name, own_parts in parts.items()}
+    if columns.labels_texts:
+        chunks["labels"] = _with_tokens_as_labels(chunks["labels"], chunks["input_ids"])
+    return chunks
+
+
+def _with_tokens_as_labels(labels: Chunk, tokens: Chunk) -> Chunk:
+    """Give the examples that have no labels, which are plain texts among chats, their own tokens to predict."""
+    if labels.missing is None or labels.lengths is None or tokens.lengths is None:
+        return labels
+    has_labels = labels.missing == 0
+    lengths = np.where(has_labels, labels.lengths, tokens.lengths)
+    is_label = has_labels.repeat(lengths)
+    values = np.empty(len(is_label), np.promote_types(labels.values.dtype, tokens.values.dtype))
+    values[is_label] = labels.values
+    values[~is_label] = tokens.values[~has_labels.repeat(tokens.lengths)]
+    return Chunk(labels.type, values, lengths)
 
 
 def _find_spans(chunks: Mapping[str, Chunk], positions: Array, cut_names: Container[str]) -> dict[str, Spans]:

@@ -8,11 +8,13 @@ from torch.utils.data import DataLoader
 
 from shardio.errors import ShardWarning
 from shardio.plan.options import DEFAULT_BATCH_SIZE, PlanOptions
+from shardio.read.source import DataSource
 from shardio.torch import frameworks
 from shardio.torch.collate import Collate
 from shardio.torch.pipeline import BatchPipeline
 
 _MOST_REPEATS = 0.05  # A larger share of copies that meet in a batch gets a warning.
+_MOST_SHARE_ERROR = 0.01
 
 
 def warn_of_repeats(pipeline: BatchPipeline, world_size: int) -> None:
@@ -22,11 +24,24 @@ def warn_of_repeats(pipeline: BatchPipeline, world_size: int) -> None:
     share = pipeline.share_of_repeats(world_size)
     if share > _MOST_REPEATS:
         remedy = "give the small dataset a lower weight"
-        if pipeline.options.bucket:
+        if pipeline.options.bucket and not pipeline.options.pack_to:  # Packing without buckets pads much more.
             remedy = f"give bucket=False, since buckets bring equal lengths together, or {remedy}"
         warnings.warn(
             f"{pipeline.columns.source.label} repeats examples so often that {share:.0%} of those in a batch are "
             f"copies of another in the same batch: {remedy}",
+            ShardWarning,
+            stacklevel=3,
+        )
+
+
+def warn_of_token_shares(source: DataSource) -> None:
+    """Warn if whole examples cannot give a mixture by tokens its shares."""
+    worst = max(source.token_shares(), key=lambda share: abs(share.actual - share.wanted), default=None)
+    if worst is not None and abs(worst.actual - worst.wanted) > _MOST_SHARE_ERROR:
+        warnings.warn(
+            f"{worst.label} gives {worst.actual:.1%} of the first epoch's tokens, not {worst.wanted:.1%}, since the "
+            "mixture takes whole examples and some are very long: cut those into shorter ones, as tokenize does with "
+            "max_length and overlong='split'",
             ShardWarning,
             stacklevel=3,
         )
@@ -62,10 +77,21 @@ def warn_of_unknown_batch_size(dataset: Sized, options: PlanOptions, loader: Dat
     return True
 
 
-def warn_of_packed_model_inputs(pipeline: BatchPipeline, collate: object) -> None:
-    """Warn if a model's inputs are packed, and the user has not said whether the model is causal."""
-    is_undecided = isinstance(collate, Collate) and collate.causal is None
-    if pipeline.options.pack_to and is_undecided and {"input_ids", "labels"} <= pipeline.columns.fields.keys():
+def warn_of_model_inputs(pipeline: BatchPipeline, collate: object) -> None:
+    """Warn if `model(**batch)` would give a wrong loss on the batches of a `Collate`."""
+    if not isinstance(collate, Collate):
+        return
+    columns = pipeline.columns
+    has_labels = "labels" in columns.fields or pipeline.transform is not None
+    if collate.causal and not has_labels and columns.tokenizer and columns.tokenizer.chat_template:
+        warnings.warn(
+            f"{columns.source.label} holds chats, but columns leaves out 'labels', "
+            "so the model will learn the prompts too",
+            ShardWarning,
+            stacklevel=4,
+        )
+    is_for_model = "input_ids" in columns.fields and bool(has_labels or columns.tokenizer or pipeline.batch_transform)
+    if pipeline.options.pack_to and collate.causal is None and is_for_model:
         warnings.warn(
             "model(**batch) would let the examples of a packed row attend to each other, and train each to predict "
             "the next. For a decoder, give Collate(causal=True). For another model, give Collate(causal=False), "

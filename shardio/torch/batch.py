@@ -35,6 +35,7 @@ class BatchSpec(NamedTuple):
     pack_to: int | None
     has_ids: bool
     masks_fillers: bool
+    has_several_lengths: bool  # Whether the dataset has several length columns, such as the sides of a translation.
     is_pinned: bool = False
 
 
@@ -220,12 +221,19 @@ class Batch:
         Args:
             values: A column's name, or a tensor or array that is laid out like the tokens, such as predictions. It may
                 have further dimensions.
-            column: The list column that `values` is laid out like, if that is not the tokens.
+            column: The list column that `values` is laid out like, if that is not the tokens. With several length
+                columns, it must be given.
 
         Returns:
             A view of `values` for each example, in the order of `ids`. Fillers are among them.
         """
-        name = values if isinstance(values, str) else column or self._spec.length_column
+        name = values if isinstance(values, str) else column
+        name = name or next((own for own in self._metadata.lengths if self.get(own) is values), None)
+        if name is None and self._spec.has_several_lengths:
+            raise UsageError(
+                "the batch has several length columns, so give unpad the one that the values follow as column"
+            )
+        name = name or self._spec.length_column
         lengths = self.lengths_of(name).tolist()
         data = self[values] if isinstance(values, str) else values
         if not isinstance(data, Tensor | np.ndarray):

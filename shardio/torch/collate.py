@@ -166,7 +166,16 @@ def _pad_directly(values_by_name: dict[str, list[Any]], origins: Origins, schema
                 torch.from_numpy(chunk.values.astype(found.dtype)) if is_tensor else chunk.to_python(absent=None)
             )
     length_column = schema.length_column if schema.length_column in lengths else pick_length_column(lengths)
-    spec = BatchSpec(tuple(schema.fields), length_column, True, None, None, True, not schema.plan.shuffle)
+    spec = BatchSpec(
+        tuple(schema.fields),
+        length_column,
+        True,
+        None,
+        None,
+        True,
+        not schema.plan.shuffle,
+        len(schema.length_columns) > 1,
+    )
     return Batch(tuple(columns), spec, RowMetadata(origins, lengths, None), slice(0, len(origins.ids)))
 
 
@@ -191,6 +200,7 @@ def pad_with_options(
         pack_to=None if options.flatten else plan.pack_to,
         has_ids=schema is not _PLAIN_DICTS,
         masks_fillers=not plan.shuffle,
+        has_several_lengths=len(schema.length_columns) > 1,
     )
     return padded, spec
 

@@ -123,7 +123,8 @@ class ShardDataset(IterableDataset[Example]):
         columns, length_column = (None if names is None else name_list(names) for names in (columns, length_column))
 
         def find_tokens(store: Store) -> str | None:
-            return next(iter(find_length_columns(store, columns, length_column)), None)
+            own = None if columns is None else [name for name in columns if name in store.columns]
+            return next(iter(find_length_columns(store, own, length_column)), None)
 
         self._cache_bytes = parse_size(memory_cache) if memory_cache else None
         frame_cache = FrameCache(self._cache_bytes) if self._cache_bytes else None
@@ -140,6 +141,9 @@ class ShardDataset(IterableDataset[Example]):
             budget.warn_of_truncation(column_set, options.truncate_at)
         if options.max_tokens:
             budget.warn_of_unbounded_columns(column_set, options)
+        if options.split_at:
+            budget.warn_of_split_prompts(column_set, options.split_at)
+        advice.warn_of_token_shares(source)
         advice.warn_of_repeats(self._pipeline, self._ranks.find().world_size)
 
     @property
@@ -223,6 +227,8 @@ class ShardDataset(IterableDataset[Example]):
         """Refuse to deliver single examples if some option needs the dataset to form the batches."""
         pipeline = self._pipeline
         remedy = "use Loader(ds) or DataLoader(ds.batches(), batch_size=None)"
+        if frameworks.is_called_by_trainer():
+            remedy = "return Loader(ds) from the Trainer's get_train_dataloader (see docs/distributed.md)"
         if pipeline.options.budget:
             option = "pack_to" if pipeline.options.pack_to else "max_tokens"
             raise UsageError(f"batches under {option} vary in size, so a DataLoader cannot form them: {remedy}")
@@ -278,7 +284,7 @@ class Batches(IterableDataset[Any]):
         self._pipeline = dataset._pipeline.for_collate(self.collate)
         # Planning under a token budget reads every length, so it is done once, here, and not in every worker.
         self._pipeline.layout(dataset._ranks.find().world_size)
-        advice.warn_of_packed_model_inputs(self._pipeline, self.collate)
+        advice.warn_of_model_inputs(self._pipeline, self.collate)
 
     def __repr__(self) -> str:
         return f"<Batches of {self.dataset!r}, with {self.collate!r}>"

@@ -22,6 +22,7 @@ class ExampleSchema:
     batch_size: int | None = None  # How many examples a batch of these must hold, or None if any number will do.
     vocabs: Mapping[str, Vocab] = field(default_factory=dict)  # The vocabularies that gave the ids.
     list_only: tuple[str, ...] = ()  # Columns that a batch holds as a list, even if its own values would fit a tensor.
+    length_columns: tuple[str, ...] = ()  # All the columns that buckets and a token budget follow.
     largest_batch: int = 0  # The most examples in any batch, if the rows are packed.
 
     @cached_property

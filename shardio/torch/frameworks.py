@@ -22,7 +22,7 @@ _SPLITTER = "IterableDatasetShard"  # This dataset wraps ours, and keeps one ran
 
 _USE_LOADER = (
     "Iterate over shardio.Loader(ds, device=accelerator.device) in place of the prepared DataLoader; "
-    "with a Trainer, return it from get_train_dataloader (see docs/distributed.md)"
+    "with a Trainer, return it from get_train_dataloader, or pass ds.indexed() (see docs/distributed.md)"
 )
 _NO_DISPATCH = "dispatch_batches=False in Accelerate's DataLoaderConfiguration or in the Trainer's accelerator_config"
 

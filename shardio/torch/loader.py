@@ -338,7 +338,9 @@ class _RunningPass:
 
     def close(self, wait: bool = True) -> None:
         """End the workers. Closing a pass again does no harm."""
-        self.stop_reason = self.stop_reason or "the loader was closed, or given a state or a step, during this pass"
+        self.stop_reason = self.stop_reason or (
+            "the loader was closed, or given a state or a step, during this pass: leave the loop, and begin a new one"
+        )
         self._ended = self._ended or time.perf_counter()
         for workers in (self.prefetcher, self.threads, self.pool):
             if workers:

@@ -205,10 +205,11 @@ class BatchPipeline:
             list_only=tuple(
                 name for name, field in columns.fields.items() if not (field.is_tensor or field.type.is_list)
             ),
+            length_columns=columns.length_columns,
             largest_batch=schedule.layout.largest_batch if schedule and options.pack_to else 0,
         )
         dataset_names = tuple(store.folder.label for store in columns.source.stores)
-        return BatchBuilder(schema, dataset_names, columns.length_columns, self.transform, self.batch_transform)
+        return BatchBuilder(schema, dataset_names, self.transform, self.batch_transform)
 
     def runs_user_code(self, collate: CollateFunction) -> bool:
         """Return whether batches need the transform stage."""
@@ -278,7 +279,7 @@ class BatchPipeline:
     def _fetch(self, schedule: EpochSchedule, tasks: Iterable[WindowTask]) -> Iterator[Fetched[WindowTask]]:
         def requests(task: WindowTask) -> list[BlockRequest]:
             stored = self.columns.source.stored_blocks(schedule.sample, task.blocks)
-            return [BlockRequest(run.store, run.blocks, self.columns.stored_names) for run in stored]
+            return [BlockRequest(run.store, run.blocks, self.columns.stored_names[run.store]) for run in stored]
 
         return _with_early_first_batch(fetch_ahead(tasks, requests))
 

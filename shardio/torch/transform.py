@@ -59,7 +59,6 @@ class BatchBuilder:
 
     schema: ExampleSchema
     dataset_names: tuple[str, ...]  # There is one for each member of the mixture.
-    length_columns: tuple[str, ...]  # The columns that a token budget counts.
     transform: Transform | None
     batch_transform: BatchTransform | None
 
@@ -121,7 +120,7 @@ class BatchBuilder:
             results.append(Example(result))
 
         if schema.plan.max_tokens:  # Collate checks this too, but the user's own collate function would not.
-            columns = (result.get(name) for result in results for name in self.length_columns)
+            columns = (result.get(name) for result in results for name in schema.length_columns)
             longest = max((len(tokens) for tokens in columns if isinstance(tokens, Sized)), default=0)
             check_max_tokens(len(results), longest, schema.plan, examples[0].id)
         if replaced:  # Stored values that could not be a tensor may have become values that can.

@@ -58,6 +58,22 @@ def test_a_column_of_tokens_that_the_budget_leaves_out_gets_a_warning(pairs):
     assert max(batch["tgt"].numel() for batch in loader) > 200
 
 
+def test_unpad_must_be_told_which_side_its_values_follow(pairs):
+    batch = next(iter(Loader(ShardDataset(pairs, batch_size=4, length_column=SIDES))))
+    with pytest.raises(UsageError, match="several length columns"):
+        batch.unpad(batch["src"] + 1)
+
+
+def test_the_warning_names_an_example_that_keeps_a_column_from_being_truncated(tmp_path):
+    records = [{"token": ["a"] * n, "head": [1] * (n + (n == 3))} for n in (2, 8, 3)]
+    with pytest.warns(ShardWarning) as caught:
+        ShardDataset(write(tmp_path / "data", records), max_tokens=5, overlong="truncate")
+    assert f"Example 2 of {tmp_path / 'data'} has 4 items in 'head' for 3 tokens" in str(caught[-1].message)
+    padded = write(tmp_path / "padded", [{"input_ids": [1] * n, "labels": [1] * 30} for n in (1, 2)])
+    with pytest.warns(ShardWarning, match="longer in 'labels'"):
+        ShardDataset(padded, max_tokens=40)
+
+
 def test_each_length_column_is_held_to_the_budget(tmp_path):
     path = write(tmp_path / "data", [{"src": [1], "tgt": [1] * 9}, {"src": [1, 2], "tgt": [1]}])
     with pytest.raises(InputError, match="the longest has 9 tokens in 'tgt'"):

@@ -234,8 +234,9 @@ def test_unpad_gives_each_example_its_own_values(shards, records, options, colla
 
 def test_unpad_refuses_values_of_another_layout():
     batch = Collate()([{"src": [1, 2], "tgt": [3]}, {"src": [4], "tgt": [5, 6, 7]}])
-    assert [row.tolist() for row in batch.unpad(batch["tgt"], column="tgt")] == [[3], [5, 6, 7]]
-    for values in (batch["tgt"], torch.zeros(2), torch.zeros(3, 2), torch.zeros(2, 1)):
+    for rows in (batch.unpad(batch["tgt"] + 0, column="tgt"), batch.unpad(batch["tgt"])):
+        assert [row.tolist() for row in rows] == [[3], [5, 6, 7]]
+    for values in (batch["tgt"] + 0, torch.zeros(2), torch.zeros(3, 2), torch.zeros(2, 1)):
         with pytest.raises(UsageError, match=r"but 'src' has \[2, 2\]"):
             batch.unpad(values)
 

@@ -123,6 +123,7 @@ def test_with_drop_last_all_packed_batches_have_one_shape(shards, world):
         (lambda: Collate(causal=True)([{"input_ids": [1], "labels": 1}]), "it holds ints"),
         (lambda: Collate(causal=True)([{"input_ids": [1, 2], "labels": [2]}]), "2 items in 'input_ids' and 1 in"),
         (lambda: Collate(causal=True)([{"input_ids": [1, 0], "attention_mask": [1, 0]}]), "without padding"),
+        (lambda: Collate(causal=True)([{"input_ids": [1], "completion_mask": [0]}]), "learn the prompts too"),
         (lambda: ShardDataset("any", max_tokens=8, overlong="split"), "needs pack_to"),
     ],
 )
@@ -136,6 +137,12 @@ def test_packing_a_model_s_inputs_needs_to_be_told_whether_it_is_causal(chats):
     with pytest.warns(ShardWarning, match=r"give Collate\(causal=True\)"):
         Loader(dataset)
     assert list(next(iter(Loader(dataset, collate=Collate(causal=False)))).keys()) == ["input_ids", "labels", "name"]
+
+
+def test_splitting_a_chat_before_its_answer_gets_a_warning(chats):
+    with pytest.warns(ShardWarning, match=r"cuts 1 example\(s\) before their first label"):
+        ShardDataset(chats, batch_size=2, pack_to=2, overlong="split")
+    ShardDataset(chats, batch_size=2, pack_to=3, overlong="split")
 
 
 def test_a_collator_that_masks_with_the_global_generator_gets_a_warning(chats):
@@ -199,7 +206,8 @@ def test_every_token_of_split_documents_comes_once_even_across_resumes(documents
 def test_pieces_get_random_numbers_of_their_own_in_any_worker(documents):
     dataset = ShardDataset(select(documents, [5]), batch_size=4, pack_to=16, overlong="split", transform=add_draw)
     dataset.set_epoch(0)
-    loaders = Loader(dataset), DataLoader(dataset.batches(), batch_size=None, num_workers=2)
+    collate = Collate(causal=True)
+    loaders = Loader(dataset, collate=collate), DataLoader(dataset.batches(collate), batch_size=None, num_workers=2)
     draws = [[draw for batch in loader for draw in batch["draw"].tolist()] for loader in loaders]
     assert draws[0] == draws[1] and len(set(draws[0])) == 32
 

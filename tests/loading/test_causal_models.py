@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from shardio import Collate, Loader, ShardDataset, ShardReader
+from shardio import Collate, InputError, Loader, ShardDataset, ShardReader, ShardWarning, mix, write_shards
 from tests.derived.test_subwords import hub
-from tests.support import write
+from tests.support import cli, write
 
 pytestmark = pytest.mark.integration
 
@@ -78,6 +78,43 @@ def test_a_flattened_batch_is_that_of_transformers(tmp_path, columns):
         for name, wanted in theirs([records[id] for id in batch.ids]).items():
             assert type(batch[name]) is type(wanted)
             torch.testing.assert_close(batch[name], wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"pack_to": 40, "overlong": "split"}])
+def test_texts_among_chats_are_learnt_whole_and_chats_keep_their_labels(tmp_path, options):
+    tokenizer, texts, chats = hub(LLAMA), tmp_path / "texts", tmp_path / "chats"
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": TEXTS[3]}]
+    write_shards([{"text": text} for text in TEXTS], texts, tokenizer=tokenizer)
+    write_shards([{"messages": chat}], chats, tokenizer=tokenizer)
+    assert cli("merge", texts, chats, tmp_path / "merged").exit_code == 0
+    rows = [record["input_ids"] for record in ShardReader(texts)] + [ShardReader(chats)[0]["labels"]]
+    size = options.get("pack_to", 999)
+    wanted = [[-100, *row[start + 1 : start + size]] for row in rows for start in range(0, len(row), size)]
+    for data in (mix([texts, chats]), mix([chats, texts], [1, 6]), tmp_path / "merged"):
+        (batch,) = Loader(ShardDataset(data, batch_size=9, **options), collate=Collate(causal=True))
+        assert sorted(row.tolist() for row in batch.unpad("labels")) == sorted(wanted)
+    with pytest.warns(ShardWarning, match="will learn the prompts too"):
+        Loader(ShardDataset(chats, columns="input_ids", batch_size=1), collate=Collate(causal=True))
+    with pytest.warns(ShardWarning, match=r"give Collate\(causal=True\)"):
+        Loader(ShardDataset(texts, batch_size=1, pack_to=64))
+
+
+def test_data_of_two_tokenizers_cannot_be_mixed(tmp_path):
+    paths = [tmp_path / "gpt2", tmp_path / "llama"]
+    for path, name in zip(paths, (GPT2, LLAMA), strict=True):
+        write_shards([{"text": "Hello"}], path, tokenizer=hub(name))
+    with pytest.raises(InputError, match="the same id would stand for different tokens"):
+        ShardDataset(mix(paths))
+    assert len(ShardDataset(mix(paths, [0, 1]))) == 1
+
+
+def test_the_script_refuses_a_model_that_ignores_the_bounds_of_documents(tmp_path, shards):
+    transformers = pytest.importorskip("transformers")
+    from tools.train_causal_lm import main
+
+    transformers.BloomConfig(vocab_size=99, hidden_size=16, n_layer=1, n_head=1).save_pretrained(tmp_path)
+    with pytest.raises(SystemExit, match="lets packed documents see each other"):
+        main([str(shards), str(tmp_path / "out"), "--model", str(tmp_path), "--from-scratch"])
 
 
 def test_the_script_resumes_exactly_and_with_fewer_rows(tmp_path, capsys):

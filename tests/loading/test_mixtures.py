@@ -251,3 +251,26 @@ def test_copies_that_would_meet_in_a_batch_get_a_warning(shards):
     with warnings.catch_warnings(action="error"):
         ShardDataset(mixture, batch_size=8, bucket=False)
         ShardDataset(mix([shards, head(shards, 900)], [1, 1]), batch_size=8)
+
+
+def test_a_share_that_whole_examples_cannot_reach_gets_a_warning(unequal, tmp_path):
+    books = write(tmp_path / "books", [{"ids": np.ones(size, int)} for size in (100, 9000)])
+    with pytest.warns(ShardWarning, match="of the first epoch's tokens, not 50.0%") as caught:
+        loader = Loader(ShardDataset(mix([unequal[1], books], [1, 1], by="tokens"), batch_size=64))
+    tokens = sum(torch.bincount(batch.source, batch.lengths.double(), minlength=2) for batch in loader)
+    assert any(f"gives {share:.1%} of" in str(caught[0].message) for share in (tokens / tokens.sum()).tolist())
+
+
+def test_a_source_that_is_left_out_changes_neither_columns_nor_ids(shards, unequal):
+    alone, mixed = ShardDataset(shards), ShardDataset(mix([unequal[0], shards], [0, 1], by="tokens"))
+    assert mixed.columns == alone.columns and mixed.vocab["token"] == alone.vocab["token"]
+    assert sorted(example["token"] for example in mixed) == sorted(example["token"] for example in alone)
+
+
+def test_counts_are_joint_also_if_the_vocabularies_are_equal(tmp_path):
+    paths = [
+        write(tmp_path / tag, [{"token": ["w"], "tag": [tag]}] * count, labels={"tag": ["a", "b"]})
+        for tag, count in [("a", 3), ("b", 5)]
+    ]
+    vocab = pickle.loads(pickle.dumps(ShardDataset(mix(paths)).vocab))
+    assert vocab["tag"].counts == (3, 5) and vocab["token"].counts == (0, 0, 8)
