@@ -169,3 +169,8 @@ def test_a_corpus_is_checked(tmp_path, name, scheme, duplicates):
     assert found["spans"]["tag"]["scheme"] == scheme
     assert ("no B- tags" in cli("inspect", tmp_path / "out", "--scan").stdout) == (scheme == "IO")
     assert found["spans"]["tag"]["entities"] == seqeval_entities([row["tag"] for row in rows])
+
+
+def test_tags_with_the_type_first_are_read_as_such(tmp_path):
+    spans = scan(tmp_path / "out", tagged("PER-B PER-I O O O PER-B", "LOC-B O O O LOC-I"))["spans"]["tag"]
+    assert (spans["scheme"], spans["entities"], spans["invalid"]) == ("BIO", {"PER": 2, "LOC": 2}, 1)

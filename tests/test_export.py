@@ -256,3 +256,13 @@ def test_classes_are_exported_as_their_strings(tmp_path, format):
     rows = [{"token": ["a"], "intent": intent} for intent in ("play", None, "stop")]
     export(write(tmp_path / "out", rows, labels=["intent"]), tmp_path / f"a.{format}")
     assert list(read_back(tmp_path / f"a.{format}")) == rows
+
+
+def test_a_file_inside_the_source_is_refused(tmp_path):
+    source = write(tmp_path / "p", TAGGED)
+    before = files(source)
+    (tmp_path / "link").symlink_to(source / "manifest.json")
+    for file in (source / "manifest.json", f"file://{source}/new/a", tmp_path / "link"):
+        with pytest.raises(UsageError, match="is inside the source"):
+            export(head(source, 1), file, format="jsonl")
+    assert files(source) == before and export(source, tmp_path / "p.jsonl") == 3

@@ -15,6 +15,9 @@ _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"
 _VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST")
 _STORES = ("STORE_SUBSCR", "STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
 _ADDING_METHODS = ("append", "extend", "add", "update")
+ENVIRONMENT_NAMES = frozenset({"environ", "getenv"})
+_LOOKUP_ENDS = ("CALL", "CALL_KW", "BINARY_SUBSCR", "STORE_SUBSCR")
+_FIXED_ARGUMENT_STEPS = ("LOAD_CONST", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL", "KW_NAMES", "PRECALL")
 _REFLECTION = {"vars", "dir", "eval", "__dict__", "__getattribute__", "asdict", "astuple", "attrgetter", "methodcaller"}
 
 
@@ -29,6 +32,7 @@ class NameUsage:
     passed: set[tuple[str, str]] = field(default_factory=set)
     functions: set[str] = field(default_factory=set)  # The names of its functions that make no text of an argument.
     reflection: set[str] = field(default_factory=set)  # The means by which it reads attributes that it does not name.
+    untraceable: set[str] = field(default_factory=set)  # What it reads by names that are known only when it runs.
 
     def update(self, other: "NameUsage") -> None:
         for kind, names in vars(other).items():
@@ -64,6 +68,10 @@ def name_usage(code: CodeType) -> NameUsage:
                 usage.passed.add((name, _receiver(steps, index)))
             if name in _REFLECTION or (name == "getattr" and not _has_constant_attribute(steps[index:])):
                 usage.reflection.add(name)
+            if name in ENVIRONMENT_NAMES and step.opname != "IMPORT_FROM" and not _has_fixed_key(steps[index:]):
+                usage.untraceable.add(f"an environment variable whose name is computed in {code.co_name}")
+            if name == "globals" and step.opname == "LOAD_GLOBAL":
+                usage.untraceable.add(f"globals() in {code.co_name}")
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     if usage.passed.isdisjoint(product(parameters, ("format", "str", "repr"))):
         usage.functions.add(code.co_name)
@@ -131,3 +139,11 @@ def _has_constant_attribute(steps: list[dis.Instruction]) -> bool:
     """Returns whether these instructions begin with `getattr(x, "name")`, with or without a constant default."""
     call = next((index for index, step in enumerate(steps) if step.opname in ("PRECALL", "CALL")), 0)
     return {step.opname for step in steps[2:call]} == {"LOAD_CONST"}
+
+
+def _has_fixed_key(steps: list[dis.Instruction]) -> bool:
+    """Returns whether these instructions begin with a lookup whose arguments are constants, globals or closures."""
+    for step in steps[1:]:
+        if step.opname not in _FIXED_ARGUMENT_STEPS and step.argval != "get":
+            return step.opname == "CONTAINS_OP" or (step.opname in _LOOKUP_ENDS and _start(step) == _start(steps[0]))
+    return False

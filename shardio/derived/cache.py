@@ -3,8 +3,11 @@
 import hashlib
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+
+import orjson
 
 from shardio.errors import UsageError
 from shardio.format import manifest
@@ -52,6 +55,16 @@ class ResultCache:
         # A fingerprint is a hash of bytecode, so each version of Python has a file of its own.
         file = f".{name}.{sys.implementation.cache_tag}"
         return self._folder.read(file).decode(errors="replace") if self._folder.exists(file) else None
+
+    def counts(self, name: str) -> Counter[str]:
+        """Returns what `store_counts` was given for a result, or no counts."""
+        file = f".{name}.counts"
+        return Counter(orjson.loads(self._folder.read(file)) if self._folder.exists(file) else ())
+
+    def store_counts(self, name: str, counts: Counter[str]) -> None:
+        """Keeps what was counted while a result was written, for the calls that find it ready."""
+        if counts:
+            self._folder.write(f".{name}.counts", orjson.dumps(counts))
 
     def write_once(self, name: str, write: Callable[[str], None]) -> bool:
         """Returns when a result exists. Of all the processes that ask for a missing one, one writes and the rest wait.

@@ -41,7 +41,7 @@ from typing import Any, Generic, NamedTuple, Protocol
 import numpy as np
 import orjson
 
-from shardio.derived.bytecode import NameUsage, imports, name_usage, operands
+from shardio.derived.bytecode import ENVIRONMENT_NAMES, NameUsage, imports, name_usage, operands
 from shardio.format.chunk import Array
 from shardio.read.store import Store
 
@@ -99,7 +99,7 @@ def hash_function(function: Callable[..., Any]) -> FunctionHash:
         if hasher.found != usage:
             usage = hasher.found
         elif reads_data:
-            return FunctionHash(digest, sorted(hasher.unhashable))
+            return FunctionHash(digest, sorted(hasher.unhashable | usage.untraceable))
         else:
             reads_data = True
 
@@ -286,10 +286,12 @@ class _FunctionHasher:
         used_globals = {name: function.__globals__[name] for name in names if name in function.__globals__}
         used_globals.pop("__name__", None)
         groups = [variables, used_globals, self._named(vars(function), False), self._imported_by(function)]
-        if usage.read & {"environ", "getenv"}:
+        if self._usage.read & ENVIRONMENT_NAMES:  # One function may name a variable that another one reads.
             strings = {value for value in (*variables.values(), *used_globals.values()) if isinstance(value, str)}
             named = (usage.attributes | strings).intersection(os.environ)
             groups.append({name: os.environ[name] for name in sorted(named)})
+        if usage.read & {"argv", "parse_args", "parse_known_args"}:
+            groups.append({"sys.argv": sys.argv[1:]})
         return [*head, *map(self._variables, groups)]
 
     def _imported_by(self, function: FunctionType) -> dict[str, ModuleType]:

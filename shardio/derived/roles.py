@@ -24,24 +24,24 @@ class ChosenColumns:
     Attributes:
         content: The column of words, text or messages.
         tags: The columns that have a tag for each word, by their names in the result.
-        kept: The columns that are copied.
+        kept: The columns that are copied, by their names in the result.
     """
 
     store: Store
     content: str
     tags: dict[str, Column]
-    kept: list[Column]
+    kept: dict[str, Column]
 
     @classmethod
     def for_words(
-        cls, store: Store, words: str | None, tags: str | Iterable[str] | None, keep: list[str]
+        cls, store: Store, words: str | None, tags: str | Iterable[str] | None, keep: Mapping[str, str]
     ) -> "ChosenColumns":
         """The roles for words and their tags. Those that are not named are found."""
         words = _find_words_column(store, words)
         names = {"labels": tags} if tags is None or isinstance(tags, str) else {name: name for name in tags}
         found = {output: column for output, name in names.items() if (column := _find_tags_column(store, name, keep))}
-        roles = cls(store, words, found, store.select(keep))
-        for column in roles.kept:
+        roles = cls(store, words, found, _find_kept_columns(store, keep))
+        for column in roles.kept.values():
             if roles.follows_words(column):
                 raise UsageError(
                     f"keep is for columns with one value for each example, but {column.name!r} has one for each word, "
@@ -50,12 +50,12 @@ class ChosenColumns:
         return roles
 
     @classmethod
-    def for_content(cls, store: Store, option: str, name: str, keep: list[str]) -> "ChosenColumns":
+    def for_content(cls, store: Store, option: str, name: str, keep: Mapping[str, str]) -> "ChosenColumns":
         """The roles for a column of texts or of chats, which the argument `option` has named."""
         if store.select(name)[0].type != JSON:
             wanted = "strings" if option == "text" else "lists of messages"
             raise UsageError(f"{option} must name a column of {wanted}; {_describe_columns(store)}")
-        return cls(store, name, {}, store.select(keep))
+        return cls(store, name, {}, _find_kept_columns(store, keep))
 
     def follows_words(self, column: Column) -> bool:
         """Whether a column is a list with an item for each word, as far as its name and the index show."""
@@ -66,13 +66,17 @@ class ChosenColumns:
 
     def dropped_labels(self) -> list[Column]:
         """Returns the label columns that the result would lack."""
-        used = {self.content, *(column.name for column in (*self.tags.values(), *self.kept))}
+        used = {self.content, *(column.name for column in (*self.tags.values(), *self.kept.values()))}
         unused = (column for name, column in self.store.columns.items() if name not in used)
         return [column for column in unused if column.kind == "labels" or is_label_name(column.name)]
 
     def label_columns(self, vocabs: Mapping[str, Vocab]) -> dict[str, Column]:
         """Returns the columns that give labels, by their names in the result. A vocabulary makes strings labels."""
-        kept = {c.name: c for c in self.kept if c.kind == "labels" or (c.type == JSON and c.name in vocabs)}
+        kept = {
+            output: column
+            for output, column in self.kept.items()
+            if column.kind == "labels" or (column.type == JSON and (column.name in vocabs or output in vocabs))
+        }
         return self.tags | kept
 
     def mapping(self, column: Column, output: str, order: LabelOrder | None) -> LabelMapping:
@@ -149,7 +153,14 @@ def _find_words_column(store: Store, name: str | None) -> str:
     return found
 
 
-def _find_tags_column(store: Store, name: str | None, keep: list[str]) -> Column | None:
+def _find_kept_columns(store: Store, keep: Mapping[str, str]) -> dict[str, Column]:
+    kept = {keep[column.name]: column for column in store.select(list(keep))}
+    if len(kept) < len(keep) or not all(isinstance(name, str) for name in kept):
+        raise UsageError(f"keep must give each column a name of its own, not {keep!r:.100}")
+    return kept
+
+
+def _find_tags_column(store: Store, name: str | None, keep: Mapping[str, str]) -> Column | None:
     """Returns the column of this name, or else the only list of labels, or none."""
     lists = [column for column in store.select(name) if column.type in (CODES, INTS)]
     candidates = lists if name else [c for c in lists if c.kind == "labels" and c.name not in keep]

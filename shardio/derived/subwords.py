@@ -7,7 +7,7 @@ chats give one dataset.
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,12 +22,13 @@ from shardio.format import manifest
 from shardio.format.vocab import Vocab
 from shardio.read.mixture import Mixture
 from shardio.read.reader import Record, ShardReader
+from shardio.read.store import Store
 from shardio.read.subset import OpenSubset, Subset
 from shardio.sources.parts import BadRecord, Place
 from shardio.storage.folder import open_folder
 from shardio.storage.interface import PathLike, StorageOptions
 from shardio.storage.urls import add_suffix
-from shardio.tokenizing.chats import NO_ASSISTANT, ChatEncoder
+from shardio.tokenizing.chats import CALLS_LEFT_OUT, NO_ASSISTANT, NO_END_TOKEN, ChatEncoder
 from shardio.tokenizing.encoder import (
     DROPPED_PIECES,
     DROPPED_WORDS,
@@ -52,7 +53,7 @@ def tokenize(
     tags: str | Iterable[str] | None = None,
     text: str | None = None,
     messages: str | None = None,
-    keep: str | Iterable[str] | None = None,
+    keep: str | Iterable[str] | Mapping[str, str] | None = None,
     vocab: Mapping[str, Vocab] | Vocab | None = None,
     max_length: int | None = None,
     overlong: OverlongExample = "error",
@@ -77,8 +78,8 @@ def tokenize(
             tokenizer puts nothing there.
         messages: The source's column of chats, each a list of dicts with `role` and `content`. They go through the
             tokenizer's chat template, along with the column `tools` if there is one.
-        keep: Columns with one value for each example to copy, such as a class. If this is not given, a warning names
-            the label columns that are dropped.
+        keep: Columns with one value for each example to copy, such as a class. A dict also gives their new names, as
+            in `{"intent": "labels"}`. If this is not given, a warning names the label columns that are dropped.
         vocab: The labels' ids, such as the training set's `.vocab`, in place of the source's own.
         max_length: The most pieces in a row, special ones included. By default it is the tokenizer's
             `model_max_length` for words, and texts and chats have no limit.
@@ -106,7 +107,7 @@ def tokenize(
     subsets = source.members if isinstance(source, Mixture) else [source]
     members = [OpenSubset.of(subset, storage_options) for subset in subsets]
 
-    kept = list(dict.fromkeys(name_list(keep or ())))
+    kept = dict(keep) if isinstance(keep, Mapping) else {name: name for name in name_list(keep or ())}
     if text is not None:
         roles = [ChosenColumns.for_content(member.store, "text", text, kept) for member in members]
     elif messages is not None:
@@ -129,7 +130,7 @@ def tokenize(
 
 def to_words(
     path: PathLike | Subset,
-    predictions: Mapping[int, Sequence[Any]],
+    predictions: Mapping[int, Sequence[Any]] | Collection[Any],
     *,
     default: Any = None,
     storage_options: StorageOptions = None,
@@ -138,8 +139,9 @@ def to_words(
 
     Args:
         path: What `tokenize` returned, or a subset of that.
-        predictions: A dict from the stored position of a row, as in `batch.ids`, to a list, array or tensor with a
-            value for each of its pieces. Values for padding are ignored.
+        predictions: For each row, a list, array or tensor with a value for each of its pieces. Values for padding are
+            ignored. Give all rows of `path` in stored order, as `Trainer.predict` does, or else a dict by the stored
+            position of a row, as in `batch.ids`.
         default: The value for a word that has no piece in the given rows, such as "O".
         storage_options: Options for the file system of a URL.
 
@@ -156,13 +158,12 @@ def to_words(
         >>> rows.vocab["labels"].decode(label_ids) == ShardReader("out/")[0]["tag"]
         True
     """
-    if not isinstance(predictions, Mapping):
-        raise UsageError("predictions must be a dict by row, as from zip(batch.ids.tolist(), values)")
-    words_path = add_suffix(Subset.of(path).path, _WORDS_SUFFIX)
+    subset = Subset.of(path)
+    words_path = add_suffix(subset.path, _WORDS_SUFFIX)
     folder = open_folder(words_path, storage_options)
     if not folder.exists(manifest.NAME):
         raise UsageError(f"to_words takes a path from tokenize, and needs {folder.label} beside it")
-    values_by_row: dict[int, Any] = {int(row): values for row, values in predictions.items()}
+    values_by_row = _by_stored_position(predictions, OpenSubset(Store(folder), subset))
     rows = sorted(values_by_row)
     records = ShardReader(words_path, columns=WORD_COLUMNS, storage_options=storage_options)[rows]
 
@@ -182,6 +183,26 @@ def to_words(
         example: [by_word.get(word, default) for word in range(word_counts[example])]
         for example, by_word in first_values.items()
     }
+
+
+def _by_stored_position(predictions: Any, data: OpenSubset) -> dict[int, Any]:
+    """Returns the predictions of `to_words` as a dict, if they fit the rows that it was given."""
+    if isinstance(predictions, Mapping):
+        by_row = {int(row): values for row, values in predictions.items()}
+        if data.subset.steps and (outside := by_row.keys() - data.all_ids().tolist()):
+            raise UsageError(
+                f"predictions has the keys {listing(sorted(outside), 5)}, which are not in {data.label}. Keys are "
+                "stored positions, as in batch.ids. Give the rows as a list if they are in the subset's order"
+            )
+        return by_row
+    if not isinstance(predictions, Collection):
+        raise UsageError("predictions must be a list of rows, or a dict as from zip(batch.ids.tolist(), values)")
+    if len(predictions) != data.examples:
+        raise UsageError(
+            f"predictions has {len(predictions):,} rows, but the data has {data.examples:,}: give the subset that was "
+            "predicted, or a dict by batch.ids"
+        )
+    return dict(zip(data.all_ids().tolist(), predictions, strict=True))
 
 
 def _make_encoder(
@@ -220,28 +241,32 @@ class _RowMaker:
     """The `BlockFunction` of `tokenize`. It puts an example's kept columns on each of the rows that it gives.
 
     Attributes:
+        kept: The new name of each kept column.
         renumbered: The kept columns of int labels that have names, which may have other ids in the result.
         orders: The labels of the result's columns.
     """
 
     encoder: Encoder
-    kept: list[str]
+    kept: dict[str, str]
     renumbered: list[LabelMapping]
     orders: LabelOrders
 
     @classmethod
     def of(cls, encoder: Encoder, roles: ChosenColumns, orders: LabelOrders) -> "_RowMaker":
-        kept, reserved = [column.name for column in roles.kept], []
+        kept, reserved = {column.name: output for output, column in roles.kept.items()}, []
         if isinstance(encoder, WordEncoder):
             reserved = [*encoder.outputs, *WORD_COLUMNS]
             tags = tuple(roles.mapping(column, output, orders[output]) for output, column in roles.tags.items())
             encoder = replace(encoder, column=roles.content, tags=tags)
-        names = Counter([*(reserved or encoder.outputs), *roles.tags, *kept])
+        names = Counter([*(reserved or encoder.outputs), *roles.tags, *roles.kept])
         if clashes := [name for name, count in names.items() if count > 1]:
-            raise UsageError(f"tokenize makes a column {listing(clashes)} of its own: rename the source's with derive")
-        named_ints = [column for column in roles.kept if column.dictionary and column.type.item == "int"]
-        renumbered = [roles.mapping(column, column.name, orders[column.name]) for column in named_ints]
-        own_orders = {name: order for name, order in orders.items() if name in roles.tags or name in kept}
+            raise UsageError(f"tokenize makes a column {listing(clashes)} of its own: give keep a dict with a new name")
+        renumbered = [
+            roles.mapping(column, output, orders[output])
+            for output, column in roles.kept.items()
+            if column.dictionary and column.type.item == "int"
+        ]
+        own_orders = {name: order for name, order in orders.items() if name in roles.tags or name in roles.kept}
         return cls(encoder, kept, renumbered, own_orders)
 
     def recipe(self) -> str:
@@ -258,7 +283,8 @@ class _RowMaker:
             "pads": settings.pads,
         }
         tags = [part for tags in encoder.tags for part in (tags.column, tags.new_labels)]
-        return fingerprint([definition, *(tags or [None, None]), encoder.overlong])
+        renamed = [[old, new] for old, new in self.kept.items() if old != new]
+        return fingerprint([definition, *(tags or [None, None]), encoder.overlong, *renamed])
 
     def __call__(self, records: list[Record], places: list[Place]) -> Iterator[tuple[Any, Place]]:
         kept = list(map(self._kept_values, records))
@@ -269,18 +295,22 @@ class _RowMaker:
             yield row, places[index]
 
     def _kept_values(self, record: Record) -> Record | BadRecord:
-        values = {name: record[name] for name in self.kept if name in record}
+        values = {output: record[name] for name, output in self.kept.items() if name in record}
+        for name, output in self.kept.items():
+            label, order = record.get(name), self.orders.get(output)
+            if isinstance(label, str) and order is not None and label not in order:
+                return BadRecord(f"{name!r} has labels that vocab does not: {label!r}")
         for mapping in self.renumbered:
-            if (labels := values.get(mapping.column)) is not None:
+            if (labels := values.get(mapping.output)) is not None:
                 new_labels = mapping.translate(labels if isinstance(labels, list) else [labels])
                 if isinstance(new_labels, BadRecord):
                     return new_labels
-                values[mapping.column] = new_labels if isinstance(labels, list) else new_labels[0]
+                values[mapping.output] = new_labels if isinstance(labels, list) else new_labels[0]
         return values
 
 
 class _TokenizeJob:
-    """Writes the results of one call, unless they are cached. `losses` tells what those that it wrote have lost."""
+    """Writes the results of one call, unless they are cached. `losses` tells what they have lost."""
 
     def __init__(self, writer: DerivationWriter, cache_dir: PathLike | None, storage_options: StorageOptions) -> None:
         self.losses: list[str] = []
@@ -293,14 +323,14 @@ class _TokenizeJob:
         encoder = function.encoder
         has_words = isinstance(encoder, WordEncoder)
         columns = [name for name in dict.fromkeys([*encoder.inputs, *function.kept]) if name in data.store.columns]
-        options = inherit_options(WriteOptions.of(labels=function.orders), data.store, function.kept)
+        options = WriteOptions.of(labels=function.orders).inheriting(data.store, function.kept)
         pads = {**encoder.settings.pads, **({"word_ids": NO_WORD} if has_words else {}), **options.pads}
         options = replace(options, pads=pads, tokenizer=encoder.record)
 
         name = self._cache.name("tokenize", data, columns, options, recipe=function.recipe())
         first_name = name + _WORDS_SUFFIX if has_words else name
-        if self._write_once(Derivation(data, columns, function, options, key=first_name)):
-            self.losses += _describe_losses(self._writer.counts, data.store.folder.label, encoder)
+        self._write_once(Derivation(data, columns, function, options, key=first_name))
+        self.losses += _describe_losses(self._cache.counts(first_name), data.store.folder.label, encoder)
         if has_words:
             aligned = OpenSubset.of(self._cache.path(first_name), self._storage_options)
             inputs = [column for column in aligned.store.columns if column not in WORD_COLUMNS]
@@ -308,8 +338,12 @@ class _TokenizeJob:
             self._write_once(Derivation(aligned, inputs, partial(map_records, dict), options, key=name))
         return self._cache.path(name)
 
-    def _write_once(self, derivation: Derivation) -> bool:
-        return self._cache.write_once(derivation.key, partial(self._writer.write, derivation))
+    def _write_once(self, derivation: Derivation) -> None:
+        def write(path: str) -> None:
+            self._writer.write(derivation, path)
+            self._cache.store_counts(derivation.key, self._writer.counts)
+
+        self._cache.write_once(derivation.key, write)
 
 
 def _describe_losses(counts: Counter[str], label: str, encoder: Encoder) -> Iterator[str]:
@@ -326,5 +360,6 @@ def _describe_losses(counts: Counter[str], label: str, encoder: Encoder) -> Iter
             f"the tokenizer gives no piece for {counts[NO_PIECE]:,} of the words in {label}, such as empty or "
             "invisible ones, so they have no label and get no prediction"
         )
-    if counts[NO_ASSISTANT]:
-        yield f"in {label}, {counts[NO_ASSISTANT]:,} {NO_ASSISTANT}"
+    for what in (NO_ASSISTANT, CALLS_LEFT_OUT, NO_END_TOKEN):
+        if counts[what]:
+            yield f"in {label}, {counts[what]:,} {what}"

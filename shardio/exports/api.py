@@ -10,7 +10,7 @@ from shardio.exports.jsonl import encode_jsonl
 from shardio.exports.parquet import encode_parquet
 from shardio.exports.table import AddedColumns, ExportTable
 from shardio.read.subset import OpenSubset, Subset
-from shardio.storage.folder import write_large_file
+from shardio.storage.folder import open_folder, write_large_file
 from shardio.storage.interface import PathLike, StorageOptions
 from shardio.storage.urls import path_text, redact
 
@@ -39,7 +39,7 @@ def export(
 
     Args:
         source: A folder, a URL or a subset.
-        file: The path or URL to write.
+        file: The path or URL to write, outside the source's folder.
         format: "conll", "jsonl" or "parquet". By default the file's suffix tells.
         columns: The stored columns to write, in this order. All by default. For CoNLL the default is the tokens, then
             the other columns with a value for each token, and last the labels.
@@ -58,12 +58,18 @@ def export(
         >>> export("out/", "tagged.conll", columns=["token", "tag"], add={"pred": tags}) == len(tags)
         True
     """
-    label = redact(path_text(file, "the path of a file"))
+    file = path_text(file, "the path of a file")
+    label = redact(file)
     chosen = _SUFFIXES.get(os.path.splitext(label)[1].lower()) if format is None else format
     if chosen is None:
         raise UsageError(f"{label} does not end in .conll, .jsonl or .parquet: rename it, or name the format")
     if chosen not in _ENCODERS:
         raise UsageError(f"format must be one of {listing(_ENCODERS)}, not {format!r}")
-    table = ExportTable(OpenSubset.of(source, storage_options), columns, add)
+    data = OpenSubset.of(source, storage_options)
+    # Either the file or its folder may be a link, so both are resolved.
+    for place in (file, os.path.dirname(file) or "."):
+        if f"{open_folder(place, storage_options).path}/".startswith(f"{data.store.folder.path}/"):
+            raise UsageError(f"{label} is inside the source, {data.store.folder.label}: choose a file outside it")
+    table = ExportTable(data, columns, add)
     write_large_file(file, _ENCODERS[chosen](table), storage_options)
     return table.examples

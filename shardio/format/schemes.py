@@ -14,6 +14,7 @@ from shardio.format.tags import is_outside
 _PREFIXES = {"IO": "IO", "BIO": "BIO", "IOB1": "BIO", "BIOES": "BIOES", "BMES": "BMESO", "BILOU": "BILOU"}
 _AS_BIOES = {"M": "I", "L": "E", "U": "S"}
 _PREFIXED = re.compile(r"([BIESMLU])(?:[-_](.+))?")
+_SUFFIXED = re.compile(r"(.+)[-_]([BIESMLU])")
 _NO_TYPE = "_"  # This is what seqeval calls the type of a bare B or I.
 
 
@@ -59,6 +60,11 @@ OUTSIDE = SpanTag("O")
 def parse_span_tags(counts: Mapping[str, int]) -> dict[str, SpanTag] | None:
     """Parses the distinct tags of a column, given with their counts. Returns None if they are not span tags."""
     tags = {name: _parse(name) for name in counts}
+    # Some corpora put the type first, as in PER-B. A column is read so if most of its entity tags fit only that way.
+    suffixed = {name: SpanTag(match[2], match[1]) for name in counts if (match := _SUFFIXED.fullmatch(name))}
+    only_suffixed = sum(counts[name] for name in suffixed if tags[name].prefix == "?")
+    if 2 * only_suffixed > sum(counts[name] for name, tag in tags.items() if tag != OUTSIDE):
+        tags |= suffixed
     by_prefix: Counter[str] = Counter()
     for name, tag in tags.items():
         by_prefix[tag.prefix] += counts[name]

@@ -3,7 +3,8 @@
 Few templates mark the assistant's turns with `{% generation %}`. With the others, a chat is rendered a second time with
 a stand-in for what the assistant says. What comes before and after the stand-in must be in the real text too, and the
 turn is what lies between. The text is never searched for a message, so it does not matter if messages repeat, quote
-the template's own markers, or are rewritten by the template.
+the template's own markers, or are rewritten by the template. Where a stand-in changes the rest of the text, the turn is
+found by rendering the chat up to it and through it, and both renderings must begin the real text.
 """
 
 import hashlib
@@ -20,23 +21,31 @@ from shardio.format.manifest import TokenizerRecord
 from shardio.format.schema import LABEL_PAD
 from shardio.sources.parts import BadRecord, Occurrence, Place
 from shardio.tokenizing.encoder import Encoder, Fields, Pieces, explain_wrong_type, has_label
+from shardio.tokenizing.messages import PROMPT, Message, read_messages, read_prompt_and_completion
 
 TOOLS = "tools"  # A record's field of this name goes to the template, as in `apply_chat_template(tools=)`.
-NO_ASSISTANT = "chats have no turn with the role 'assistant', so all their labels are -100"
+
+# These are counted, as an `Occurrence` each.
+NO_ASSISTANT = "chats have no turn with the role 'assistant' to learn from, so all their labels are -100"
+CALLS_LEFT_OUT = "chats have tool_calls that the chat template leaves out, so those turns have no labels"
+NO_END_TOKEN = (
+    "chats end with an answer that the chat template gives no end token, so it does not teach a model to stop: "
+    "add that token to the template"
+)
 
 _STAND_IN = "7391046528517"  # Digits survive a template that changes case or escapes its text.
 _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _MARKING_ADVICE = "mark the assistant's turns in the chat template with {% generation %} and {% endgeneration %}"
 
-Message = dict[str, Any]
 Span = tuple[int, int]  # The start and the end of a turn, in characters.
 
 
 class _Chat(NamedTuple):
-    """A rendered chat, and where the assistant's turns are in it."""
+    """A rendered chat, where the turns to label are in it, and what is to be counted of it."""
 
     text: str
     turns: list[Span]
+    remarks: list[str]
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,7 @@ class ChatTemplate:
         opening: What comes between the generation prompt and the assistant's words, such as an empty <think> block.
         closing: What follows the assistant's words, up to and including the end token.
         other_closings: What may follow them instead, since some templates close the last turn unlike the others.
+            In a template that closes no turn, the token that opens the next one is what stops a model.
     """
 
     source: str
@@ -86,35 +96,48 @@ class ChatTemplate:
         plain = after[: after.index(end_token)] if end_token else after
         plain_closing = plain.rstrip() or plain
         closing = plain + end_token if end_token else plain_closing
-        return replace(
-            bare, opening=opening, closing=closing, other_closings=(*added, plain_closing) if closing else ()
-        )
+        return replace(bare, opening=opening, closing=closing, other_closings=(*added, plain_closing))
 
     @property
     def _marks_turns(self) -> bool:
         return bool(_GENERATION_TAG.search(self.source))
 
     def apply(self, messages: list[Message], tools: Any) -> _Chat | BadRecord:
-        """Renders a chat and finds the assistant's turns, each with its end token."""
+        """Renders a chat and finds the assistant's turns, each with its end token, except for those of weight 0."""
+        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        wanted = [turn for turn in turns if messages[turn].get("weight") != 0]
+        remarks = []
+        found: list[Span] | None
         try:
+            (text,), marks = self._call(messages, tools, return_assistant_tokens_mask=self._marks_turns)
+            calls = [turn for turn in wanted if messages[turn].get("tool_calls")]
+            if calls and self._try_render(_without(messages, "tool_calls"), tools) == text:
+                wanted = [turn for turn in wanted if turn not in calls]
+                remarks.append(CALLS_LEFT_OUT)
             if self._marks_turns:
-                (text,), (marked,) = self._call(messages, tools, return_assistant_tokens_mask=True)
-                return _Chat(text, [self._close_marked(text, *span) for span in marked])
-            text = self._render(messages, tools)
-            turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-            spans = self._find_plain_turns(text, messages, tools, turns)
-            if spans is None:
-                spans = [span for turn in turns if (span := self._find_turn(text, messages, tools, turn))]
+                found = [self._close_marked(text, *span) for span in marks[0]]
+            else:
+                found = self._find_plain_turns(text, messages, tools, turns)
+            if found is None:
+                spans = [span for turn in wanted if (span := self._find_turn(text, messages, tools, turn))]
+            elif wanted == turns:
+                spans = found
+            elif len(found) == len(turns):
+                spans = [span for turn, span in zip(turns, found, strict=True) if turn in wanted]
+            else:
+                return BadRecord("some turns must have no labels, but the chat template does not mark each turn once")
         except _TurnNotFoundError as error:
             return BadRecord(f"the text around the assistant's message {error} depends on it: {_MARKING_ADVICE}")
         except Exception as error:
             return BadRecord(f"the chat template fails: {error}")
-        return _Chat(text, [(start, self._end_of_turn(text, end)) for start, end in spans])
+        if not self.closing and spans and spans[-1][1] == len(text):
+            remarks.append(NO_END_TOKEN)
+        return _Chat(text, spans, remarks)
 
     def _find_plain_turns(self, text: str, messages: list[Message], tools: Any, turns: list[int]) -> list[Span] | None:
         """Finds all turns with one rendering, if the template only copies or trims what the assistant says."""
         contents = [messages[turn].get("content") for turn in turns]
-        if set(map(type, contents)) - {str}:
+        if set(map(type, contents)) - {str} or any(messages[turn].get("tool_calls") for turn in turns):
             return None
         frames = self._render(_with_stand_ins(messages, turns, _STAND_IN), tools).split(_STAND_IN)
         if len(frames) != len(turns) + 1:
@@ -128,7 +151,7 @@ class ChatTemplate:
                 spans.append((start, end))
                 parts += frame, content
             if "".join(parts) + frames[-1] == text:
-                return spans
+                return [(start, self._end_of_turn(text, end)) for start, end in spans]
         return None
 
     def _find_turn(self, text: str, messages: list[Message], tools: Any, turn: int) -> Span | None:
@@ -136,7 +159,8 @@ class ChatTemplate:
         stand_in = _STAND_IN
         while stand_in in text:
             stand_in += "3"
-        before, found, after = self._render(_with_stand_ins(messages, [turn], stand_in), tools).partition(stand_in)
+        frame = self._try_render(_with_stand_ins(messages, [turn], stand_in), tools)
+        before, found, after = frame.partition(stand_in)
         before = before.removesuffix(self.opening)
         # A template may trim the space around an empty turn.
         if not text.startswith(before):
@@ -144,14 +168,20 @@ class ChatTemplate:
         if not text[len(before) :].endswith(after):
             after = after.lstrip()
         if found and text.startswith(before) and text[len(before) :].endswith(after):
-            return len(before), len(text) - len(after)
-        if self._render(messages[:turn] + messages[turn + 1 :], tools) == text:
+            return len(before), self._end_of_turn(text, len(text) - len(after))
+        if self._try_render(messages[:turn] + messages[turn + 1 :], tools) == text:
             return None
+        # Templates drop the reasoning of a turn once a later one has given the answer.
+        for version in (messages, _without(messages, "thinking", "reasoning", "reasoning_content")):
+            prompt = self._try_render(version[:turn], tools, add_generation_prompt=True)
+            through_turn = self._try_render(version[: turn + 1], tools).rstrip()
+            if prompt and through_turn.startswith(prompt) and text.startswith(through_turn):
+                return len(prompt), len(through_turn)
         raise _TurnNotFoundError(turn)
 
     def _end_of_turn(self, text: str, end: int) -> int:
         """Returns where a turn ends whose words end at `end`."""
-        closings = (self.closing, *self.other_closings)
+        closings = filter(None, (self.closing, *self.other_closings))
         return end + next((len(closing) for closing in closings if text.startswith(closing, end)), 0)
 
     def _close_marked(self, text: str, start: int, end: int) -> Span:
@@ -162,6 +192,13 @@ class ChatTemplate:
     def _render(self, messages: list[Message], tools: Any, **options: bool) -> str:
         (text,), _ = self._call(messages, tools, **options)
         return str(text)
+
+    def _try_render(self, messages: list[Message], tools: Any, **options: bool) -> str:
+        """Renders a chat that has been changed or cut. The text is empty if the template refuses it."""
+        try:
+            return self._render(messages, tools, **options)
+        except Exception:
+            return ""
 
     def _call(self, messages: list[Message], tools: Any, **options: bool) -> Any:
         """Does what `apply_chat_template` does before it tokenizes. That needs no tokenizer in the workers."""
@@ -179,8 +216,8 @@ def _added_tokens(tokenizer: Any) -> tuple[str, ...]:
     return tuple(sorted(filter(str.strip, tokenizer.get_added_vocab()), key=lambda token: (-len(token), token)))
 
 
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and isinstance(value.get("role"), str)
+def _without(messages: list[Message], *keys: str) -> list[Message]:
+    return [{key: value for key, value in message.items() if key not in keys} for message in messages]
 
 
 def _with_stand_ins(messages: list[Message], turns: list[int], stand_in: str) -> list[Message]:
@@ -206,11 +243,13 @@ class ChatEncoder(Encoder):
         tools_template: For chats with tools. Most tokenizers have one template for both.
         escaped_tokens: Special tokens that `apply_chat_template` would spell out in a message. This does not, so it
             refuses a chat that holds one.
+        has_prompts: Whether the column holds only the completion of the field `prompt`.
     """
 
     template: ChatTemplate
     tools_template: ChatTemplate
     escaped_tokens: tuple[str, ...] = ()
+    has_prompts: bool = False
     _adds_special_pieces = False  # The template writes them.
 
     @classmethod
@@ -222,7 +261,7 @@ class ChatEncoder(Encoder):
 
     @property
     def inputs(self) -> list[str]:
-        return [self.column, TOOLS]
+        return [PROMPT, self.column, TOOLS] if self.has_prompts else [self.column, TOOLS]
 
     @property
     def record(self) -> TokenizerRecord:
@@ -234,11 +273,10 @@ class ChatEncoder(Encoder):
         return ["labels"]
 
     def _prepare(self, record: Fields) -> _Chat | BadRecord:
-        messages, tools = record.get(self.column), record.get(TOOLS)
-        if not (messages and isinstance(messages, list) and all(map(_is_message, messages))):
-            return explain_wrong_type(self.column, record, "a list of objects that have 'role' and 'content'")
-        # A table gives each message the fields of all others, as nulls.
-        messages = [{key: value for key, value in message.items() if value is not None} for message in messages]
+        messages = read_prompt_and_completion(record) if self.has_prompts else read_messages(record, self.column)
+        if isinstance(messages, BadRecord):
+            return messages
+        tools = record.get(TOOLS)
         if isinstance(tools, str):  # Tables hold the schemas of tools as JSON text.
             try:
                 tools = orjson.loads(tools or "null")
@@ -263,6 +301,7 @@ class ChatEncoder(Encoder):
             first = bisect_right(positions, start, key=lambda piece: encoding.token_to_chars(piece)[1])
             stop = bisect_left(positions, end, key=lambda piece: encoding.token_to_chars(piece)[0])
             labels[first:stop] = input_ids[first:stop]
+        yield from map(Occurrence, prepared.remarks)
         if not has_label(labels):
             yield Occurrence(NO_ASSISTANT)
         yield from self._fit({"input_ids": input_ids, "labels": labels}, place)

@@ -12,11 +12,16 @@ from shardio.sources.parts import BadRecord, Layout, Occurrence, Part, Records, 
 from shardio.tokenizing.chats import ChatEncoder
 from shardio.tokenizing.encoder import Encoder, Fields, TextEncoder
 from shardio.tokenizing.fields import FieldChoice, is_small
+from shardio.tokenizing.messages import COMPLETION, PROMPT
 from shardio.tokenizing.tokenizer import TokenizerSettings
 from shardio.tokenizing.words import LabelMapping, WordEncoder
 
 _SAMPLE_RECORDS = 2_000
 _SAMPLE_PARTS = 8  # This many parts are searched for a first good record.
+_FOREIGN_LABELS = (
+    "lists in 'labels' are stored as they are, and a language model would take them for its next tokens: "
+    "if they are classes, give them another name, as with --rename labels=classes"
+)
 
 
 def tokenize_parts(
@@ -61,7 +66,9 @@ def _make_encoder(tokenizer: Any, choice: FieldChoice) -> Encoder:
     if choice.content == "text":
         return TextEncoder(settings=settings, column=choice.column)
     if choice.content == "messages":
-        return ChatEncoder.of(tokenizer, settings=settings, column=choice.column)
+        return ChatEncoder.of(
+            tokenizer, settings=settings, column=choice.column, has_prompts=choice.column == COMPLETION
+        )
     tags = []
     for name, holds_strings in choice.tags.items():
         mapping = LabelMapping(name, "labels" if len(choice.tags) == 1 else name)
@@ -109,6 +116,8 @@ class RecordTokenizer:
                     else:
                         what = f"values of {name!r}, which the first records lack, are not stored"
                         remarks.append((Occurrence(what), places[index]))
+                if "labels" not in outputs and isinstance(row.get("labels"), list):
+                    remarks.append((Occurrence(_FOREIGN_LABELS), places[index]))
             rows.append(row)
             origins.append(index)
         sizes = [run.sizes[index] for index in origins]
@@ -129,7 +138,8 @@ class RecordTokenizer:
         def origin(name: str) -> str:
             return origins.get(name, repr(name))
 
-        fields = [("input_ids", origin(choice.column))]
+        content = [PROMPT, COMPLETION] if choice.column == COMPLETION else [choice.column]
+        fields = [("input_ids", " and ".join(map(origin, content)))]
         fields += [("labels", "the assistant's turns")] if choice.content == "messages" else []
         fields += [(tags.output, origin(tags.column)) for tags in self.tags]
         fields += [(name, origin(name)) for name in choice.kept]

@@ -9,6 +9,7 @@ from shardio.format.schema import WORD_NAMES, is_label_name
 from shardio.sources.spans import TEXT_FIELDS
 from shardio.tokenizing.chats import TOOLS
 from shardio.tokenizing.encoder import Fields
+from shardio.tokenizing.messages import COMPLETION, PROMPT
 
 Content = Literal["text", "messages", "words"]
 
@@ -56,7 +57,8 @@ class FieldChoice:
         token_lists = [name for name in lists if name in _TOKEN_LISTS]
         kept, redundant, large = [], [], []
         for name, found in values.items():
-            if name == column or name in tags or (name, content) == (TOOLS, "messages"):
+            is_part_of_chat = (name, content) == (TOOLS, "messages") or (name, column) == (PROMPT, COMPLETION)
+            if name == column or name in tags or is_part_of_chat:
                 continue
             if any(_follows(sample, name, tokens) for tokens in token_lists):
                 redundant.append(name)
@@ -90,12 +92,17 @@ def _choose_content(values: dict[str, list[Any]], words: str | None, has_tags: b
     if len(found) > 1:
         names = " and ".join(repr(name) for _, name in found)
         raise InputError(f"the input has both {names}, so it is not clear what to tokenize: choose with --fields")
-    if not found:
-        raise InputError(
-            "a tokenizer needs a string in 'text', a chat in 'messages' or a list of words in 'token', but the input "
-            f"has {listing(values, 40)}: give one of them such a name, as with --rename content=text"
-        )
-    return found[0]
+    if found:
+        return found[0]
+    if list in map(type, values.get("conversations", ())):
+        return "messages", "conversations"
+    if PROMPT in values and COMPLETION in values:
+        return "messages", COMPLETION
+    raise InputError(
+        "a tokenizer needs a string in 'text', a chat in 'messages' or 'conversations', a 'prompt' with a "
+        f"'completion', or a list of words in 'token', but the input has {listing(values, 40)}: give the fields such "
+        "names, as with --rename content=text"
+    )
 
 
 def _item_type(lists: list[Any]) -> type | None:

@@ -57,7 +57,8 @@ def write_shards(
     Args:
         source: A file, folder, glob or URL, a list of those, a Hugging Face dataset, a pandas DataFrame, a pyarrow
             Table, or any iterable of dicts. It may also be a subset from `split`, `head` or `select`, which keeps its
-            dataset's label ids, padding and tokenizer.
+            dataset's label ids, padding and tokenizer. A `ShardReader` keeps them too, except that lists of strings are
+            numbered anew.
         path: The folder or URL of the dataset. It must be new or empty, unless `append` or `overwrite` is set.
         format: The format of the files. By default it is told from their content.
         encoding: The encoding of text that is not UTF-8 or UTF-16, such as "cp1252".
@@ -269,7 +270,7 @@ class ShardWriter:
         with self._claim:
             self._flush(is_last=True)
             self._reviewer.finish()
-            write_dataset(self._output, self._options, datasets=self._staged, workers=cores(), observer=Observer())
+            write_dataset(self._output, self._options, datasets=self._staged, workers=cores(), observer=self._log)
         self._state = "closed"
         self._log.warn_of_notes()
 

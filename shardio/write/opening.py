@@ -5,7 +5,7 @@ from typing import Any
 
 from shardio.errors import InputError, UsageError, listing
 from shardio.read.reader import ShardReader
-from shardio.read.subset import OpenSubset, Subset
+from shardio.read.subset import Subset
 from shardio.sources.options import SourceOptions
 from shardio.sources.source import InputSource
 from shardio.storage.interface import Folder
@@ -29,8 +29,15 @@ def open_source(
             raise UsageError("eos adds a word to each line, and goes with no tokenizer, which has its own end token")
         tokenizer = load_tokenizer(tokenizer)
     reading = replace(reading, labels=options.named_labels, keeps_lines=tokenizer is not None)
+    options = replace(options, has_chosen_fields=reading.fields is not None)
     if isinstance(source, Subset):
-        source, options = _open_subset(source, reading, options)
+        source = ShardReader(source, storage_options=reading.storage_options)
+        options = _inheriting_from(source, reading, options)
+    elif type(source) is ShardReader:  # A subclass may give other records than the stored ones.
+        options = _inheriting_from(source, reading, options)
+        # shardio 0.1.0 numbered a reader's string tags anew, and a program must get the ids that it got then.
+        inherited = {name: labels for name, labels in options.inherited.items() if not labels[0].type.is_text}
+        options = replace(options, inherited=inherited)
     found = InputSource.of(source, reading, out.path, observer.left_out, observer.note)
     options = _with_label_names(options, found)
     if tokenizer is None:
@@ -58,13 +65,12 @@ def _for_tokenized_records(options: WriteOptions, conversion: RecordTokenizer) -
     )
 
 
-def _open_subset(subset: Subset, reading: SourceOptions, options: WriteOptions) -> tuple[ShardReader, WriteOptions]:
-    """A subset's records, and the options under which they keep their label ids, padding and tokenizer."""
-    store = OpenSubset.of(subset, reading.storage_options).store
-    kept = [name for name in store.columns if reading.fields is None or name in reading.fields]
+def _inheriting_from(reader: ShardReader, reading: SourceOptions, options: WriteOptions) -> WriteOptions:
+    """The options under which a reader's records keep their label ids, padding and tokenizer."""
+    store = reader._store
+    kept = [name for name in reader.columns if reading.fields is None or name in reading.fields]
     options = options.inheriting(store, {name: reading.rename.get(name, name) for name in kept})
-    options = replace(options, tokenizer=options.tokenizer or store.manifest.tokenizer)
-    return ShardReader(subset, storage_options=reading.storage_options), options
+    return replace(options, tokenizer=store.manifest.tokenizer) if "input_ids" in kept else options
 
 
 def _with_label_names(options: WriteOptions, source: InputSource) -> WriteOptions:

@@ -33,6 +33,7 @@ class WriteOptions:
         tokenizer: The tokenizer that made the records, which the dataset is to record.
         string_tags: Columns that hold a string for each of a tokenizer's pieces, and are stored as the ids of those
             labels. `NO_TAG` becomes -100. The parts hold strings, since the ids are known only when all are staged.
+        has_chosen_fields: Whether the user chose which fields of the input to keep. This only shapes messages.
     """
 
     shard_size: int
@@ -42,6 +43,7 @@ class WriteOptions:
     inherited: Mapping[str, tuple[Column, LabelOrder | None]] = field(default_factory=dict)
     tokenizer: TokenizerRecord | None = None
     string_tags: tuple[str, ...] = ()
+    has_chosen_fields: bool = False
 
     @classmethod
     def of(cls, shard_size: int | str = SHARD_SIZE, labels: Labels = (), skip_bad: bool = False) -> "WriteOptions":

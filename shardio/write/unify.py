@@ -1,5 +1,6 @@
 """Unifying: settles the columns and dictionaries of a dataset that joins staged parts or other datasets."""
 
+import shlex
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -87,7 +88,8 @@ def unify_schemas(counted: InputTally, options: WriteOptions, observer: Observer
         tally.is_labels |= name in options.labels or options.implies_labels(name)
     if unknown := [name for name in options.labels if name not in tallies]:
         fields = listing(tallies, 40)
-        raise InputError(f"there is no field {listing(unknown)} to take as labels; the fields are {fields}")
+        cause = ", and --fields leaves out all others" if options.has_chosen_fields else ""
+        raise InputError(f"there is no field {listing(unknown)} to take as labels; the fields are {fields}{cause}")
     _demote_inexact_floats(stores, tallies, run)
     _find_classes(stores, tallies, options, run)
     with_ignored_labels = _find_ignored_labels(stores, tallies, run)
@@ -99,6 +101,12 @@ def unify_schemas(counted: InputTally, options: WriteOptions, observer: Observer
         column = Column.of(name, tally.type, labels=tally.is_labels, optional=tally.present < examples)
         if column.kind == "numbers":
             column = replace(column, pad=_choose_pad(tally, options, name in with_ignored_labels))
+            is_new = not (base and name in base.columns)
+            if is_new and name.endswith("_labels") and column.type == INTS and column.pad == 0:
+                observer.note(
+                    f"field {name!r} will be padded with 0, which a loss counts as a class; for a model to predict, "
+                    f"give --labels {shlex.quote(name)}, which pads with -100"
+                )
         if name in options.inherited and name not in options.labels:
             tally.inherit(*options.inherited[name])
         if name in options.string_tags:
@@ -119,10 +127,23 @@ def unify_tokenizers(counted: InputTally, options: WriteOptions, observer: Obser
     stores = [counted.base, *counted.inputs] if counted.base else counted.inputs
     records = {_origin(store): options.tokenizer if _is_staged(store) else store.manifest.tokenizer for store in stores}
     tokenizer = require_same_tokenizer(records.items())
+    tokenized = [_origin(store) for store in stores if records[_origin(store)] and _has_input_ids(store)]
+    for store in stores:
+        other = next((origin for origin in tokenized if origin != _origin(store)), None)
+        if other and store.manifest.examples and not _has_input_ids(store):
+            raise InputError(
+                f"{_origin(store)} has examples without 'input_ids', so it cannot be joined with {other}, which holds "
+                f"the ids of the tokenizer {tokenizer}: write them with --tokenizer too"
+            )
     for origin in dict.fromkeys(_origin(store) for store in stores if _int_columns(store)):
         if tokenizer is not None and records[origin] is None:
             observer.risk(f"{origin} records no tokenizer, so nothing shows that its ids are those of {tokenizer}")
     return tokenizer or options.tokenizer
+
+
+def _has_input_ids(store: Store) -> bool:
+    column = store.columns.get("input_ids")
+    return column is not None and column.type.is_list and not column.optional
 
 
 def explain_mixed_types(kinds: Sequence[str]) -> str:

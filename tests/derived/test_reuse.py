@@ -71,6 +71,7 @@ PROGRAMS = {
     "environment": "os.environ['DERIVE_TEST'] = '$'\ndef f(r): return {'n': int(os.getenv('DERIVE_TEST'))}",
     "table that grows": "ids = {'a': $}\ndef f(r): return {'n': ids.setdefault('a', len(ids))}",
     "variable named by a global": "K = 'DERIVE_TEST'\nos.environ[K] = '$'\ndef f(r): return {'n': int(os.environ[K])}",
+    "command line": "sys.argv[1:] = ['$']\ndef f(r): return {'n': int(sys.argv[1])}",
     "cache that is added to": "cache = {'a': $}\ndef f(r):\n cache['b'] = 0\n return {'n': cache['a']}",
     "cache that is only read": "cache = {'a': $}\ndef f(r): return {'n': cache['a']}",
     "counter that is read": "n = $ - 1\ndef f(r):\n global n\n n += 1\n return {'n': n}",
@@ -157,6 +158,7 @@ def number_from(source, function):
 )
 def test_a_change_gives_a_new_result_and_the_old_one_stays(numbered, cache, monkeypatch, kind):
     monkeypatch.setenv("DERIVE_TEST", "")
+    monkeypatch.setattr(sys, "argv", ["program"])
     program = (PROGRAMS | TORCH_PROGRAMS | LIBRARY_PROGRAMS)[kind]
     assert [number_from(numbered, define(program, number)) for number in (2, 3, 2)] == [2, 3, 2]
     assert len(os.listdir(cache)) == 2
@@ -233,6 +235,30 @@ def test_a_value_that_cannot_be_fingerprinted_is_named_at_every_call(numbered):
     for _ in range(2):
         with pytest.warns(ShardWarning, match=r"uses: numbers \(generator\), view \(memoryview\)\. .*another version"):
             assert number_from(numbered, define(program, 2)) == 2
+
+
+@pytest.mark.parametrize(
+    ("expression", "named"),
+    [
+        ("os.getenv(f'DERIVE_{name}')", "environment variable whose name is computed in f"),
+        ("os.environ['DERIVE_' + name]", "environment variable whose name is computed in f"),
+        ("os.environ.get(key())", "environment variable whose name is computed in f"),
+        ("globals()['x']", r"globals\(\) in f"),
+    ],
+)
+def test_what_is_read_by_a_computed_name_is_named(numbered, monkeypatch, expression, named):
+    monkeypatch.setenv("DERIVE_TEST", "2")
+    program = f"x, name, key = 2, 'TEST', lambda: 'DERIVE_TEST'\ndef f(r): return {{'n': int({expression})}}"
+    with pytest.warns(ShardWarning, match=f"cannot fingerprint.*{named}"):
+        assert number_from(numbered, define(program, 0)) == 2
+
+
+def test_a_variable_that_a_helper_reads_gives_a_new_result(numbered, monkeypatch):
+    program = "def env(name): return os.environ.get(name, '')\ndef f(r): return {'n': int(env('DERIVE_TEST'))}"
+    for number in (2, 3):
+        monkeypatch.setenv("DERIVE_TEST", str(number))
+        with pytest.warns(ShardWarning, match="computed in env"):
+            assert number_from(numbered, define(program, 0)) == number
 
 
 @pytest.mark.integration

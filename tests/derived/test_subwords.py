@@ -20,6 +20,7 @@ from shardio import (
     derive,
     head,
     mix,
+    select,
     to_words,
     tokenize,
 )
@@ -232,8 +233,34 @@ def test_a_kept_label_column_takes_a_vocabulary(tmp_path, stored):
     source = write(tmp_path / "data", rows, labels=labels)
     result = tokenize(source, hub(BERT), keep="intent", vocab={"intent": Vocab(list("xab"), kind="labels")})
     assert [example["intent"] for example in ShardDataset(result, shuffle=False)] == [2, 1, 2]
-    with pytest.raises(InputError, match="'intent' has labels that"):
+    with pytest.raises(InputError, match=r"data, example 0: 'intent' has labels that vocab does not"):
         tokenize(source, hub(BERT), keep="intent", vocab={"intent": Vocab(["a"], kind="labels")})
+
+
+@pytest.mark.parametrize("intents", [["b", "a"], [1, 0]])
+def test_a_kept_class_can_be_renamed(tmp_path, intents):
+    rows = [{"text": "a", "token": ["a"], "intent": intent, "id": 7} for intent in intents]
+    source = write(tmp_path / "data", rows, labels={"intent": ["a", "b"]})
+    train = ShardDataset(tokenize(source, hub(BERT), text="text", keep={"intent": "labels"}), shuffle=False)
+    assert [each["labels"] for each in train] == [1, 0] and train.vocab["labels"].words == ("a", "b")
+    vocab = {"labels": Vocab(list("xba"), kind="labels")}
+    dev = tokenize(source, hub(BERT), text="text", keep={"intent": "labels"}, vocab=vocab)
+    assert [each["labels"] for each in ShardDataset(dev, shuffle=False)] == [1, 2]
+    for name in "xy":
+        assert ShardReader(tokenize(source, hub(BERT), keep={"id": name}))[0][name] == 7
+    with pytest.raises(UsageError, match="a name of its own"):
+        tokenize(source, hub(BERT), keep={"id": "x", "intent": "x"})
+
+
+def test_to_words_takes_the_rows_of_a_subset_in_order(tmp_path):
+    result = tokenize(write(tmp_path / "data", [{"token": ["a"]}] * 4), hub(BERT))
+    subset, rows = select(result, [1, 3]), torch.tensor([[0, 5, 0], [0, 6, 0]])
+    for given in (rows, rows.numpy(), rows.tolist(), {1: rows[0], 3: rows[1]}):
+        assert to_words(subset, given) == {1: [5], 3: [6]}
+    with pytest.raises(UsageError, match="keys 0, which are not in"):
+        to_words(subset, dict(enumerate(rows)))
+    with pytest.raises(UsageError, match="has 2 rows, but the data has 4"):
+        to_words(result, rows)
 
 
 def test_dropped_labels_are_named(tmp_path):

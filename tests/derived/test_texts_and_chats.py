@@ -201,14 +201,56 @@ def test_tools_reach_the_template_and_their_calls_are_labelled(tmp_path):
     assert found == [["<call>now</call><|im_end|>", "Noon.<|im_end|>"]]
 
 
+@pytest.mark.parametrize("case", ["own", "shouts", "marks them without the end"])
+def test_a_turn_of_weight_zero_has_no_labels(case, tmp_path):
+    messages = chat("U:a", "A:wrong", "U:b", "A:Right", "U:c", "A:wrong")
+    messages[1]["weight"], messages[3]["weight"], messages[5]["weight"] = 0, 1, 0
+    template, written = TEMPLATES[case]
+    assert turns_of([messages], with_template(template) if template else hub(SMOL), tmp_path) == [[written("Right", 0)]]
+
+
+TOOL_CHAT = [
+    *chat("U:Time?"),
+    {"role": "assistant", "content": "", "thinking": "Ask.", "tool_calls": [{"name": "now"}]},
+    {"role": "tool", "content": "noon"},
+    *chat("A:Noon."),
+]
+
+
+def test_calls_that_the_template_leaves_out_are_counted_and_not_labelled(tmp_path):
+    with pytest.warns(ShardWarning, match="1 chats have tool_calls that the chat template leaves out"):
+        assert turns_of([TOOL_CHAT], hub(SMOL), tmp_path) == [["Noon.<|im_end|>"]]
+
+
+def test_a_template_that_needs_the_call_of_each_result(tmp_path):
+    check = "{% for m in messages if m.role == 'tool' and not messages[1].tool_calls %}"
+    check += "{{ raise_exception('no call') }}{% endfor %}"
+    body = "{{ m.thinking if loop.last }}{{ m.content }}{% for call in m.tool_calls %}{{ call.name }}(){% endfor %}"
+    found = turns_of([TOOL_CHAT], with_template(check + chatml(body + END)), tmp_path)
+    assert found == [["now()<|im_end|>", "Noon.<|im_end|>"]]
+
+
+def test_a_template_that_adds_empty_reasoning_to_an_answer_without_any(tmp_path):
+    body = "{{ m.content if '<think>' in m.content else '<think></think>' + m.content }}"
+    tokenizer = with_template(chatml(body + END, "<|im_start|>assistant\n<think>\n"))
+    assert turns_of([chat("U:a", "A:<think>\nhm</think>b")], tokenizer, tmp_path) == [["hm</think>b<|im_end|>"]]
+
+
+def test_where_turns_have_no_end_token_the_start_of_the_next_is_labelled(tmp_path):
+    with pytest.warns(ShardWarning, match="1 chats end with an answer that the chat template gives no end token"):
+        found = turns_of([chat("U:a", "A:b", "U:c", "A:d")], with_template(chatml("{{ m.content }}")), tmp_path)
+    assert found == [["b<|im_start|>", "d"]]
+
+
 def test_chats_that_teach_nothing_are_counted(tmp_path):
     chats = [CHATS[0], chat("S:Be brief.", "U:Hi"), chat("S:x", "U:y", "A:" + "long " * 20)]
     source = write(tmp_path / "chats", [{"messages": each} for each in chats])
-    with pytest.warns(ShardWarning) as caught:
-        result = tokenize(source, hub(SMOL), messages="messages", max_length=20, overlong="truncate")
-    truncated, unanswered = (str(warning.message) for warning in caught)
-    assert "from 2 examples" in truncated and "leaves 1 with no label" in truncated
-    assert "1 chats have no turn with the role 'assistant'" in unanswered
+    for _ in range(2):  # The second call finds the result ready.
+        with pytest.warns(ShardWarning) as caught:
+            result = tokenize(source, hub(SMOL), messages="messages", max_length=20, overlong="truncate")
+        truncated, unanswered = (str(warning.message) for warning in caught)
+        assert "from 2 examples" in truncated and "leaves 1 with no label" in truncated
+        assert "1 chats have no turn with the role 'assistant'" in unanswered
     assert [set(row["labels"]) == {-100} for row in ShardReader(result)] == [True, True, False]
 
 
@@ -233,7 +275,8 @@ def test_what_cannot_be_labelled_safely_is_refused(tmp_path):
             tokenize(source, tokenizer, messages="messages")
     for number, (messages, tokenizer, message) in enumerate(
         [
-            ([{"from": "human", "value": "Hi"}], hub(SMOL), "objects that have 'role' and 'content'"),
+            ([{"speaker": "human", "value": "Hi"}], hub(SMOL), "objects that have 'role' and 'content'"),
+            ([{"from": "bard", "value": "Hi"}], hub(SMOL), "a message is from 'bard'"),
             ([{"role": "user", "content": None}], hub(SMOL), "the chat template fails"),
             (CHATS[3], escaping, "holds a special token"),
         ]

@@ -76,6 +76,24 @@ def test_chats_from_parquet_equal_those_of_tokenize():
         written([{"messages": CHATS[0]}, {"messages": chat("U:Hello?")}], SMOL, "unanswered")
 
 
+def test_sharegpt_and_prompts_with_completions_are_chats():
+    messages = chat("U:a", "A:b", "U:c", "A:d")
+    sharegpt = [{"from": {"user": "human", "assistant": "gpt"}[m["role"]], "value": m["content"]} for m in messages]
+    last_only = [messages[0], {**messages[1], "weight": 0}, *messages[2:]]
+    for record, same in [
+        ({"conversations": sharegpt}, messages),
+        ({"prompt": "a", "completion": "b"}, messages[:2]),
+        ({"prompt": messages[:3], "completion": messages[3:]}, last_only),
+    ]:
+        assert written([record], SMOL, overwrite=True) == written([{"messages": same}], SMOL, overwrite=True)
+
+
+def test_a_list_named_labels_beside_a_text_gets_a_notice_and_a_class_does_not():
+    with pytest.warns(ShardWarning, match="lists in 'labels'.*next tokens.*--rename labels="):
+        written([{"text": "a", "labels": [3, 1]}], GPT2)
+    assert written([{"text": "a", "labels": 3}], GPT2, "classes") == [{"input_ids": ids_of("a"), "labels": 3}]
+
+
 @pytest.mark.parametrize("order", [None, ["PUNCT", "DET", "X", "ADJ", "VERB", "NOUN"]])
 def test_tags_get_the_ids_that_tokenize_gives_over_many_parts(order, monkeypatch):
     monkeypatch.setattr("shardio.sources.cuts.PART_BYTES", 2000)

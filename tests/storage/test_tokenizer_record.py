@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from shardio import InputError, ShardWarning, head, write_shards
+from shardio import InputError, ShardReader, ShardWarning, head, write_shards
 from shardio.format.manifest import TokenizerRecord
 from shardio.read.files import read_manifest
 from shardio.storage.folder import open_folder
@@ -64,3 +64,29 @@ def test_ids_with_no_record_are_accepted_with_a_warning(tmp_path):
     with pytest.warns(ShardWarning, match="the input records no tokenizer.*'gpt'"):
         write(out, RECORDS, append=True)
     assert recorded(out) == GPT and read(out) == RECORDS * 2
+
+
+def test_examples_without_ids_are_not_joined_with_tokenized_ones(tmp_path):
+    out, raw = write_ids(tmp_path / "out", GPT), write(tmp_path / "raw", [{"text": "a"}])
+    for records in ([{"text": "a"}], [*RECORDS, {"text": "a"}]):
+        with pytest.raises(InputError, match=r"the input has examples without 'input_ids'.*--tokenizer"):
+            write_shards(records, out, append=True, workers=1)
+    for arguments in ([raw, out, "--append"], [out, raw, "--append"], [out, raw, tmp_path / "new"]):
+        assert "raw has examples without 'input_ids'" in refusal("merge", *arguments)
+    assert read(out) == RECORDS
+
+
+def test_a_reader_brings_the_record_of_its_ids(tmp_path):
+    gpt, bert = write_ids(tmp_path / "a", GPT), write_ids(tmp_path / "b", BERT)
+    with pytest.raises(InputError, match="make both with one tokenizer"):
+        write_shards(ShardReader(gpt), bert, append=True, workers=1)
+    write_shards(ShardReader(gpt), tmp_path / "copy", workers=1)
+    assert recorded(tmp_path / "copy") == GPT
+
+
+def test_a_reader_brings_the_names_of_int_labels_and_its_string_tags_are_numbered_anew(tmp_path):
+    labels = {"labels": ["a", "b"], "tag": ["B", "O"]}
+    source = write(tmp_path / "a", [{"labels": [1, 1, 0], "tag": list("OOB")}], labels=labels)
+    write_shards(ShardReader(source), tmp_path / "copy", workers=1)
+    vocab = ShardReader(tmp_path / "copy").vocab
+    assert (vocab["labels"].words, vocab["tag"].words) == (("a", "b"), ("O", "B"))
