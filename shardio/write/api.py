@@ -165,6 +165,13 @@ class _WriteLog(Observer):
             self.first_omissions.append(why)
 
 
+class _CommitLog(_WriteLog):
+    """Collects the notes of a `ShardWriter`'s commit. It tells of demoted columns only while it stages records."""
+
+    def demoted(self, column: str, why: str) -> None:
+        pass
+
+
 class ShardWriter:
     """Writes a dataset one record at a time.
 
@@ -267,12 +274,14 @@ class ShardWriter:
             return
         self._require_open()
         self._state = "abandoned"  # It stays so if the commit fails.
+        commit_log = _CommitLog()
         with self._claim:
             self._flush(is_last=True)
             self._reviewer.finish()
-            write_dataset(self._output, self._options, datasets=self._staged, workers=cores(), observer=self._log)
+            write_dataset(self._output, self._options, datasets=self._staged, workers=cores(), observer=commit_log)
         self._state = "closed"
         self._log.warn_of_notes()
+        commit_log.warn_of_notes()
 
     def _flush(self, is_last: bool) -> None:
         """Add the waiting records to the part, and stage that if it is full or the last."""

@@ -110,7 +110,8 @@ def test_plain_dicts_and_mixtures_pad_such_ints_alike(tmp_path):
     with pytest.warns(ShardWarning, match=r"'y' holds -100 as labels do.*Collate\(pad=\{'y': -100\}\)"):
         Collate()([{"y": [3]}, {"y": [-100, 3]}])
     assert Collate(pad={"y": -100})([{"y": [3]}, {"y": [-100, 3]}])["y"][0].tolist() == [3, -100]
-    unmasked = write(tmp_path / "unmasked", [{"input_ids": [7], "chosen_labels": [7]}])
+    with pytest.warns(ShardWarning, match="'chosen_labels' will be padded with 0"):
+        unmasked = write(tmp_path / "unmasked", [{"input_ids": [7], "chosen_labels": [7]}])
     (batch,) = load(BARE, mix([unmasked, write(tmp_path / "data", PREFERENCES)]), 3, shuffle=False)
     assert batch["chosen_labels"][0].tolist() == [7, -100, -100]
 
