@@ -5,11 +5,12 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 DEMO := build/demo
 OLDEST := build/oldest
+OTHER_PYTHON := build/$(notdir $(PYTHON))
 SANITIZED := build/sanitized
 KERNEL := shardio/kernels/_compiled.abi3.so
 KERNEL_SOURCES := $(wildcard shardio/kernels/*.[ch])
 
-.PHONY: demo test integration test-reference test-sanitized test-oldest lint benchmark benchmark-peers benchmark-release clean
+.PHONY: demo test integration test-reference test-sanitized test-oldest test-python gpu-check lint benchmark benchmark-peers benchmark-release clean
 
 # torch goes in first and by its exact version, so that no other package chooses a larger build of it.
 $(VENV)/.installed: pyproject.toml
@@ -76,6 +77,14 @@ test-sanitized: $(VENV)/.dev
 # Every test but those of the training frameworks, which are no dependencies.
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python -m pytest $(patsubst %,--ignore tests/distributed/test_%.py,accelerate lightning torchdata trainer)
+
+# The quick tests on another Python, with the kernel and without, as in `make test-python PYTHON=python3.14`.
+test-python:
+	$(MAKE) test VENV=$(OTHER_PYTHON)
+	SHARDIO_KERNEL=off $(MAKE) test VENV=$(OTHER_PYTHON)
+
+gpu-check: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.gpu
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -63,15 +63,21 @@ class PaddedColumn:
         """Return the shape of each batch."""
         return zip(*self.axes)  # noqa: B905 - The axes are equally long, and the keyword would double the cost.
 
-    def cells(self, first: int, last: int) -> Any:
-        """Return the batches from `first` up to `last`, padded and end to end, in the type of their tensors."""
+    def cells(self, first: int, last: int, out: Array | None = None) -> Any:
+        """Return the batches from `first` up to `last`, padded and end to end, in the type of their tensors.
+
+        They are written to `out`, if that is given.
+        """
         values, field, grid = self.values, self.field, self.grid
         start, stop = self.bounds[first], self.bounds[last]
+        if isinstance(values, list):
+            return values[start:stop]
+        cells = np.empty((stop - start, *values.shape[1:]), field.dtype) if out is None else out
         if grid is None:
-            return values[start:stop] if isinstance(values, list) else values[start:stop].astype(field.dtype)
+            cells[...] = values[start:stop]
+            return cells
         rows = slice(grid.row_bounds[first], grid.row_bounds[last])
         starts = None if first == 0 and grid.spans.starts is None else grid.spans.resolve_starts()[rows]
-        cells = np.empty((stop - start, *values.shape[1:]), field.dtype)
         kernels.pad_rows(values, starts, grid.spans.lengths[rows], grid.row_cells[rows], field.pad, cells)
         if self.pads_first_item:
             row_cells = grid.row_cells[rows]

@@ -259,10 +259,11 @@ class Batch:
 
         Args:
             device: The device.
-            non_blocking: As for `Tensor.to`.
+            non_blocking: As for `Tensor.to`. It applies only to CUDA, since on other devices it is not safe.
         """
         if isinstance(device, torch.dtype):
             raise UsageError("Batch.to takes a device; a dtype would spoil the ids, so convert one column instead")
+        non_blocking = non_blocking and device is not None and torch.device(device).type == "cuda"
         return map_columns(self, lambda tensor: tensor.to(device, non_blocking=non_blocking), pins=False)
 
     def pin_memory(self) -> "Batch":
@@ -275,7 +276,7 @@ class Batch:
     def __reduce__(self) -> tuple[Any, ...]:
         # A tensor would leave a worker through shared memory, which costs a millisecond and a file descriptor. An array
         # goes through the pipe. The metadata goes as one array, since each array has a cost of its own too.
-        as_array = [_has_numpy_form(value) for value in self]
+        as_array = [has_numpy_form(value) for value in self]
         values = [value.numpy() if convert else value for value, convert in zip(self, as_array, strict=True)]
         lengths, packed_cells = self._metadata.lengths, self._metadata.packed_cells
         arrays = [*self._metadata.origins, *lengths.values()]
@@ -350,7 +351,8 @@ def _send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
-def _has_numpy_form(value: Any) -> bool:
+def has_numpy_form(value: Any) -> bool:
+    """Return whether this is a tensor of a usual type, of which numpy can have a view."""
     return isinstance(value, Tensor) and value.is_cpu and value.dtype in _NUMPY_DTYPES and not value.requires_grad
 
 

@@ -3,6 +3,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from shardio import Collate, Loader, ShardDataset
+from shardio.torch.device import _side_stream
 from tests.loading.ways import plain
 from tests.support import python
 
@@ -43,6 +44,32 @@ def test_batches_are_whole_when_the_gpu_lags_behind(shards, transform, workers):
             sums.append(batch["token_idx"].sum())
     torch.cuda.synchronize()
     assert [int(value) for value in sums] == [int(batch["token_idx"].sum()) for batch in Loader(data)]
+
+
+@paths
+def test_a_batch_is_not_read_before_its_copy_has_ended(shards, transform):
+    """The side stream is held up, so a loop that did not wait for it would read memory that is not yet written."""
+    data = dataset(shards, transform=transform)
+    wanted = [int(batch["token_idx"].sum()) for batch in Loader(data)]
+    with torch.cuda.stream(_side_stream(torch.cuda.current_device())):
+        torch.cuda._sleep(2_000_000_000)
+    sums = [batch["token_idx"].sum() for batch in Loader(data, device="cuda")]
+    assert [int(value) for value in sums] == wanted
+
+
+def test_reserved_memory_does_not_grow_with_the_epochs(shards):
+    def reserved_after(epochs):
+        for _ in range(epochs):
+            list(Loader(dataset(shards), device="cuda"))
+            torch.cuda.synchronize()
+        return torch.cuda.memory_reserved()
+
+    assert reserved_after(3) == reserved_after(20)
+
+
+def test_pinning_works_if_the_default_device_is_the_gpu(shards):
+    with torch.device("cuda"):
+        assert all(batch["token"].is_pinned() for batch in Loader(dataset(shards), pin_memory=True, workers=0))
 
 
 def test_an_lstm_on_the_gpu_takes_a_packed_batch(shards):
