@@ -71,7 +71,6 @@ PROGRAMS = {
     "environment": "os.environ['DERIVE_TEST'] = '$'\ndef f(r): return {'n': int(os.getenv('DERIVE_TEST'))}",
     "table that grows": "ids = {'a': $}\ndef f(r): return {'n': ids.setdefault('a', len(ids))}",
     "variable named by a global": "K = 'DERIVE_TEST'\nos.environ[K] = '$'\ndef f(r): return {'n': int(os.environ[K])}",
-    "command line": "sys.argv[1:] = ['$']\ndef f(r): return {'n': int(sys.argv[1])}",
     "cache that is added to": "cache = {'a': $}\ndef f(r):\n cache['b'] = 0\n return {'n': cache['a']}",
     "cache that is only read": "cache = {'a': $}\ndef f(r): return {'n': cache['a']}",
     "counter that is read": "n = $ - 1\ndef f(r):\n global n\n n += 1\n return {'n': n}",
@@ -158,7 +157,6 @@ def number_from(source, function):
 )
 def test_a_change_gives_a_new_result_and_the_old_one_stays(numbered, cache, monkeypatch, kind):
     monkeypatch.setenv("DERIVE_TEST", "")
-    monkeypatch.setattr(sys, "argv", ["program"])
     program = (PROGRAMS | TORCH_PROGRAMS | LIBRARY_PROGRAMS)[kind]
     assert [number_from(numbered, define(program, number)) for number in (2, 3, 2)] == [2, 3, 2]
     assert len(os.listdir(cache)) == 2
@@ -251,6 +249,12 @@ def test_what_is_read_by_a_computed_name_is_named(numbered, monkeypatch, express
     program = f"x, name, key = 2, 'TEST', lambda: 'DERIVE_TEST'\ndef f(r): return {{'n': int({expression})}}"
     with pytest.warns(ShardWarning, match=f"cannot fingerprint.*{named}"):
         assert number_from(numbered, define(program, 0)) == 2
+
+
+def test_another_command_line_gives_a_new_result(numbered, monkeypatch):
+    for number in (2, 3):
+        monkeypatch.setattr(sys, "argv", ["program", str(number)])
+        assert number_from(numbered, define("def f(r): return {'n': int(sys.argv[1])}", 0)) == number
 
 
 def test_a_variable_that_a_helper_reads_gives_a_new_result(numbered, monkeypatch):
