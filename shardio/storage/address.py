@@ -2,11 +2,13 @@
 
 import copy
 import hashlib
+import logging
 import os
 import random
 import re
 import secrets
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn, TypeVar
 from urllib.parse import quote
@@ -15,7 +17,7 @@ from tenacity import AsyncRetrying, RetryCallState, Retrying, retry_if_exception
 
 from shardio.errors import ShardError, StorageError, UsageError
 from shardio.parallel import sleep_unless_cancelled
-from shardio.storage.clients import Client, causes, connect, http_status
+from shardio.storage.clients import Client, causes, connect, http_status, retry_after
 from shardio.storage.interface import MissingError, StorageOptions, UnsupportedError
 from shardio.storage.settings import Settings
 from shardio.storage.urls import HTTP_SCHEMES, add_suffix, redact, secrets_of
@@ -23,6 +25,8 @@ from shardio.storage.urls import HTTP_SCHEMES, add_suffix, redact, secrets_of
 T = TypeVar("T")
 _PERMANENT_ERRORS = (PermissionError, IsADirectoryError, NotADirectoryError, ValueError, TypeError, NotImplementedError)
 _PERMANENT_BOTO_ERRORS = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError", "ProfileNotFound")
+_THROTTLING_STATUSES = (429, 503)
+_CLIENT_VARIABLE = re.compile(r"AWS_.*|(?i:.*_proxy)")  # The environment variables that a new client reads.
 
 # Both are keyed by process id. A forked child keeps its parent's clients, since closing one would break the parent's
 # connections, and it may have inherited a lock that was held.
@@ -53,8 +57,8 @@ class Address:
         # Addresses share a client if all that went into making it is the same.
         host = after_scheme.partition("/")[0]
         server = url if self._is_chained else (scheme, host, self.is_http and "%" in url)
-        aws_variables = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
-        identity = repr((server, self._options, self.settings, aws_variables))
+        variables = sorted(item for item in os.environ.items() if _CLIENT_VARIABLE.fullmatch(item[0]))
+        identity = repr((server, self._options, self.settings, variables))
         self._client_key = hashlib.sha256(identity.encode()).hexdigest()
         self.client()  # A wrong option is reported at once.
 
@@ -98,7 +102,8 @@ class Address:
         """Read a range, or the rest of the file, in one request. A range past the end comes back short."""
         if size == 0:
             return b""
-        return self.call("read", lambda fs, path: self.client().read(path, start, size, self._owner))
+        retrying = Retrying(sleep=sleep_unless_cancelled, **self._retry_policy("read"))
+        return retrying(self.client().read, self._path(), start, size, self._owner)
 
     async def read_async(self, start: int, size: int) -> bytes:
         """Like `read`, on the client's event loop."""
@@ -118,21 +123,32 @@ class Address:
         return root.rstrip("/") + self._suffix
 
     def _retry_policy(self, action: str) -> dict[str, Any]:
-        """The arguments for tenacity."""
+        """The arguments for tenacity, for one request."""
+        attempts = _Attempts(self.settings)
 
-        def diagnose(state: Any) -> _Diagnosis:
-            return _diagnose(state.outcome.exception())
+        def record(state: Any) -> None:
+            attempts.record(state.outcome.exception())
+            if attempts.is_throttled and not self.client().has_logged_throttling:
+                self.client().has_logged_throttling = True
+                logging.getLogger("shardio").warning(
+                    "%s: the server is throttling requests (%s), so each is repeated for %g seconds "
+                    "(SHARDIO_THROTTLE_WAIT)",
+                    self.label,
+                    self._redact(attempts.diagnosis.reason),
+                    self.settings.throttle_wait,
+                )
 
         def give_up(state: RetryCallState) -> NoReturn:
             # This runs outside any except block, so the library's error, which may quote credentials, is not chained.
-            error_type, reason, _ = diagnose(state)
+            error_type, reason, _ = attempts.diagnosis
             tries = f" (tried {state.attempt_number} times)" if state.attempt_number > 1 else ""
             raise error_type(f"{self.label}: cannot {action}: {self._redact(reason)}{tries}")
 
         return {
             "retry": retry_if_exception(_is_from_library),
-            "stop": lambda state: state.attempt_number > self.settings.retries or not diagnose(state).is_transient,
-            "wait": _backoff,
+            "after": record,
+            "stop": lambda state: attempts.are_used_up,
+            "wait": lambda state: attempts.pause,
             "retry_error_callback": give_up,
         }
 
@@ -153,6 +169,40 @@ class _Diagnosis(NamedTuple):
     error_type: type[StorageError]
     reason: str
     is_transient: bool = False
+
+
+class _Attempts:
+    """The failed attempts of one request, and what follows from the last of them.
+
+    A server that throttles is alive, so it is given a length of time. Other failures are counted, and soon end.
+    """
+
+    diagnosis: _Diagnosis
+    is_throttled: bool  # Whether the server asks for patience, and there is time left for that.
+    are_used_up: bool
+    pause: float  # The seconds before the next attempt.
+
+    def __init__(self, settings: Settings) -> None:
+        self._retries = settings.retries
+        self._count = self._count_unthrottled = 0
+        self._throttle_deadline = time.monotonic() + settings.throttle_wait
+
+    def record(self, error: BaseException) -> None:
+        self._count += 1
+        self.diagnosis = _diagnose(error)
+        self.pause = _backoff(self._count)
+        time_left = self._throttle_deadline - time.monotonic()
+        is_throttling = http_status(error) in _THROTTLING_STATUSES
+        self.is_throttled = is_throttling and time_left > 0
+        if self.is_throttled:
+            # The backoff is added, so that ranks that were told the same time do not all return at once.
+            self.pause = min(self.pause + max(retry_after(error), 0), time_left)
+            self.are_used_up = False
+        elif is_throttling:
+            self.are_used_up = self._count > self._retries
+        else:
+            self._count_unthrottled += 1
+            self.are_used_up = self._count_unthrottled > self._retries or not self.diagnosis.is_transient
 
 
 def _diagnose(error: BaseException) -> _Diagnosis:
@@ -177,6 +227,6 @@ def _is_from_library(error: BaseException) -> bool:
     return isinstance(error, Exception) and not isinstance(error, ShardError)
 
 
-def _backoff(state: RetryCallState) -> float:
+def _backoff(failures: int) -> float:
     """The seconds before the next attempt. tenacity's own jitter would draw from the user's `random` generator."""
-    return min(0.05 * 2.0 ** min(state.attempt_number, 10), 10) * random.SystemRandom().uniform(0.5, 1.5)
+    return min(0.05 * 2.0 ** min(failures, 10), 10) * random.SystemRandom().uniform(0.5, 1.5)

@@ -22,6 +22,7 @@ import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 
+from shardio.storage.local import NO_LOCKS
 from shardio.storage.ranges import CheckedRange
 
 _FOLDER_NAME = re.compile(r"[0-9a-f]{32}")
@@ -45,6 +46,7 @@ class DiskCache:
         self._limit_blocks = limit / _DISK_BLOCK
         self._paused_until = 0.0
         self._claims = -1
+        self._has_logged_no_locks = False
         with self._pausing_on_error():
             os.makedirs(folder, exist_ok=True)
             # It is never closed, since that would release all of this process's claims.
@@ -92,7 +94,15 @@ class DiskCache:
             try:
                 fcntl.lockf(self._claims, operation, stop - start, offset)
             except (OSError, ValueError) as error:  # Without a claims file, or without locks, go ahead.
-                return getattr(error, "errno", None) not in (errno.EAGAIN, errno.EACCES)
+                code = getattr(error, "errno", None)
+                if code in NO_LOCKS and not self._has_logged_no_locks:
+                    self._has_logged_no_locks = True
+                    logging.getLogger("shardio").warning(
+                        "%s has no file locks, so processes may download the same bytes: set SHARDIO_CACHE to a "
+                        "folder on a local disk",
+                        self._folder,
+                    )
+                return code not in (errno.EAGAIN, errno.EACCES)
             return True
 
         deadline = time.monotonic() + timeout

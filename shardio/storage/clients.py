@@ -7,11 +7,13 @@ import os
 import re
 import tempfile
 import threading
+import time
 import urllib.request
 from collections.abc import Coroutine, Iterator, Mapping
-from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import datetime
+from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import IO, Any, TypeVar
 
@@ -26,10 +28,21 @@ from shardio.storage.urls import HTTP_SCHEMES, S3_SCHEMES, redact
 
 T = TypeVar("T")
 MAX_DOWNLOADS = 64  # The number of downloads that one client runs at once.
+_MAX_HUB_DOWNLOADS = 16  # Each of these takes a thread.
 _MAX_WHOLE_FILES = 256
 _COPY_STEP = 1 << 20
 _MIN_BYTES_PER_TIMEOUT = 256 << 10  # A transfer that is slower than this on average has timed out.
-_VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "LastModified", "last_modified", "mtime", "created")
+_VERSION_KEYS = (
+    "ETag",
+    "etag",
+    "generation",
+    "md5Hash",
+    "blob_id",
+    "LastModified",
+    "last_modified",
+    "mtime",
+    "created",
+)
 
 
 def connect(url: str, options: Mapping[str, Any], settings: Settings) -> "Client":
@@ -39,6 +52,8 @@ def connect(url: str, options: Mapping[str, Any], settings: Settings) -> "Client
     if scheme in HTTP_SCHEMES:
         return HttpClient(_http_file_system(url, options, settings), "", settings)
     fs, root = _s3_file_system(url, options, settings) if scheme in S3_SCHEMES else url_to_fs(url, **options)
+    if scheme == "hf":
+        return HubClient(fs, root, settings)
     # A caching file system passes for asynchronous if its source is, but does its caching in blocking methods.
     is_async = inspect.iscoroutinefunction(inspect.unwrap(fs.cat_file))
     return (AsyncClient if is_async else Client)(fs, root, settings)
@@ -51,7 +66,8 @@ def _http_file_system(url: str, options: dict[str, Any], settings: Settings) -> 
     options["client_kwargs"] = {
         "timeout": ClientTimeout(sock_connect=settings.timeout, sock_read=settings.timeout),
         # With this on, aiohttp searches the environment for every request, so it is on only if there is a proxy.
-        "trust_env": url.partition("://")[0] in urllib.request.getproxies(),
+        # A proxy for either scheme counts, since a redirect may lead from one to the other.
+        "trust_env": any(scheme in urllib.request.getproxies() for scheme in HTTP_SCHEMES),
         **options.get("client_kwargs", {}),
     }
     options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity"}
@@ -62,6 +78,8 @@ def _http_file_system(url: str, options: dict[str, Any], settings: Settings) -> 
 def _s3_file_system(url: str, options: dict[str, Any], settings: Settings) -> tuple[Any, str]:
     from botocore.handlers import add_expect_header
 
+    from shardio.storage.s3 import PrefixRoleFileSystem
+
     options["config_kwargs"] = {
         "connect_timeout": settings.timeout,
         "read_timeout": settings.timeout,
@@ -70,11 +88,11 @@ def _s3_file_system(url: str, options: dict[str, Any], settings: Settings) -> tu
         "user_agent": f"shardio/{__version__}",  # Building botocore's own takes a seventh of a small request's CPU.
         **options.get("config_kwargs", {}),
     }
-    fs, root = url_to_fs(url, **options)
+    fs = PrefixRoleFileSystem(**{**PrefixRoleFileSystem._get_kwargs_from_urls(url), **options})
     fs.retries = 1
     # When a PUT that waits for "100 Continue" is refused, the next request on that connection hangs.
     fs.connect().meta.events.unregister("before-call.s3", add_expect_header)
-    return fs, root
+    return fs, fs._strip_protocol(url)
 
 
 def version_of(details: Mapping[str, Any]) -> str:
@@ -98,14 +116,30 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def http_status(error: BaseException) -> int | None:
-    """The HTTP status of an error, wherever aiohttp, botocore or gcsfs keep it."""
+    """The HTTP status of an error, wherever aiohttp, botocore, gcsfs or huggingface_hub keep it."""
     for cause in causes(error):
         response = getattr(cause, "response", None)
         if isinstance(response, dict):
             is_timeout = response.get("Error", {}).get("Code") == "RequestTimeout"  # S3 sends this one as a 400.
             return 408 if is_timeout else response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        if status_code := getattr(response, "status_code", None):
+            return int(status_code)
     status = getattr(error, "status", None) or getattr(error, "code", None)
     return status if isinstance(status, int) else None
+
+
+def retry_after(error: BaseException) -> float:
+    """The seconds that an error's Retry-After header asks a client to wait, or 0 if it has no valid one."""
+    for cause in causes(error):
+        response = getattr(cause, "response", cause)
+        if isinstance(response, dict):
+            headers = response.get("ResponseMetadata", {}).get("HTTPHeaders")
+        else:
+            headers = getattr(response, "headers", None)
+        if text := (headers or {}).get("retry-after"):
+            with suppress(ValueError):
+                return float(text) if text.isdecimal() else parsedate_to_datetime(text).timestamp() - time.time()
+    return 0
 
 
 class Client:
@@ -117,6 +151,7 @@ class Client:
         # Most blocking file systems serve one thread at a time.
         self.lock: AbstractContextManager[Any] = nullcontext() if fs.async_impl else threading.RLock()
         self.download_slots = asyncio.Semaphore(MAX_DOWNLOADS if fs.async_impl else 1)
+        self.has_logged_throttling = False
         self._settings = settings
         self._loop = get_loop()
         self._unfinished: set[Future[Any]] = set()
@@ -138,14 +173,20 @@ class Client:
             future.cancel()
 
     def info(self, path: str) -> FileInfo:
-        return file_info(self.fs.info(path))
+        return file_info(self.details(path))
+
+    def details(self, path: str) -> Any:
+        """fsspec's details of a file or a folder as it is now."""
+        return self.fs.info(path)
+
+    def listing(self, path: str, deep: bool, **options: Any) -> Any:
+        """fsspec's details of what a folder holds now. If `deep`, of all files below it."""
+        return self.fs.find(path, detail=True, **options).values() if deep else self.fs.ls(path, detail=True, **options)
 
     def read(self, path: str, start: int, size: int | None, owner: str) -> bytes:
         """Read a range, or the rest of the file if `size` is None. `AsyncClient` explains `owner`."""
-        options = {} if self.fs.async_impl else {"cache_type": "none"}  # The default reads megabytes ahead.
         try:
-            with self.lock:
-                data = bytes(self.fs.cat_file(path, start=start, end=None if size is None else start + size, **options))
+            data = self._fetch(path, start, None if size is None else start + size)
         except Exception as error:
             return _empty_if_past_end(error)
         ignored_range = size is not None and len(data) > size
@@ -157,6 +198,48 @@ class Client:
 
     def forget(self, path: str, owner: str) -> None:
         """Make the next read of this file go to the server."""
+
+    def _fetch(self, path: str, start: int, end: int | None) -> bytes:
+        options = {} if self.fs.async_impl else {"cache_type": "none"}  # The default reads megabytes ahead.
+        with self.lock:
+            return bytes(self.fs.cat_file(path, start=start, end=end, **options))
+
+
+class HubClient(Client):
+    """The Hugging Face Hub, whose file system keeps every listing, whatever its options say.
+
+    Its own reads trust the sizes in those listings, so here each read is one plain request. Several can run at once.
+    """
+
+    def __init__(self, fs: Any, root: str, settings: Settings) -> None:
+        super().__init__(fs, root, settings)
+        self.download_slots = asyncio.Semaphore(_MAX_HUB_DOWNLOADS)
+        self._threads = ThreadPoolExecutor(_MAX_HUB_DOWNLOADS, "shardio-hub")
+        self._urls: dict[str, str] = {}
+
+    def details(self, path: str) -> Any:
+        return self.fs.info(path, refresh=True, expand_info=True)  # Only the expanded details hold the version.
+
+    def listing(self, path: str, deep: bool, **options: Any) -> Any:
+        return super().listing(path, deep, refresh=True, **options)
+
+    async def read_async(self, path: str, start: int, size: int | None, owner: str) -> bytes:
+        return await self._loop.run_in_executor(self._threads, self.read, path, start, size, owner)
+
+    def _fetch(self, path: str, start: int, end: int | None) -> bytes:
+        from huggingface_hub import utils
+
+        if path not in self._urls:
+            with self.lock:
+                self._urls[path] = self.fs.url(path)
+        headers = {
+            **utils.build_hf_headers(token=self.fs.token),
+            "Accept-Encoding": "identity",
+            "Range": f"bytes={start}-{'' if end is None else end - 1}",
+        }
+        response = utils.get_session().get(self._urls[path], headers=headers, timeout=self._settings.timeout)
+        utils.hf_raise_for_status(response)
+        return bytes(response.content if response.status_code == 206 else response.content[start:end])
 
 
 def _empty_if_past_end(error: Exception) -> bytes:
@@ -283,7 +366,9 @@ async def _check_status(response: Any) -> None:
 
     if response.status not in (200, 206, 416):
         response.release()
-        raise ClientResponseError(response.request_info, (), status=response.status, message=response.reason or "")
+        raise ClientResponseError(
+            response.request_info, (), status=response.status, message=response.reason or "", headers=response.headers
+        )
 
 
 async def _check_range(start: int, end: int | None, response: Any) -> None:

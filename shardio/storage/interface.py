@@ -63,7 +63,7 @@ class Folder(ABC):
     label: str  # The path or URL as the user gave it, without credentials.
     path: str  # The absolute path, or the URL without credentials, for comparing folders.
     durable = True  # False for scratch files, which are neither synced nor cached.
-    supports_locking = True  # Whether `lock` surely excludes others. If not, writers rely on conditional writes.
+    supports_locking = True  # Whether writers rely on `lock` to exclude others, and not on conditional writes.
     supports_listing = True
     visible_to_other_processes = True
     high_latency = False  # Whether each call is a round trip, so that it pays to make few, and to make them early.
@@ -172,7 +172,7 @@ class Folder(ABC):
     def lock(self, name: str) -> AbstractContextManager[bool]:
         """Try for a while to take a lock that ends with its process, and yield whether that succeeded."""
 
-    # Conditional writes, for folders without `supports_locking`
+    # Conditional writes, for leases and for folders without `supports_locking`
 
     def write_new(self, name: str, data: bytes) -> bool:
         """Write a file only if there is none of that name, and return whether it was written."""

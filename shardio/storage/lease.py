@@ -1,6 +1,6 @@
-"""A stand-in for a lock in an object store: a file that its holder keeps rewriting.
+"""A stand-in for a lock, in an object store or on a disk without locks: a file that its holder keeps rewriting.
 
-A lease only saves work. Two processes may hold it at once, as when one of them stalls.
+Two processes may hold a lease at once, if one of them stalls for longer than `SILENCE`.
 """
 
 import secrets

@@ -8,17 +8,20 @@ import secrets
 import shutil
 import stat
 import time
+import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO
 
 from shardio import kernels
-from shardio.errors import InputError
-from shardio.storage.interface import FileInfo, Folder, NewFile, PathLike, reporting
+from shardio.errors import InputError, ShardWarning
+from shardio.storage.interface import FileInfo, Folder, NewFile, PathLike, UnsupportedError, reporting
+from shardio.storage.lease import lease
 from shardio.storage.ranges import Range, read_joined
 from shardio.storage.urls import path_text
 
 TEMPORARY = r"\.shardio-[0-9a-f]{16}\.tmp"  # The name of a file that is still being written.
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)  # From Lustre and some NFS mounts.
 _LOCK_TIMEOUT = 1.0  # Seconds. The workers of a killed writer hold its lock for a moment longer.
 
 
@@ -116,6 +119,28 @@ class LocalFolder(Folder):
 
     @contextmanager
     def lock(self, name: str) -> Iterator[bool]:
+        with ExitStack() as stack:
+            try:
+                is_held = stack.enter_context(self._file_lock(name))
+            except UnsupportedError:
+                warnings.warn(
+                    f"{self.label} is on a file system without locks, so a file that the writer keeps renewing stands "
+                    "in for one. It does not protect a writer that is suspended: start no second write to the same "
+                    "folder before the first has ended",
+                    ShardWarning,
+                    stacklevel=1,
+                )
+                is_held = stack.enter_context(lease(self.scratch(""), name))
+            yield is_held
+
+    def write_new(self, name: str, data: bytes) -> bool:
+        with reporting("write", self.place(name)), suppress(FileExistsError), open(self.locate(name), "xb") as file:
+            file.write(data)
+            return True
+        return False
+
+    @contextmanager
+    def _file_lock(self, name: str) -> Iterator[bool]:
         path = self.locate(name)
         with reporting("lock", self.place(name)):
             descriptor = _take_lock(path)
@@ -176,11 +201,18 @@ def _sync_folder(path: str) -> None:
 def _take_lock(path: str) -> int | None:
     """Return a descriptor that holds the lock, or None if another process keeps it.
 
+    If the file system has no locks, this raises an UnsupportedError and leaves no new file behind.
     The format has a writer delete its lock file, which the filelock package does not allow for.
     """
     deadline = time.monotonic() + _LOCK_TIMEOUT
     while time.monotonic() < deadline:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            descriptor, is_new = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), True
+        except FileExistsError:
+            try:
+                descriptor, is_new = os.open(path, os.O_RDWR), False
+            except FileNotFoundError:  # Its holder has just deleted it.
+                continue
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # A lock on a file that its last holder has deleted would keep nobody out.
@@ -188,8 +220,12 @@ def _take_lock(path: str) -> int | None:
                 return descriptor
         except (BlockingIOError, FileNotFoundError):
             time.sleep(0.02)
-        except OSError:
+        except OSError as error:
             os.close(descriptor)
-            raise
+            if error.errno not in NO_LOCKS:
+                raise
+            if is_new:
+                os.unlink(path)
+            raise UnsupportedError(f"{path} cannot be locked") from error
         os.close(descriptor)
     return None

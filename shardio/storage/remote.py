@@ -70,7 +70,7 @@ class RemoteFolder(Folder):
             raise StorageError(f"{self.label}: cannot list a folder over HTTP")
 
         def list_entries(fs: Any, path: str) -> list[tuple[str, FileInfo]]:
-            listed = fs.find(path, detail=True).values() if deep else fs.ls(path, detail=True)
+            listed = self._address.client().listing(path, deep)
             prefix = f"{path.strip('/')}/".lstrip("/")
             entries = [(details["name"].lstrip("/"), file_info(details)) for details in listed]
             return [(inner.removeprefix(prefix), info) for inner, info in entries if inner.startswith(prefix)]
@@ -96,7 +96,15 @@ class RemoteFolder(Folder):
     def read(self, name: str, most: int = -1) -> bytes:
         file = self._address.child(name)
         file.forget()
-        return file.read(0, None if most < 0 else most)
+        if most < 0:
+            return file.read()
+        # gcsfs splits a long range into parts, and fails if a part lies past the end of the file. So a long range is
+        # asked for only once the file's size is known. Each request starts at 0, so that it gets a single version.
+        wanted = min(most, READ_STEP)
+        while len(data := file.read(0, wanted)) == wanted < most:
+            size = self.info(name).size
+            wanted = most if size is None else min(most, max(size, wanted) + 1)
+        return data
 
     def read_ranges(self, name: str, ranges: Iterable[Range]) -> list[bytes]:
         file = self._address.child(name)
@@ -182,8 +190,9 @@ class RemoteFolder(Folder):
         return True
 
     def version(self, name: str) -> str | None:
+        client = self._address.client()
         try:
-            return self._address.child(name).call("read", lambda fs, path: version_of(fs.info(path)))
+            return self._address.child(name).call("read", lambda fs, path: version_of(client.details(path)))
         except MissingError:
             return None
 

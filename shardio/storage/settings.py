@@ -12,21 +12,25 @@ _OFF = ("off", "0", "false", "no", "none")
 
 
 class Settings(NamedTuple):
-    """The cache's folder (None if it is off) and size in bytes, a request's timeout in seconds, and its retries."""
+    """How downloads are cached, and how long a request is tried."""
 
-    cache_folder: str | None
-    cache_size: int
-    timeout: float
+    cache_folder: str | None  # None if the cache is off.
+    cache_size: int  # In bytes.
+    timeout: float  # The seconds for which a server may be silent.
     retries: int
+    throttle_wait: float  # The seconds for which a throttled request is repeated without using up its retries.
 
     @classmethod
     def read(cls) -> "Settings":
         is_cache_off = os.environ.get("SHARDIO_CACHE", "").lower() in _OFF
+        # Whoever has set the number of retries expects it to limit every request.
+        throttle_wait = "0" if os.environ.get("SHARDIO_RETRIES") else "300"
         return cls(
             None if is_cache_off else cache_folder("downloads"),
             _number("SHARDIO_CACHE_SIZE", "10GB", parse_size, 1, "a size such as 500MB (SHARDIO_CACHE=off for none)"),
             _number("SHARDIO_TIMEOUT", "30", float, 0.001, "a number of seconds"),
             _number("SHARDIO_RETRIES", "7", int, 0, "a whole number"),
+            _number("SHARDIO_THROTTLE_WAIT", throttle_wait, float, 0.0, "a number of seconds"),
         )
 
 

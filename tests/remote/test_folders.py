@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from shardio import InputError, StorageError
+from shardio import InputError, ShardReader, StorageError
 from shardio.storage.address import Address
 from shardio.storage.folder import open_folder
 
@@ -83,3 +83,21 @@ def test_input_files_are_listed_and_a_change_is_noticed(s3):
     folder.child("sub").write("a", b"longer than before")
     with pytest.raises(InputError, match="sub/a changed while it was being read"), folder.open(name, info) as stream:
         stream.read()
+
+
+@pytest.mark.parametrize("size", [10, 4 << 20, 9 << 20])
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_generous_limit_asks_for_no_long_range_past_the_end(web, size, ranges):
+    """A manifest is read like this. gcsfs splits a range into parts of 5 MiB or more, and fails on one past the end."""
+    web.ranges = ranges
+    (web.root / "a").write_bytes(data := bytes(size))
+    assert open_folder(web.url).read("a", 256 << 20) == data
+    assert open_folder(web.url).read("a", 5 << 20) == data[: 5 << 20]
+    if ranges:
+        assert max(int(request.headers["Range"].partition("-")[2]) for request in web.log) <= max(size, 4 << 20)
+
+
+def test_a_manifest_is_read_in_one_request_that_no_client_splits(served, web, many):
+    assert len(ShardReader(served)) == len(many[1])
+    (request,) = web.requests("manifest")
+    assert int(request.headers["Range"].partition("-")[2]) < 5 << 20

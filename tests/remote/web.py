@@ -33,9 +33,10 @@ class Web(ThreadingHTTPServer):
 
     request_queue_size = 1024
 
-    def __init__(self, root, delay=0.0):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, root, delay=0.0, handler=None):
+        super().__init__(("127.0.0.1", 0), handler or Handler)
         self.root, self.delay, self.ranges = Path(root), delay, True
+        self.retry_after = None  # The header of this name, for faults that are a status.
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.log, self.closing = [], threading.Event()
         self._faults, self._lock = [], threading.Lock()
@@ -87,7 +88,7 @@ def in_sequence(requests):
     return count
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -102,7 +103,7 @@ class _Handler(BaseHTTPRequestHandler):
         if fault in ("drop", "stall"):
             self.close_connection = True
         elif isinstance(fault, int):
-            self._answer(fault)
+            self._answer(fault, headers={"Retry-After": web.retry_after} if web.retry_after else {})
         elif "list-type=2" in query:
             self._list(file, parse_qs(query).get("prefix", [""])[0])
         elif ".." in file.parts or not file.is_file():
