@@ -204,7 +204,7 @@ class ShardDataset(IterableDataset[Example]):
     def __iter__(self) -> Iterator[Example]:
         self._refuse_batch_options()
         self._check_data_loader()
-        return WorkerIterator.over(_WorkerShare(self._pipeline, self._cursor, self._ranks.find(), None))
+        return WorkerIterator.over(_WorkerShare(self._pipeline, self._cursor, self._ranks.find_for_pass(), None))
 
     def __getitem__(self, index: Any) -> Example:
         raise UsageError(
@@ -308,7 +308,7 @@ class Batches(IterableDataset[Any]):
         return self._pipeline.count_steps(Position(0, self.dataset._ranks.find().world_size))
 
     def __iter__(self) -> Iterator[Any]:
-        share = _WorkerShare(self._pipeline, self.dataset._cursor, self.dataset._ranks.find(), self.collate)
+        share = _WorkerShare(self._pipeline, self.dataset._cursor, self.dataset._ranks.find_for_pass(), self.collate)
         return WorkerIterator.over(share)
 
 

@@ -104,7 +104,7 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         # This is a generator, so the pass begins at its first batch. Frameworks call `iter` before they set the epoch.
         pipeline, cursor = self._pipeline, self._cursor
-        rank, world_size = self.dataset._ranks.find()
+        rank, world_size = self.dataset._ranks.find_for_pass()
         current = cursor.begin(world_size, pipeline.count_steps, is_shuffled=pipeline.options.shuffle)
         position = current.position
         running = self._latest = _RunningPass()

@@ -121,7 +121,7 @@ class TokenStream(IterableDataset[tuple[Tensor, Tensor]]):
         if _is_idle_worker():
             return
         cursor, lane_length, steps = self._cursor, self._lane_length(), len(self)
-        lanes = self._ranks.find().rank * self.batch_size + np.arange(self.batch_size)
+        lanes = self._ranks.find_for_pass().rank * self.batch_size + np.arange(self.batch_size)
         current = cursor.begin(_WORLD_SIZE, lambda position: steps, is_shuffled=False, one_reader=True)
         position = current.position
         try:

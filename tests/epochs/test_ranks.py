@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from shardio import Loader, ShardDataset, ShardError, ShardWarning
+from shardio import Loader, ShardDataset, ShardError, ShardWarning, TokenStream
 from tests.epochs.runs import loaders, seen, take
 from tests.support import sentences, write
 
@@ -25,6 +25,33 @@ def test_explicit_ranks_override_the_environment(shards, monkeypatch):
     wanted = take(loaders(shards, 2, batch_size=8)[1])
     as_rank(monkeypatch, 3, 4)
     assert take(loaders(shards, 2, batch_size=8)[1]) == wanted
+
+
+WAYS_TO_LOAD = [
+    lambda path, **options: Loader(ShardDataset(path, batch_size=8, **options)),
+    lambda path, **options: DataLoader(ShardDataset(path, **options), batch_size=8),
+    lambda path, **options: ShardDataset(path, batch_size=8, **options).batches(),
+    lambda path, **options: TokenStream(path, column="token_idx", batch_size=2, bptt=8, **options),
+]
+
+
+@pytest.mark.parametrize("load", WAYS_TO_LOAD)
+def test_slurm_tasks_that_would_each_read_everything_get_a_warning(shards, monkeypatch, load):
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    loader = load(shards)  # There is no warning yet, since the process group may come later.
+    with pytest.warns(ShardWarning, match="SLURM task 0 of 4.*each task reads all the data"):
+        steps = len(list(loader))
+    assert len(list(load(shards, distributed=False))) == steps
+    assert len(list(load(shards, rank=0, world_size=4))) < steps / 3
+    as_rank(monkeypatch, 0, 4)
+    assert len(list(load(shards))) < steps / 3
+
+
+def test_a_single_slurm_task_gets_no_warning(shards, monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "1")
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    assert len(list(ShardDataset(shards))) == 1000
 
 
 def test_evaluation_must_say_whether_to_split(shards, monkeypatch):
