@@ -98,18 +98,26 @@ def number_labels(members: Sequence[ChosenColumns], vocab: Mapping[str, Vocab] |
     for roles in members:
         for output, column in roles.label_columns(vocabs).items():
             sources.setdefault(output, []).append((roles.store, column))
+    for roles in members:  # Plain ints are labels too, if another member has labels in their column.
+        for output, column in roles.kept.items():
+            if output in sources and column.type.item == "int" and column.kind != "labels":
+                sources[output].append((roles.store, column))
     if isinstance(vocab, Vocab):
         outputs = list(members[0].tags or sources)
         if len(outputs) > 1:
             raise UsageError(f"vocab must be a dict by column, since there are labels in {listing(outputs)}")
         vocabs = dict.fromkeys(outputs, vocab)
 
-    keys = {output: [*(column.name for _, column in found), output] for output, found in sources.items()}
-    given = {output: vocabs[name] for output, names in keys.items() for name in reversed(names) if name in vocabs}
-    if sources and not given and isinstance(vocab, Mapping):
-        wanted = dict.fromkeys(repr(name) for names in keys.values() for name in names)
-        raise UsageError(f"vocab is for {listing(vocabs)}, but must have {' or '.join(wanted)}")
-    return {output: _choose_order(found, given.get(output)) for output, found in sources.items()}
+    given, wanted = {}, []
+    for output, found in sources.items():
+        # The name in the source is tried before that in the result, unless the result has another column of that name.
+        names = sorted([output, *(column.name for _, column in found)], key=lambda name: name in sources)
+        given[output] = next((vocabs[name] for name in names if name in vocabs), None)
+        wanted += names
+    if wanted and isinstance(vocab, Mapping) and vocabs.keys().isdisjoint(wanted):
+        choices = " or ".join(map(repr, dict.fromkeys(wanted)))
+        raise UsageError(f"vocab is for {listing(vocabs)}, but must have {choices}")
+    return {output: _choose_order(found, given[output]) for output, found in sources.items()}
 
 
 def _choose_order(sources: list[tuple[Store, Column]], given: Vocab | None) -> LabelOrder | None:

@@ -252,6 +252,15 @@ def test_a_kept_class_can_be_renamed(tmp_path, intents):
         tokenize(source, hub(BERT), keep={"id": "x", "intent": "x"})
 
 
+def test_a_class_that_was_named_labels_does_not_take_the_vocabulary_of_the_tags(tmp_path):
+    rows = [{"token": ["a", "b"], "tag": ["O", "B"], "labels": "B"}]
+    source = write(tmp_path / "data", rows, labels={"tag": ["O", "B"], "labels": ["B", "C"]})
+    train = ShardReader(tokenize(source, hub(BERT), keep={"labels": "topic"}))
+    for vocab in (train.vocab, ShardReader(source).vocab):
+        dev = ShardReader(tokenize(source, hub(BERT), keep={"labels": "topic"}, vocab=vocab))
+        assert (dev.vocab["labels"].words, dev.vocab["topic"].words) == (("O", "B"), ("B", "C"))
+
+
 def test_to_words_takes_the_rows_of_a_subset_in_order(tmp_path):
     result = tokenize(write(tmp_path / "data", [{"token": ["a"]}] * 4), hub(BERT))
     subset, rows = select(result, [1, 3]), torch.tensor([[0, 5, 0], [0, 6, 0]])
@@ -296,6 +305,9 @@ def test_a_mixture_gets_one_numbering_and_keeps_its_weights(tmp_path):
     unnamed = write(tmp_path / "unnamed", [{"token": ["a"], "tag": [0]}])
     with pytest.raises(UsageError, match="cannot be numbered jointly"):
         tokenize(mix([other, unnamed]), hub(BERT), keep=[])
+    plain_ints = write(tmp_path / "ints", [{"token": ["a"], "tag": ["O"], "intent": 0}])
+    with pytest.raises(UsageError, match="labels of 'intent' have names in"):
+        tokenize(mix([other, plain_ints]), hub(BERT), keep="intent")
 
 
 def test_words_need_no_pad_token_and_no_padding_on_the_right(source):
