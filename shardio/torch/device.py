@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import fields, is_dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -97,7 +97,7 @@ class DeviceTransfer:
         copies: list[Tensor] = []
         with self._on_side_stream():
             if self._pin:
-                batch = _map_tensors(batch, _copy_to_pinned, "pin_memory", _call_pin_memory, pins=True)
+                batch = _map_tensors(batch, _copy_to_pinned, "pin_memory", _call_pin_memory)
             if self._stream is not None:
                 batch = _map_tensors(batch, lambda tensor: self._begin_copy(tensor, copies), "to", lambda own: own)
         return map(self._finish_batch, _after_copy([batch], self._mark_end_of(copies)))
@@ -125,15 +125,18 @@ class DeviceTransfer:
         return pinned
 
     def _begin_copy(self, tensor: Tensor, copies: list[Tensor]) -> Tensor:
+        """Copy a tensor if the device is a CUDA one, and add the result to `copies`."""
         if self._stream is None:
             return tensor
-        copies.append(tensor.to(self._device, non_blocking=True))
+        # Without pinning, the tensor may be a buffer that its owner is about to reuse, so the copy must end first.
+        copies.append(tensor.to(self._device, non_blocking=self._pin))
         return copies[-1]
 
     def _mark_end_of(self, copies: list[Tensor]) -> _PendingCopy | None:
         return None if self._stream is None else _PendingCopy(copies, self._stream.record_event(), self._stream.device)
 
     def _finish_copy(self, tensor: Tensor) -> Tensor:
+        """Copy a tensor if the device is any other. This runs in the consumer's thread."""
         return tensor if self._device is None or self._stream is not None else tensor.to(self._device)
 
     def _finish_batch(self, batch: Any) -> Any:
@@ -168,21 +171,20 @@ def _call_pin_memory(own: Any) -> Any:
 
 
 def _map_tensors(
-    value: Any, function: Callable[[Tensor], Tensor], method: str, on_own: Callable[[Any], Any], *, pins: bool = False
+    value: Any, function: Callable[[Tensor], Tensor], method: Literal["pin_memory", "to"], on_own: Callable[[Any], Any]
 ) -> Any:
     """Return a copy of any nest of containers, with a function applied to each tensor in it.
 
-    An object whose class has a `method` of its own for this job goes to `on_own` instead. `pins` says that the function
-    pins its tensors.
+    An object whose class has a `method` of its own for this job goes to `on_own` instead.
     """
 
     def convert(item: Any) -> Any:
-        return _map_tensors(item, function, method, on_own, pins=pins)
+        return _map_tensors(item, function, method, on_own)
 
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, Batch):
-        return map_columns(value, function, pins=pins)
+        return map_columns(value, function, pins=method == "pin_memory")
     if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
         return PackedSequence(function(value.data), value.batch_sizes, *convert(value[2:]))
     if hasattr(type(value), method):

@@ -51,6 +51,13 @@ def test_a_batch_is_not_read_before_its_copy_has_ended(shards, transform):
     """The side stream is held up, so a loop that did not wait for it would read memory that is not yet written."""
     data = dataset(shards, transform=transform)
     wanted = [int(batch["token_idx"].sum()) for batch in Loader(data)]
+    # Allocating fresh memory can wait for the whole GPU, and cached memory may still hold the same batches. This epoch
+    # leaves enough memory in the caches, filled with zeros.
+    for batch in list(Loader(data, device="cuda")):
+        for column in batch:
+            column.zero_().sum()  # Loading the kernel of the sum can wait for the whole GPU too.
+    del batch, column
+    torch.cuda.synchronize()
     with torch.cuda.stream(_side_stream(torch.cuda.current_device())):
         torch.cuda._sleep(2_000_000_000)
     sums = [batch["token_idx"].sum() for batch in Loader(data, device="cuda")]

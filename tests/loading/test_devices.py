@@ -125,6 +125,12 @@ def test_a_buffer_that_a_collate_function_reuses_is_copied(shards, calls):
     assert torch.cat(list(loader)).tolist() == [0, 250, 500, 750]
 
 
+def test_a_copy_from_a_buffer_that_is_not_the_loader_s_own_ends_before_the_next_batch_is_made(shards, calls):
+    buffer = torch.empty(1, dtype=torch.int64, pin_memory=True)
+    list(Loader(dataset(shards), collate=lambda rows: buffer.fill_(rows[0].id), device="cuda:1", pin_memory=False))
+    assert [copy.is_async for copy in details(calls, "to", in_main=False)] == [False] * 4
+
+
 @paths
 def test_copies_to_other_devices_are_made_in_the_loop_s_thread_and_block(shards, calls, transform):
     for batch in Loader(dataset(shards, transform=transform), device="meta"):
