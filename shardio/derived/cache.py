@@ -57,21 +57,16 @@ class ResultCache:
         return self._folder.read(file).decode(errors="replace") if self._folder.exists(file) else None
 
     def counts(self, name: str) -> Counter[str]:
-        """Returns what `store_counts` was given for a result, or no counts."""
+        """Returns what was counted while a result was written, by this call or by an earlier one."""
         file = f".{name}.counts"
         return Counter(orjson.loads(self._folder.read(file)) if self._folder.exists(file) else ())
 
-    def store_counts(self, name: str, counts: Counter[str]) -> None:
-        """Keeps what was counted while a result was written, for the calls that find it ready."""
-        if counts:
-            self._folder.write(f".{name}.counts", orjson.dumps(counts))
-
-    def write_once(self, name: str, write: Callable[[str], None]) -> bool:
+    def write_once(self, name: str, write: Callable[[str], Counter[str]]) -> bool:
         """Returns when a result exists. Of all the processes that ask for a missing one, one writes and the rest wait.
 
         Args:
             name: The result's name.
-            write: Writes the result to the path that it is given.
+            write: Writes the result to the path that it is given, and returns the `counts` to keep beside it.
 
         Returns:
             Whether this call wrote the result.
@@ -85,7 +80,8 @@ class ResultCache:
                     continue
                 # Two processes may both believe that they hold the lock. The other's result is as good as this one's.
                 with suppress(BusyError, OccupiedError):
-                    write(self.path(name))
+                    if counts := write(self.path(name)):
+                        folder.write(f".{name}.counts", orjson.dumps(counts))
                     return True
         return False
 

@@ -178,19 +178,15 @@ class Derivation:
 
 
 class DerivationWriter:
-    """Writes the results of derivations, with local processes or on an executor.
-
-    Attributes:
-        counts: The totals of what the function counted in the latest write.
-    """
+    """Writes the results of derivations, with local processes or on an executor."""
 
     def __init__(self, workers: int | None, executor: Executor | None, storage_options: StorageOptions) -> None:
-        self.counts: Counter[str] = Counter()
         self._workers = cores() if workers is None else max(whole_number("workers", workers, 0), 1)
         self._executor = executor
         self._storage_options = storage_options
 
-    def write(self, derivation: Derivation, path: str) -> None:
+    def write(self, derivation: Derivation, path: str) -> Counter[str]:
+        """Writes a result to a path, and returns the totals of what its function counted."""
         label = derivation.source.store.folder.label
         parts = self._cut_into_parts(derivation)
         if not parts:
@@ -205,7 +201,7 @@ class DerivationWriter:
                 executor=self._executor,
                 observer=observer,
             )
-        self.counts = observer.counts
+        return observer.counts
 
     def _cut_into_parts(self, derivation: Derivation) -> list["_BlocksPart"]:
         """The cuts depend on the source alone, so the result has the same bytes for any workers."""

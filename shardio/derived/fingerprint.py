@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from shardio.derived.bytecode import imports, name_usage, operands
+from shardio.derived.bytecode import ENVIRONMENT_NAMES, imports, name_usage, operands
 from shardio.derived.function_hash import PLAIN_TYPES, closure, is_user_module
 
 _IDENTITY_DEPTH = 4  # A function may be bound to itself, so there must be a limit.
@@ -115,7 +115,7 @@ def _has_hidden_inputs(function: FunctionType) -> bool:
     """Returns whether a function has attributes, reads the environment, or imports the user's modules in its body."""
     code = function.__code__
     imports_own = any(level or is_user_module(name) for name, _, level in imports(code))
-    return bool(imports_own or vars(function) or name_usage(code).read & {"environ", "getenv"})
+    return bool(imports_own or vars(function) or name_usage(code).read & ENVIRONMENT_NAMES)
 
 
 def _has_only_call(kind: type) -> bool:

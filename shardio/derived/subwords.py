@@ -16,7 +16,7 @@ from typing import Any, get_args
 from shardio.derived.cache import ResultCache
 from shardio.derived.derive import Derivation, DerivationWriter, inherit_options, map_records
 from shardio.derived.fingerprint import fingerprint
-from shardio.derived.roles import ChosenColumns, LabelOrders, number_labels
+from shardio.derived.roles import ColumnRoles, LabelOrders, number_labels
 from shardio.errors import ShardWarning, UsageError, listing, name_list, whole_number
 from shardio.format import manifest
 from shardio.format.vocab import Vocab
@@ -103,18 +103,19 @@ def tokenize(
         raise UsageError(f"overlong must be 'error', 'truncate' or 'split', not {overlong!r}")
     if (words is not None or tags is not None) + (text is not None) + (messages is not None) > 1:
         raise UsageError("give either words and tags, or text, or messages")
-    job = _TokenizeJob(DerivationWriter(workers, executor, storage_options), cache_dir, storage_options)
+    writer = DerivationWriter(workers, executor, storage_options)
+    cache = ResultCache(cache_dir, storage_options)
     subsets = source.members if isinstance(source, Mixture) else [source]
     members = [OpenSubset.of(subset, storage_options) for subset in subsets]
 
     kept = dict(keep) if isinstance(keep, Mapping) else {name: name for name in name_list(keep or ())}
     if text is not None:
-        roles = [ChosenColumns.for_content(member.store, "text", text, kept) for member in members]
+        roles = [ColumnRoles.for_content(member.store, "text", text, kept) for member in members]
     elif messages is not None:
-        roles = [ChosenColumns.for_content(member.store, "messages", messages, kept) for member in members]
+        roles = [ColumnRoles.for_content(member.store, "messages", messages, kept) for member in members]
     else:
         tags = tags if tags is None or isinstance(tags, str) else list(tags)
-        roles = [ChosenColumns.for_words(member.store, words, tags, kept) for member in members]
+        roles = [ColumnRoles.for_words(member.store, words, tags, kept) for member in members]
     orders = number_labels(roles, vocab)
 
     encoder = _make_encoder(load_tokenizer(tokenizer), text, messages, max_length, overlong)
@@ -122,9 +123,12 @@ def tokenize(
     if keep is None:
         for member_roles in roles:
             _warn_of_dropped_labels(member_roles)
-    paths = [job.run(member, function) for member, function in zip(members, functions, strict=True)]
-    for loss in job.losses:
-        warnings.warn(loss, ShardWarning, stacklevel=2)
+    paths = []
+    for member, function in zip(members, functions, strict=True):
+        path, losses = _write_result(member, function, writer, cache, storage_options)
+        paths.append(path)
+        for loss in _describe_losses(losses, member.store.folder.label, function.encoder):
+            warnings.warn(loss, ShardWarning, stacklevel=2)
     return replace(source, members=tuple(map(Subset.of, paths))) if isinstance(source, Mixture) else paths[0]
 
 
@@ -220,7 +224,7 @@ def _make_encoder(
     return WordEncoder(settings=settings, column="", max_length=max_length, overlong=overlong)
 
 
-def _warn_of_dropped_labels(roles: ChosenColumns) -> None:
+def _warn_of_dropped_labels(roles: ColumnRoles) -> None:
     dropped = roles.dropped_labels()
     if not dropped:
         return
@@ -252,15 +256,15 @@ class _RowMaker:
     orders: LabelOrders
 
     @classmethod
-    def of(cls, encoder: Encoder, roles: ChosenColumns, orders: LabelOrders) -> "_RowMaker":
-        kept, reserved = {column.name: output for output, column in roles.kept.items()}, []
+    def of(cls, encoder: Encoder, roles: ColumnRoles, orders: LabelOrders) -> "_RowMaker":
+        names = Counter([*encoder.outputs, *roles.tags, *roles.kept])
         if isinstance(encoder, WordEncoder):
-            reserved = [*encoder.outputs, *WORD_COLUMNS]
+            names.update(WORD_COLUMNS)
             tags = tuple(roles.mapping(column, output, orders[output]) for output, column in roles.tags.items())
             encoder = replace(encoder, column=roles.content, tags=tags)
-        names = Counter([*(reserved or encoder.outputs), *roles.tags, *roles.kept])
         if clashes := [name for name, count in names.items() if count > 1]:
             raise UsageError(f"tokenize makes a column {listing(clashes)} of its own: give keep a dict with a new name")
+        kept = {column.name: output for output, column in roles.kept.items()}
         renumbered = [
             roles.mapping(column, output, orders[output])
             for output, column in roles.kept.items()
@@ -309,41 +313,27 @@ class _RowMaker:
         return values
 
 
-class _TokenizeJob:
-    """Writes the results of one call, unless they are cached. `losses` tells what they have lost."""
+def _write_result(
+    data: OpenSubset, function: _RowMaker, writer: DerivationWriter, cache: ResultCache, storage_options: StorageOptions
+) -> tuple[str, Counter[str]]:
+    """Tokenizes one dataset or subset, unless that is cached. Returns the result's path, and what it has lost."""
+    encoder = function.encoder
+    has_words = isinstance(encoder, WordEncoder)
+    columns = [name for name in dict.fromkeys([*encoder.inputs, *function.kept]) if name in data.store.columns]
+    options = WriteOptions.of(labels=function.orders).inheriting(data.store, function.kept)
+    pads = {**encoder.settings.pads, **({"word_ids": NO_WORD} if has_words else {}), **options.pads}
+    options = replace(options, pads=pads, tokenizer=encoder.record)
 
-    def __init__(self, writer: DerivationWriter, cache_dir: PathLike | None, storage_options: StorageOptions) -> None:
-        self.losses: list[str] = []
-        self._writer = writer
-        self._cache = ResultCache(cache_dir, storage_options)
-        self._storage_options = storage_options
-
-    def run(self, data: OpenSubset, function: _RowMaker) -> str:
-        """Tokenizes one dataset or subset, and returns the result's path."""
-        encoder = function.encoder
-        has_words = isinstance(encoder, WordEncoder)
-        columns = [name for name in dict.fromkeys([*encoder.inputs, *function.kept]) if name in data.store.columns]
-        options = WriteOptions.of(labels=function.orders).inheriting(data.store, function.kept)
-        pads = {**encoder.settings.pads, **({"word_ids": NO_WORD} if has_words else {}), **options.pads}
-        options = replace(options, pads=pads, tokenizer=encoder.record)
-
-        name = self._cache.name("tokenize", data, columns, options, recipe=function.recipe())
-        first_name = name + _WORDS_SUFFIX if has_words else name
-        self._write_once(Derivation(data, columns, function, options, key=first_name))
-        self.losses += _describe_losses(self._cache.counts(first_name), data.store.folder.label, encoder)
-        if has_words:
-            aligned = OpenSubset.of(self._cache.path(first_name), self._storage_options)
-            inputs = [column for column in aligned.store.columns if column not in WORD_COLUMNS]
-            options = inherit_options(WriteOptions.of(), aligned.store, inputs)
-            self._write_once(Derivation(aligned, inputs, partial(map_records, dict), options, key=name))
-        return self._cache.path(name)
-
-    def _write_once(self, derivation: Derivation) -> None:
-        def write(path: str) -> None:
-            self._writer.write(derivation, path)
-            self._cache.store_counts(derivation.key, self._writer.counts)
-
-        self._cache.write_once(derivation.key, write)
+    name = cache.name("tokenize", data, columns, options, recipe=function.recipe())
+    first_name = name + _WORDS_SUFFIX if has_words else name
+    cache.write_once(first_name, partial(writer.write, Derivation(data, columns, function, options, key=first_name)))
+    if has_words:
+        aligned = OpenSubset.of(cache.path(first_name), storage_options)
+        inputs = [column for column in aligned.store.columns if column not in WORD_COLUMNS]
+        options = inherit_options(WriteOptions.of(), aligned.store, inputs)
+        copy = Derivation(aligned, inputs, partial(map_records, dict), options, key=name)
+        cache.write_once(name, partial(writer.write, copy))
+    return cache.path(name), cache.counts(first_name)
 
 
 def _describe_losses(counts: Counter[str], label: str, encoder: Encoder) -> Iterator[str]:
