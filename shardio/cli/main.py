@@ -83,7 +83,9 @@ def main() -> None:
     "--tokenizer", metavar="NAME", help="Store this Hugging Face tokenizer's ids for the text, chat or words."
 )
 @click.option("--dry-run", is_flag=True, help="Show how the start of the input is read, and write nothing.")
-@click.option("--fields", metavar="A,B,...", help="Keep only these fields, named as in the input.")
+@click.option(
+    "--fields", metavar="A,B,...", callback=options.parse_names, help="Keep only these fields, named as in the input."
+)
 @click.option(
     "--rename", multiple=True, metavar="OLD=NEW", callback=options.parse_renames, help="Rename a field. Repeatable."
 )
@@ -109,7 +111,7 @@ def write(
     spans: str | None,
     tokenizer: str | None,
     dry_run: bool,
-    fields: str | None,
+    fields: list[str] | None,
     rename: dict[str, str],
     append: bool,
     overwrite: bool,
@@ -137,18 +139,17 @@ def write(
         raise click.UsageError("--seed is the seed of --shuffle, which is not given")
     try:
         write_options = WriteOptions.of(shard_size, labels, skip_bad)
-        kept_fields = None if fields is None else options.split_list(fields)
         source_options = SourceOptions.of(
-            format,
-            encoding,
-            eos,
-            kept_fields,
-            rename,
-            storage_options,
+            format=format,
+            encoding=encoding,
+            eos=eos,
+            fields=fields,
+            rename=rename,
             group_by=group_by,
             separator=separator,
             parallel=parallel,
             spans=spans,
+            storage_options=storage_options,
         )
         if source_options.parallel and len(source_options.parallel) != len(sources):
             raise UsageError(f"--parallel {parallel} needs one file for each column as the sources, in that order")
@@ -267,15 +268,14 @@ def verify(dataset: str, storage_options: dict[str, Any]) -> None:
 
 @main.command()
 @options.dataset_argument
-@click.option("--columns", metavar="A,B,...", help="Print only these columns.")
+@click.option("--columns", metavar="A,B,...", callback=options.parse_names, help="Print only these columns.")
 @options.storage_option
-def cat(dataset: str, columns: str | None, storage_options: dict[str, Any]) -> None:
+def cat(dataset: str, columns: list[str] | None, storage_options: dict[str, Any]) -> None:
     """Print a dataset's records as JSONL, in stored order."""
     from shardio.exports.jsonl import json_line
     from shardio.read.reader import ShardReader
 
-    names = None if columns is None else options.split_list(columns)
-    reader = ShardReader(dataset, columns=names, storage_options=storage_options)
+    reader = ShardReader(dataset, columns=columns, storage_options=storage_options)
     sys.stdout.buffer.writelines(json_line(record, allow_nan=True) for record in reader)
 
 
@@ -283,13 +283,15 @@ def cat(dataset: str, columns: str | None, storage_options: dict[str, Any]) -> N
 @options.dataset_argument
 @click.argument("file", type=click.Path(readable=False))
 @click.option("--format", type=click.Choice(["conll", "jsonl", "parquet"]), help="[default: told from FILE's suffix]")
-@click.option("--columns", metavar="A,B,...", help="Write only these columns, in this order.")
+@click.option(
+    "--columns", metavar="A,B,...", callback=options.parse_names, help="Write only these columns, in this order."
+)
 @options.storage_option
 def export(
     dataset: str,
     file: str,
     format: Literal["conll", "jsonl", "parquet"] | None,
-    columns: str | None,
+    columns: list[str] | None,
     storage_options: dict[str, Any],
 ) -> None:
     """Write a dataset's records to the path or URL FILE, as CoNLL, JSONL or Parquet."""
@@ -297,9 +299,8 @@ def export(
 
     if file == "-":
         raise click.UsageError("FILE cannot be stdout; shardio cat prints the records as JSONL")
-    names = None if columns is None else options.split_list(columns)
     with warnings.catch_warnings(record=True, action="always", category=ShardWarning) as notices:
-        examples = api.export(dataset, file, format=format, columns=names, storage_options=storage_options)
+        examples = api.export(dataset, file, format=format, columns=columns, storage_options=storage_options)
     for notice in notices:
         click.echo(printable(str(notice.message)), err=True)
     click.echo(f"Wrote {counted(examples, 'example')} to {printable(redact(file))}")

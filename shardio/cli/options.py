@@ -8,13 +8,17 @@ import click
 from shardio.errors import UsageError, parse_size
 
 
-def split_list(text: str, separator: str = ",") -> list[str]:
+def _split_list(text: str, separator: str = ",") -> list[str]:
     return [item.strip() for item in text.split(separator)]
+
+
+def parse_names(ctx: click.Context, parameter: click.Parameter, value: str | None) -> list[str] | None:
+    return None if value is None else _split_list(value)
 
 
 def parse_renames(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
     """Parses OLD=NEW pairs, of which one value may hold several."""
-    pairs = [split_list(pair, "=") for value in values for pair in value.split(",")]
+    pairs = [_split_list(pair, "=") for value in values for pair in value.split(",")]
     if any(len(pair) != 2 for pair in pairs) or len(dict(pairs)) < len(pairs):
         raise click.BadParameter("expected OLD=NEW, once for each field")
     return dict(pairs)
@@ -27,7 +31,7 @@ def _parse_labels(
     labels = {}
     for value in values:
         column, _, order = value.partition("=")
-        labels[column.strip()] = split_list(order) if order else None
+        labels[column.strip()] = _split_list(order) if order else None
     return labels
 
 

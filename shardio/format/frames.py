@@ -23,7 +23,7 @@ from shardio.format.chunk import Array
 
 MAX_FRAME = 1 << 30  # The limit on a frame's decompressed bytes.
 _LEVEL = 3
-_TIGHT_LEVEL = 15
+_HIGH_COMPRESSION_LEVEL = 15
 _MAX_HIGH_COMPRESSION_BYTES = 1 << 20
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, struct.error, zstandard.ZstdError)
 _INTS = [
@@ -67,7 +67,7 @@ def pack(value: Any, *, arrays: bool = False, high_compression: bool = False) ->
     if len(raw) > MAX_FRAME:
         raise InputError(f"one column of one block takes {len(raw):,} bytes; the limit is {MAX_FRAME:,}")
     if high_compression and len(raw) <= _MAX_HIGH_COMPRESSION_BYTES:
-        data = zstandard.compress(raw, _TIGHT_LEVEL)
+        data = zstandard.compress(raw, _HIGH_COMPRESSION_LEVEL)
     else:
         data = (_codecs.array_compressor if arrays else _codecs.compressor).compress(raw)
     return Frame(data, len(raw), zlib.crc32(data))

@@ -41,18 +41,17 @@ class SourceOptions:
     @classmethod
     def of(
         cls,
+        *,
         format: str | None = None,
         encoding: str | None = None,
         eos: str | None = None,
         fields: str | Iterable[str] | None = None,
         rename: Mapping[str, str] | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-        executor: Executor | None = None,
-        *,
         group_by: str | None = None,
         separator: str | None = None,
         parallel: str | Iterable[str] | None = None,
         spans: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> "SourceOptions":
         """Check the user's arguments, and raise a UsageError for one that is wrong."""
         if format is not None and format not in FORMAT_NAMES:
@@ -75,7 +74,7 @@ class SourceOptions:
         columns = None if parallel is None else _parallel_columns(parallel)
         if columns and (group_by or separator or spans or format not in (None, "text")):
             raise UsageError("parallel files are plain text, and go with no other format, group_by, separator or spans")
-        return cls(format, encoding, eos, kept, rename, group_by, separator, columns, spans, storage_options, executor)
+        return cls(format, encoding, eos, kept, rename, group_by, separator, columns, spans, storage_options)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"executor": None}  # A worker does its task itself.

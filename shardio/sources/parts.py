@@ -83,9 +83,7 @@ class Records:
     sizes: Sequence[int]  # About how many bytes of input each record took.
     place: Callable[[int], Place]  # Gives the place of the record at an index.
     lines: int = 0  # How many lines or rows of input the run used up, blank ones included.
-    remarks: list[tuple[Remark, Place]] = field(
-        default_factory=list
-    )  # They travel to the driver with the part's report.
+    remarks: list[tuple[Remark, Place]] = field(default_factory=list)  # They go to the driver in the part's report.
 
 
 class Part(Protocol):
@@ -168,6 +166,13 @@ class LazyPart:
 def subparts(part: Part) -> Iterator[Part]:
     """The parts to stage in the place of this one. They are those that a write on one machine would make."""
     return part.split() if isinstance(part, LazyPart) else iter([part])
+
+
+def put_back(first: list[Part], rest: Iterator[Part]) -> Iterator[Part]:
+    """The parts that were read ahead, and then the rest. The list is emptied, since a part may hold its data."""
+    while first:
+        yield first.pop(0)
+    yield from rest
 
 
 def group_into_runs(entries: Iterable[tuple[Any, int, Place]], lines: int = 0) -> Iterator[Records]:

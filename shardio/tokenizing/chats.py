@@ -288,7 +288,7 @@ class ChatEncoder(Encoder):
             )
         chat = (self.template if tools is None else self.tools_template).apply(messages, tools)
         if isinstance(chat, _Chat):
-            chat.text.encode()
+            chat.text.encode()  # This raises for a lone surrogate, which `_prepare_safely` reports.
         return chat
 
     def _run(self, backend: Any, prepared: list[_Chat]) -> list[Any]:

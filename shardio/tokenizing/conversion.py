@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 from shardio.errors import InputError, listing
 from shardio.format.schema import NO_TAG, is_label_name
 from shardio.sources.options import SourceOptions
-from shardio.sources.parts import BadRecord, Layout, Occurrence, Part, Records, Remark, converted
+from shardio.sources.parts import BadRecord, Layout, Occurrence, Part, Records, Remark, converted, put_back
 from shardio.tokenizing.chats import ChatEncoder
 from shardio.tokenizing.encoder import Encoder, Fields, TextEncoder
 from shardio.tokenizing.fields import FieldChoice, is_small
@@ -46,14 +46,12 @@ def tokenize_parts(
             "give it another with --rename, or leave it out with --fields"
         )
 
-    # Each part gets a process. Its threads use the cores that no part has, as at the end of the input, so there are two
-    # for each core. A lone part needs neither, since in this process the tokenizer runs threads of its own.
+    # Each part is tokenized in a worker process. Together they run two threads for each core, so that no core is idle
+    # when few parts are left. A lone part stays in this process, where the tokenizer runs threads of its own.
     first += islice(parts, max(workers - len(first), 0))
     threads = 2 * workers // len(first) if len(first) > 1 else 1
     conversion = RecordTokenizer(encoder, choice, threads)
-    # Each part is dropped from the list when it is taken, since it may hold its data.
-    taken = (first.pop(0) for _ in range(len(first)))
-    return (converted(part, conversion) for part in chain(taken, parts)), conversion
+    return (converted(part, conversion) for part in put_back(first, parts)), conversion
 
 
 def _read_sample(part: Part) -> list[Fields]:
@@ -84,7 +82,7 @@ def _make_encoder(tokenizer: Any, choice: FieldChoice) -> Encoder:
 
 @dataclass(frozen=True)
 class RecordTokenizer:
-    """Converts runs of records into runs of a model's inputs. So many `threads` share the work of each."""
+    """Converts runs of records into runs of a model's inputs. The work on each run is shared by `threads` threads."""
 
     encoder: Encoder
     choice: FieldChoice

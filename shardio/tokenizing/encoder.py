@@ -166,7 +166,7 @@ class TextEncoder(Encoder):
         text = record.get(self.column)
         if not isinstance(text, str):
             return explain_wrong_type(self.column, record, "a string")
-        text.encode()
+        text.encode()  # This raises for a lone surrogate, which `_prepare_safely` reports.
         return text
 
     def _run(self, backend: Any, prepared: list[str]) -> list[Any]:

@@ -48,7 +48,7 @@ class FieldChoice:
 
         lists = [name for name, found in values.items() if list in map(type, found)]
         words = next((name for name in WORD_NAMES if name in lists and _item_type(values[name]) is str), None)
-        per_word = [name for name in lists if words and name != words and _follows(sample, name, words)]
+        per_word = [name for name in lists if words and name != words and _is_aligned_with(sample, name, words)]
         possible_tags = [name for name in per_word if _item_type(values[name]) in (str, int)]
         named_tags = [name for name in possible_tags if name in labels or name in wanted]
         tags = named_tags or list(filter(is_label_name, possible_tags))
@@ -60,7 +60,7 @@ class FieldChoice:
             is_part_of_chat = (name, content) == (TOOLS, "messages") or (name, column) == (PROMPT, COMPLETION)
             if name == column or name in tags or is_part_of_chat:
                 continue
-            if any(_follows(sample, name, tokens) for tokens in token_lists):
+            if any(_is_aligned_with(sample, name, tokens) for tokens in token_lists):
                 redundant.append(name)
             elif name in wanted or name in labels:
                 kept.append(name)
@@ -110,19 +110,19 @@ def _item_type(lists: list[Any]) -> type | None:
     return next((type(items[0]) for items in lists if isinstance(items, list) and items), None)
 
 
-def _mostly(sample: Sequence[Fields], name: str, holds: Callable[[Fields], bool]) -> bool:
+def _holds_for_most(sample: Sequence[Fields], name: str, holds: Callable[[Fields], bool]) -> bool:
     """Whether something holds for at least half of the records that have a value in this field, if any has."""
     records = [record for record in sample if record.get(name)]
     return bool(records) and 2 * sum(map(holds, records)) >= len(records)
 
 
-def _follows(sample: Sequence[Fields], name: str, tokens: str) -> bool:
+def _is_aligned_with(sample: Sequence[Fields], name: str, tokens: str) -> bool:
     """Whether a field is a list with an item for each of these tokens."""
 
     def is_as_long(record: Fields) -> bool:
         return type(record[name]) is type(record.get(tokens)) is list and len(record[name]) == len(record[tokens])
 
-    return _mostly(sample, name, is_as_long)
+    return _holds_for_most(sample, name, is_as_long)
 
 
 def _repeats_content(sample: Sequence[Fields], name: str, content: Content, column: str) -> bool:
@@ -135,4 +135,4 @@ def _repeats_content(sample: Sequence[Fields], name: str, content: Content, colu
         messages = original if isinstance(original, list) else []
         return value in [original, *(message.get("content") for message in messages if isinstance(message, dict))]
 
-    return _mostly(sample, name, is_copy)
+    return _holds_for_most(sample, name, is_copy)

@@ -67,7 +67,7 @@ class WordEncoder(Encoder):
         words = record.get(self.column) or []
         if not isinstance(words, list) or not set(map(type, words)) <= {str}:
             return explain_wrong_type(self.column, record, "a list of strings")
-        "".join(words).encode()
+        "".join(words).encode()  # This raises for a lone surrogate, which `_prepare_safely` reports.
         labels = {}
         for tags in self.tags:
             found = self._word_labels(tags, record, len(words))

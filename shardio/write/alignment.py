@@ -32,8 +32,13 @@ def misaligned_tags(record: Mapping[str, Any], is_labels: IsLabels) -> str | Non
     for name, value in record.items():
         is_misaligned = isinstance(value, list) and len(value) not in lengths.values()
         if is_misaligned and (name in _TAG_NAMES or (_may_hold_tags(name, is_labels) and _are_plainly_tags(value))):
-            return f"field {name!r} has length {len(value)}, but {words!r} has length {lengths[words]}"
+            return explain_unequal_lengths(record, name, words)
     return None
+
+
+def explain_unequal_lengths(record: Mapping[str, Any], name: str, other: str) -> str:
+    """The fault of a record in which two lists should be equally long."""
+    return f"field {name!r} has length {len(record[name])}, but {other!r} has length {len(record[other])}"
 
 
 def may_have_misaligned_tags(chunks: Mapping[str, Chunk], is_labels: IsLabels, has_tags: Callable[[str], bool]) -> bool:

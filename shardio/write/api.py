@@ -102,16 +102,16 @@ def write_shards(
             f"not a {type(executor).__name__}"
         )
     reading = SourceOptions.of(
-        format,
-        encoding,
-        eos,
-        fields,
-        rename,
-        storage_options,
+        format=format,
+        encoding=encoding,
+        eos=eos,
+        fields=fields,
+        rename=rename,
         group_by=group_by,
         separator=separator,
         parallel=parallel,
         spans=spans,
+        storage_options=storage_options,
     )
     if seed != 0 and not shuffle:
         warnings.warn("seed has no effect without shuffle=True: the order stays as it is", ShardWarning, stacklevel=2)
@@ -165,8 +165,8 @@ class _WriteLog(Observer):
             self.first_omissions.append(why)
 
 
-class _CommitLog(_WriteLog):
-    """Collects the notes of a `ShardWriter`'s commit. It tells of demoted columns only while it stages records."""
+class _ClosingLog(_WriteLog):
+    """Collects the notes of `ShardWriter.close`, except those on demoted columns, which only staging reports."""
 
     def demoted(self, column: str, why: str) -> None:
         pass
@@ -274,14 +274,14 @@ class ShardWriter:
             return
         self._require_open()
         self._state = "abandoned"  # It stays so if the commit fails.
-        commit_log = _CommitLog()
+        closing_log = _ClosingLog()
         with self._claim:
             self._flush(is_last=True)
             self._reviewer.finish()
-            write_dataset(self._output, self._options, datasets=self._staged, workers=cores(), observer=commit_log)
+            write_dataset(self._output, self._options, datasets=self._staged, workers=cores(), observer=closing_log)
         self._state = "closed"
         self._log.warn_of_notes()
-        commit_log.warn_of_notes()
+        closing_log.warn_of_notes()
 
     def _flush(self, is_last: bool) -> None:
         """Add the waiting records to the part, and stage that if it is full or the last."""

@@ -13,7 +13,7 @@ from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 from shardio.errors import InputError, UsageError, whole_number
@@ -22,7 +22,7 @@ from shardio.parallel import cores, map_on_threads, process_pool
 from shardio.read.files import read_manifest
 from shardio.read.store import Store
 from shardio.sources.options import SourceOptions
-from shardio.sources.parts import Part
+from shardio.sources.parts import Part, put_back
 from shardio.storage.folder import open_folder
 from shardio.storage.interface import Folder, PathLike, StorageOptions
 from shardio.write.commit import APPEND_SUFFIX, Output
@@ -54,7 +54,7 @@ def write_dataset(
     """Write either the `parts` of a source or existing `datasets` to a claimed output, and commit them exactly once.
 
     Given a seed, the examples are shuffled. The tasks run on `executor`, which is taken to run at least `workers` at
-    once, or else on so many local workers.
+    once, or else on that many local workers.
     """
     if shuffle_seed is not None:
         shuffle_seed = whole_number("the seed", shuffle_seed, None)
@@ -66,7 +66,9 @@ def write_dataset(
     # The processes that stage the parts also encode the blocks, since threads would mostly wait for the GIL.
     process_count = 0
     if parts is not None and executor is None and output.staging.visible_to_other_processes:
-        process_count, parts = _count_up_to(workers, iter(parts))
+        parts = iter(parts)
+        first = list(islice(parts, workers))  # A small input starts no more processes than it has parts.
+        process_count, parts = len(first), put_back(first, parts)
 
     with process_pool(process_count) as processes:
         # Validate the records, and stage each part as a small dataset. From here on, a write is the same as a merge.
@@ -89,7 +91,7 @@ def write_dataset(
             observer.already_committed()
             return manifest
 
-        is_parallel = processes is not None or _is_worth_threads(inputs, output)
+        is_parallel = processes is not None or _is_worth_threads(tally.stores, output.folder)
         with task_runner(executor, processes, workers if is_parallel else 1, output.work) as run:
             # Unify the inputs' columns and dictionaries.
             tokenizer = unify_tokenizers(tally, options, observer)
@@ -151,13 +153,6 @@ def _write_data_files(
     return builder.finish(shards, schema.vocabs)
 
 
-def _count_up_to(limit: int, parts: Iterator[Part]) -> tuple[int, Iterator[Part]]:
-    """Count the first parts, so that a small input starts no needless processes. Also returns all parts again."""
-    first = list(islice(parts, limit))
-    # Each part is dropped from the list when it is taken, since it may hold its data.
-    return len(first), chain((first.pop(0) for _ in range(len(first))), parts)
-
-
 def _open_inputs(folders: Sequence[Folder]) -> list[Store]:
     """Open each input once, so that every step sees the same version of it."""
     threads = max((folder.concurrency for folder in folders), default=1)
@@ -176,9 +171,8 @@ def _shard_bytes(stores: Iterable[Store]) -> int:
     return sum(shard.bytes for store in stores for shard in store.manifest.shards)
 
 
-def _is_worth_threads(inputs: Sequence[Store], output: Output) -> bool:
-    stores = [*inputs, output.base] if output.base else inputs
-    waits = output.folder.high_latency or any(store.folder.high_latency for store in inputs)
+def _is_worth_threads(stores: Sequence[Store], out: Folder) -> bool:
+    waits = out.high_latency or any(store.folder.high_latency for store in stores)
     return waits or _shard_bytes(stores) > _MIN_BYTES_FOR_THREADS
 
 

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
@@ -19,6 +19,8 @@ from shardio.write.validate import BadRecordError, Fault, KnownShape, ShapeClash
 
 _MOST_EXAMPLE_ITEMS = 200
 
+Occurrences = dict[str, tuple[Occurrence, Place]]  # By what they count, their totals and first places.
+
 
 @dataclass
 class PartReport:
@@ -31,7 +33,6 @@ class PartReport:
         lines: How many lines or rows of input the part has.
         demoted: For each column whose values disagree in type, how they do.
         layouts: Each way in which the part's files were read, and the first such file.
-        occurrences: By what they count, their totals and first places.
         agreements: For each list column, how its lengths agree with those of the words.
         first_example: The first good record, with long lists and strings cut short.
         span_field: A field of that record which --spans could name.
@@ -48,7 +49,7 @@ class PartReport:
     faults: list[tuple[Place, Fault]] = field(default_factory=list)
     demoted: dict[str, str] = field(default_factory=dict)
     layouts: dict[Layout, str] = field(default_factory=dict)
-    occurrences: dict[str, tuple[Occurrence, Place]] = field(default_factory=dict)
+    occurrences: Occurrences = field(default_factory=dict)
     agreements: dict[str, LengthAgreement] = field(default_factory=dict)
     first_example: dict[str, Any] | None = None
     span_field: str | None = None
@@ -60,8 +61,7 @@ class PartReport:
             if isinstance(remark, Layout):
                 self.layouts.setdefault(remark, place.source)
             else:
-                earlier, first_place = self.occurrences.get(remark.what, (replace(remark, count=0), place))
-                self.occurrences[remark.what] = replace(remark, count=earlier.count + remark.count), first_place
+                _add_occurrence(self.occurrences, remark, place)
 
     def keep_example(self, record: dict[str, Any]) -> None:
         self.span_field = find_span_field(record)
@@ -121,38 +121,43 @@ class ReportReviewer:
         self._settled = settled
         self._options = options
         self._observer = observer
-        self._totals = PartReport()
+        self.examples = 0
+        self._lines = 0  # Those of the current file, up to the end of the last part.
+        self._shapes: Shapes = {}
+        self._occurrences: Occurrences = {}
+        self._agreements: dict[str, LengthAgreement] = {}
+        self._first_example: dict[str, Any] = {}
+        self._told_layouts: set[Layout] = set()
         self._told_notices: set[str] = set()
 
     def review(self, report: PartReport) -> None:
         """Raise the first fault that ends the write. If there is none, describe the part and add up its counts."""
-        totals = self._totals
-        earlier = totals.lines if report.continues else 0
-        totals.lines = earlier + report.lines
-        if not totals.examples:
+        earlier = self._lines if report.continues else 0
+        self._lines = earlier + report.lines
+        if not self.examples:
             for name in report.class_columns:
                 self._observer.looks_like_classes(name)
-        totals.examples += report.examples
+        self.examples += report.examples
         self._raise_faults(report, earlier)
         self.describe(report)
         for place, fault in report.faults:
-            self._observer.skipped(place.after(earlier), validate.explain(fault, totals.shapes))
+            self._observer.skipped(place.after(earlier), validate.explain(fault, self._shapes))
         for name, why in report.demoted.items():
             self._observer.demoted(name, why)
-        totals.add_remarks((occurrence, place.after(earlier)) for occurrence, place in report.occurrences.values())
+        for occurrence, place in report.occurrences.values():
+            _add_occurrence(self._occurrences, occurrence, place.after(earlier))
         for name, agreement in report.agreements.items():
-            totals.agreements.setdefault(name, LengthAgreement(agreement.words)).add(agreement, earlier)
+            self._agreements.setdefault(name, LengthAgreement(agreement.words)).add(agreement, earlier)
 
     def describe(self, report: PartReport) -> None:
         """Tell what has not been told yet of how the input is read."""
-        totals = self._totals
         for layout, source in report.layouts.items():
             kind = Layout(layout.format, layout.fields)
-            if kind not in totals.layouts:
-                totals.layouts[kind] = source
+            if kind not in self._told_layouts:
+                self._told_layouts.add(kind)
                 self._observer.reading(source, layout)
-            if report.first_example and not totals.first_example:
-                totals.first_example = report.first_example
+            if report.first_example and not self._first_example:
+                self._first_example = report.first_example
                 self._observer.first_example(report.first_example, report.span_field)
             for notice in (layout.notice, self._padding_notice(layout)):
                 if notice and notice not in self._told_notices:
@@ -161,11 +166,12 @@ class ReportReviewer:
 
     def finish(self) -> None:
         """Tell what was counted over all parts."""
-        for occurrence, place in self._totals.occurrences.values():
+        for occurrence, place in self._occurrences.values():
             self._observer.counted(occurrence, place)
-        if self._totals.examples == 1 and _may_be_a_wrapper(self._totals):
+        is_json = not self._told_layouts.isdisjoint([JSON_LAYOUT, JSON_LINES_LAYOUT])
+        if self.examples == 1 and is_json and _may_be_a_wrapper(self._first_example):
             self._observer.note("the input is one object, so one example. If it wraps many, unwrap it first")
-        for name, agreement in self._totals.agreements.items():
+        for name, agreement in self._agreements.items():
             if notice := agreement.notice(name, self._options.is_labels(name)):
                 self._observer.note(notice)
 
@@ -176,16 +182,10 @@ class ReportReviewer:
             for name, column in target_fields(layout).items()
             if not (self._options.is_labels(name) or name in self._settled or name in WORD_NAMES)
         }
-        if not fields:
-            return ""
-        root = " (as a head, 0 is the root)" if "HEAD" in fields.values() else ""
-        return (
-            f"{listing(fields)} will be padded with 0, which a loss counts as a class{root}; for a model to predict, "
-            f"give --labels {shlex.quote(','.join(fields))}, which pads with -100"
-        )
+        return explain_zero_padding(fields, has_heads="HEAD" in fields.values()) if fields else ""
 
     def _raise_faults(self, report: PartReport, earlier_lines: int) -> None:
-        shapes = self._totals.shapes
+        shapes = self._shapes
         for name, (shape, place) in report.shapes.items():
             if shapes.setdefault(name, KnownShape(shape, place.after(earlier_lines))).shape != shape:
                 raise InputError(f"{place.after(earlier_lines)}: {validate.explain(ShapeClash(name, shape), shapes)}")
@@ -194,13 +194,22 @@ class ReportReviewer:
             raise BadRecordError(f"{place.after(earlier_lines)}: {validate.explain(fault, shapes)}")
 
 
-def _may_be_a_wrapper(report: PartReport) -> bool:
-    """Whether the first example is a JSON file's object of objects or lists, with no list of words or numbers."""
-    values = (report.first_example or {}).values()
-    item_types = {type(item) for value in values if isinstance(value, list) for item in value}
-    is_nested = bool(item_types) or any(isinstance(value, dict) for value in values)
+def explain_zero_padding(names: Collection[str], *, has_heads: bool = False) -> str:
+    """The notice for columns that look like a model's targets, and are not labels."""
+    root = " (as a head, 0 is the root)" if has_heads else ""
     return (
-        is_nested
-        and item_types <= {dict, list}
-        and any(layout in (JSON_LAYOUT, JSON_LINES_LAYOUT) for layout in report.layouts)
+        f"{listing(names)} will be padded with 0, which a loss counts as a class{root}; for a model to predict, "
+        f"give --labels {shlex.quote(','.join(names))}, which pads with -100"
     )
+
+
+def _add_occurrence(totals: Occurrences, new: Occurrence, place: Place) -> None:
+    earlier, first_place = totals.get(new.what, (replace(new, count=0), place))
+    totals[new.what] = replace(new, count=earlier.count + new.count), first_place
+
+
+def _may_be_a_wrapper(record: dict[str, Any]) -> bool:
+    """Whether a record holds objects or lists, and has no list of words or numbers."""
+    item_types = {type(item) for value in record.values() if isinstance(value, list) for item in value}
+    is_nested = bool(item_types) or any(isinstance(value, dict) for value in record.values())
+    return is_nested and item_types <= {dict, list}

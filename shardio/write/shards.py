@@ -98,7 +98,7 @@ class DataFile:
 
 
 class IndexEntries:
-    """What the index will say of some consecutive blocks of a dataset with so many columns.
+    """What the index will say of some consecutive blocks of a dataset that has this number of `columns`.
 
     Attributes:
         pages: The blocks' pages, end to end.

@@ -60,13 +60,12 @@ def stage_parts(
     for name in filter(_PART_NAME.fullmatch, output.earlier_staged_names()):
         leftovers[int(name.partition("-")[0])].add(name)
     reviewer = ReportReviewer(options, observer, output.base.columns if output.base else ())
-    examples, resumed = 0, []
+    resumed = []  # The number of examples in each part that is reused.
     tasks = ((part, number, staging, options) for number, part in enumerate(parts))
     for number, reports in enumerate(run(_stage_part, tasks)):
         for report in reports:
             reviewer.review(report)
             observer.parsed(report.size, report.examples)
-            examples += report.examples
             if report.examples:
                 yield staging.scratch(report.name)
             if report.resumed:
@@ -79,7 +78,7 @@ def stage_parts(
     reviewer.finish()
     if resumed:
         observer.resumed(len(resumed), sum(resumed))
-    if not examples:  # A producer that failed upstream of a pipe must not replace a dataset with nothing.
+    if not reviewer.examples:  # A producer that failed upstream of a pipe must not replace a dataset with nothing.
         raise InputError(_NO_EXAMPLES)
 
 
@@ -164,6 +163,7 @@ class PartBuilder:
         self._coders: dict[str, Coder] = {}
         self._scanner = ColumnScanner(MANY_COLUMNS) if IS_COMPILED else None  # With more, some may be sparse.
         self._columns: dict[str, _ColumnBuffer] = {}
+        # For each column, how many of its strings were searched for a well-known tag, and whether one was found.
         self._tag_searches: dict[str, tuple[int, bool]] = {}
 
     def add_runs(self, runs: Iterable[Records]) -> None:

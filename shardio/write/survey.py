@@ -26,15 +26,13 @@ S = TypeVar("S", bound=ValueSurvey)
 
 
 @dataclass
-class IntSurvey:
-    """The least and the largest int, counting 0 among them."""
+class ExactnessSurvey:
+    """Whether a float holds every int exactly."""
 
-    least: int = 0
-    largest: int = 0
+    fits_float: bool = True
 
     def add(self, chunk: Chunk, first: int) -> None:
-        self.least = min(self.least, int(chunk.values.min(initial=0)))
-        self.largest = max(self.largest, int(chunk.values.max(initial=0)))
+        self.fits_float &= chunk.fits_float()
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Unifying: settles the columns and dictionaries of a dataset that joins staged parts or other datasets."""
 
-import shlex
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,7 +17,6 @@ from shardio.format.schema import (
     INTS,
     JSON,
     LABEL_PAD,
-    MAX_EXACT_INT,
     NO_TAG,
     NULL,
     STRINGS,
@@ -32,7 +30,8 @@ from shardio.sources.parts import Place
 from shardio.write.executors import RunTasks
 from shardio.write.options import LabelOrder, Observer, WriteOptions
 from shardio.write.recode import load_ahead
-from shardio.write.survey import IntSurvey, LabelSurvey, NegativeSurvey, StringSurvey, survey_columns
+from shardio.write.report import explain_zero_padding
+from shardio.write.survey import ExactnessSurvey, LabelSurvey, NegativeSurvey, StringSurvey, survey_columns
 from shardio.write.validate import limit_columns
 
 # A column with more distinct strings, or more characters in them, gets no dictionary.
@@ -63,6 +62,11 @@ class InputTally:
         self.inputs: list[Store] = []
         self.columns: dict[str, _ColumnTally] = {}
 
+    @property
+    def stores(self) -> list[Store]:
+        """The base, if there is one, and then the inputs."""
+        return [self.base, *self.inputs] if self.base else self.inputs
+
     def add(self, inputs: Sequence[Store]) -> None:
         """Count the next inputs. The base waits for the first call, so that workers are forked without its words."""
         stores = [self.base, *inputs] if self.base and not self.inputs else inputs
@@ -81,8 +85,7 @@ class InputTally:
 
 def unify_schemas(counted: InputTally, options: WriteOptions, observer: Observer, run: RunTasks) -> UnifiedSchema:
     """Join the columns and dictionaries of all inputs."""
-    base, tallies = counted.base, counted.columns
-    stores = [base, *counted.inputs] if base else counted.inputs
+    base, stores, tallies = counted.base, counted.stores, counted.columns
     options = options.for_columns(tallies)
     for name, tally in tallies.items():
         tally.is_labels |= name in options.labels or options.implies_labels(name)
@@ -103,10 +106,7 @@ def unify_schemas(counted: InputTally, options: WriteOptions, observer: Observer
             column = replace(column, pad=_choose_pad(tally, options, name in with_ignored_labels))
             is_new = not (base and name in base.columns)
             if is_new and name.endswith("_labels") and column.type == INTS and column.pad == 0:
-                observer.note(
-                    f"field {name!r} will be padded with 0, which a loss counts as a class; for a model to predict, "
-                    f"give --labels {shlex.quote(name)}, which pads with -100"
-                )
+                observer.note(f"field {explain_zero_padding([name])}")
         if name in options.inherited and name not in options.labels:
             tally.inherit(*options.inherited[name])
         if name in options.string_tags:
@@ -124,7 +124,7 @@ def unify_schemas(counted: InputTally, options: WriteOptions, observer: Observer
 
 def unify_tokenizers(counted: InputTally, options: WriteOptions, observer: Observer) -> TokenizerRecord | None:
     """The tokenizer that the new dataset records. An input that records none is taken to have it, with a warning."""
-    stores = [counted.base, *counted.inputs] if counted.base else counted.inputs
+    stores = counted.stores
     records = {_origin(store): options.tokenizer if _is_staged(store) else store.manifest.tokenizer for store in stores}
     tokenizer = require_same_tokenizer(records.items())
     tokenized = [_origin(store) for store in stores if records[_origin(store)] and _has_input_ids(store)]
@@ -361,8 +361,8 @@ def _longer_order(first: LabelOrder, second: LabelOrder) -> LabelOrder | None:
 def _demote_inexact_floats(stores: Sequence[Store], tallies: Mapping[str, _ColumnTally], run: RunTasks) -> None:
     """Make a column JSON if it mixes floats with ints that a float would round."""
     wanted = [[name for name in _int_columns(store) if tallies[name].type.item == "float"] for store in stores]
-    for _, name, found in survey_columns(stores, wanted, IntSurvey, run):
-        if max(-found.least, found.largest) > MAX_EXACT_INT:
+    for _, name, found in survey_columns(stores, wanted, ExactnessSurvey, run):
+        if not found.fits_float:
             tallies[name].type = JSON
 
 
@@ -378,14 +378,14 @@ def _find_ignored_labels(stores: Sequence[Store], tallies: Mapping[str, _ColumnT
         if tally.type.item == "int" and tally.type.is_list and not tally.is_labels and not any(tally.pads)
     }
     columns = [[name for name in _int_columns(store) if name in undecided] for store in stores]
-    suspects = {name for store, names in zip(stores, columns, strict=True) for name in _show_label_pad(store, names)}
+    suspects = {name for store, names in zip(stores, columns, strict=True) for name in _with_label_pad(store, names)}
     wanted = [[name for name in names if name in suspects] for names in columns]
     surveys = [(name, found) for _, name, found in survey_columns(stores, wanted, NegativeSurvey, run)]
     measurements = {name for name, found in surveys if found.has_others}
     return {name for name, found in surveys if found.has_label_pad} - measurements
 
 
-def _show_label_pad(store: Store, names: list[str]) -> list[str]:
+def _with_label_pad(store: Store, names: list[str]) -> list[str]:
     """Those columns of which it is quick to see that they hold -100.
 
     A staged part says so. A dataset of an earlier release does not, so its first block has to stand for all.

@@ -16,7 +16,7 @@ from shardio.format.chunk import Chunk
 from shardio.format.schema import JSON, is_aligned_name
 from shardio.sources.parts import BadRecord, Place, Records
 from shardio.sources.spans import find_span_field
-from shardio.write.alignment import IsLabels, lengths_agree, misaligned_tags
+from shardio.write.alignment import IsLabels, explain_unequal_lengths, lengths_agree, misaligned_tags
 
 MAX_COLUMNS = 2_000
 
@@ -140,7 +140,7 @@ def _own_fault(record: Any) -> str | None:
     first = next(iter(lists), "")
     for name, items in lists.items():
         if len(items) != len(lists[first]):
-            reason = f"field {name!r} has length {len(items)}, but {first!r} has length {len(lists[first])}"
+            reason = explain_unequal_lengths(record, name, first)
             if "tags" in (name, first):  # This is also a common name for keywords.
                 reason += "; if 'tags' is not one for each token, use --rename tags=keywords"
             return reason

@@ -8,6 +8,7 @@ import random
 import re
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -60,8 +61,9 @@ INPUTS = {
 }
 
 
-def parts(source, **options):
-    return list(InputSource.of(source, SourceOptions.of(**options), "/nowhere", print, print).parts)
+def parts(source, executor=None, **options):
+    reading = replace(SourceOptions.of(**options), executor=executor)
+    return list(InputSource.of(source, reading, "/nowhere", print, print).parts)
 
 
 def contents(found):
