@@ -49,7 +49,7 @@ def tokenize_parts(
     # Each part is tokenized in a worker process. Together they run two threads for each core, so that no core is idle
     # when few parts are left. A lone part stays in this process, where the tokenizer runs threads of its own.
     first += islice(parts, max(workers - len(first), 0))
-    threads = 2 * workers // len(first) if len(first) > 1 else 1
+    threads = max(2 * workers // len(first), 1) if len(first) > 1 else 1
     conversion = RecordTokenizer(encoder, choice, threads)
     return (converted(part, conversion) for part in put_back(first, parts)), conversion
 

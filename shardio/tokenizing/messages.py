@@ -15,7 +15,8 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", **{role: role for role i
 def read_messages(record: Fields, column: str) -> list[Message] | BadRecord:
     """Returns the chat in a field, with `role` and `content` in place of ShareGPT's `from` and `value`."""
     items = record.get(column)
-    if not (items and isinstance(items, list) and all(map(_is_message, items))):
+    # A call of a tool may have no content. If no message has any, a template could render them all as empty.
+    if not (isinstance(items, list) and all(map(_is_message, items)) and any(map(_has_content, items))):
         return explain_wrong_type(column, record, "a list of objects that have 'role' and 'content'")
     # A table gives each message the fields of all others, as nulls.
     messages = [{key: value for key, value in item.items() if value is not None} for item in items]
@@ -38,6 +39,10 @@ def read_prompt_and_completion(record: Fields) -> list[Message] | BadRecord:
             return found
         messages += (message | weight if message["role"] == "assistant" else message for message in found)
     return messages
+
+
+def _has_content(message: Message) -> bool:
+    return "content" in message or message.get("role") is None  # ShareGPT's have no role, and always a value.
 
 
 def _is_message(item: Any) -> bool:

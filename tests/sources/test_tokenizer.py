@@ -183,6 +183,21 @@ def test_bad_records_are_named_or_skipped_and_late_fields_are_not_lost_in_silenc
     assert ShardReader("out")[2000:] == [{"input_ids": ids_of("z"), "n": 1}]
 
 
+def test_one_worker_tokenizes_an_input_whose_first_parts_have_no_record(monkeypatch):
+    monkeypatch.setattr("shardio.sources.cuts.PART_BYTES", 100)
+    monkeypatch.setattr("shardio.sources.split._SMALL_FILE_BYTES", 0)
+    Path("a.jsonl").write_text("\n" * 350 + '{"text": "a"}\n')
+    assert written("a.jsonl", GPT2, workers=1) == [{"input_ids": ids_of("a")}]
+
+
+def test_messages_with_their_words_under_another_name_are_not_stored_as_empty(transformers):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content | trim }}<|im_end|>{% endfor %}"
+    messages = [{"role": "user", "text": "Hello?"}, {"role": "assistant", "text": "Hi."}]
+    with pytest.raises(InputError, match="record 0: field 'messages' must be a list of objects that have 'role' and"):
+        write_shards([{"messages": messages}], "out", tokenizer=tokenizer)
+
+
 def test_the_bytes_are_the_same_for_any_workers_and_on_a_cluster(monkeypatch):
     distributed = pytest.importorskip("distributed")
     monkeypatch.setattr("shardio.sources.cuts.PART_BYTES", 8000)
