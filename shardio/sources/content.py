@@ -8,15 +8,17 @@ import re
 import unicodedata
 import zlib
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import cached_property, partial, wraps
 from itertools import chain
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 import zstandard
 
 from shardio.errors import InputError
 from shardio.sources.parts import BadRecord
 from shardio.storage.listing import SourceFile
+
+T = TypeVar("T")
 
 SAMPLE_BYTES = 64 << 10
 _COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bgz", ".zst", ".zstd", ".bz2", ".xz")
@@ -103,6 +105,25 @@ class Content:
     def _restart(self, chunks: Iterator[bytes]) -> None:
         self._peeked, self._rest, self.is_plain = b"", chunks, False
         self.sample = self.peek(SAMPLE_BYTES)
+
+
+def cache_last_file(learn: Callable[[Content], T]) -> Callable[[Content], T]:
+    """Keep the last result of a function that depends only on a file's name, its sample and --separator.
+
+    Detection and then the parser ask what a sample shows, and for a small file that costs more than parsing it.
+    """
+    last: tuple[object, T] | None = None
+
+    @wraps(learn)
+    def cached(content: Content) -> T:
+        nonlocal last
+        key = content.name, content.sample, content.separator
+        entry = last  # Another thread may replace it.
+        if entry is None or entry[0] != key:
+            entry = last = key, learn(content)
+        return entry[1]
+
+    return cached
 
 
 def read_chunks(stream: IO[bytes]) -> Iterator[bytes]:
@@ -196,12 +217,12 @@ def _text_encoding(sample: bytes, given: str | None) -> str:
     even, odd = sample[::2].count(0), sample[1::2].count(0)
     if max(even, odd) > max(len(sample) // 16, 8 * min(even, odd)):
         encoding = "utf-16-be" if even > odd else "utf-16-le"
-        if _is_writing(sample.decode(encoding, "ignore")):
+        if _is_readable_text(sample.decode(encoding, "ignore")):
             return encoding
     return "utf-8"
 
 
-def _is_writing(text: str) -> bool:
+def _is_readable_text(text: str) -> bool:
     """Whether next to no characters are control codes or unassigned. Many are if 16-bit token ids are read as text."""
     strays = sum(unicodedata.category(char) in ("Cc", "Cn", "Co") and char not in "\t\n\r" for char in text)
     return strays <= len(text) // 100

@@ -69,7 +69,7 @@ def open_input(
             content.decode(options.encoding)
             if options.group_by and not content.stripped_sample.startswith((b"{", b"[")):
                 requested = FORMATS["csv"]
-            chosen = _obey_request(content, requested) if requested else _choose_text_format(content)
+            chosen = _requested_variant(content, requested) if requested else _choose_text_format(content)
         yield chosen, content
 
 
@@ -89,7 +89,7 @@ def _choose_binary_format(content: Content, requested: InputFormat | None) -> In
     return None
 
 
-def _obey_request(content: Content, requested: InputFormat) -> InputFormat:
+def _requested_variant(content: Content, requested: InputFormat) -> InputFormat:
     """The format that --format names, or the variant of it that the file is in."""
     # With --skip-bad, the few lines of binary data that pass for text would be stored. A damaged text has many more.
     if content.is_binary and requested.family != "json":
@@ -120,9 +120,8 @@ def _choose_text_format(content: Content) -> InputFormat:
             raise _refusal(content, fit)
         return named_as
     if content.separator and not clear:
-        raise AmbiguousFormatError(
-            f"{content.name} is in no clear format with this --separator: {_choices(_obeying('separator'))}"
-        )
+        choices = _explain_choices(_formats_with_option("separator"))
+        raise AmbiguousFormatError(f"{content.name} is in no clear format with this --separator: {choices}")
 
     # Anything can be read as plain text, so that is a candidate only if nothing speaks against it.
     plain_text = FORMATS["text"]
@@ -134,7 +133,7 @@ def _choose_text_format(content: Content) -> InputFormat:
             raise _refusal(content, near_misses[0])
     if candidates != [plain_text]:
         names = " or ".join(candidate.name for candidate in candidates)
-        raise AmbiguousFormatError(f"{content.name} could be {names}: {_choices(candidates)}")
+        raise AmbiguousFormatError(f"{content.name} could be {names}: {_explain_choices(candidates)}")
     if not content.stripped_sample and not content.is_short:
         raise AmbiguousFormatError(f"{content.name} begins with too much blank space to tell its format: give --format")
     return plain_text
@@ -144,16 +143,16 @@ def refuse_unused_options(input_format: InputFormat, content: Content, options: 
     """Refuse an option that this format would ignore."""
     for option in ("eos", "group_by", "separator"):
         if getattr(options, option) is not None and option not in input_format.options:
-            formats = " or ".join(entry.name for entry in _obeying(option))
+            formats = " or ".join(entry.name for entry in _formats_with_option(option))
             flag = "--" + option.replace("_", "-")
             raise InputError(f"{content.name} is read as {input_format.name}, and {flag} is only for {formats}")
 
 
-def _obeying(option: str) -> list[InputFormat]:
+def _formats_with_option(option: str) -> list[InputFormat]:
     return [entry for entry in FORMATS.values() if option in entry.options]
 
 
-def _choices(candidates: list[InputFormat]) -> str:
+def _explain_choices(candidates: list[InputFormat]) -> str:
     return "give " + ", or ".join(f"--format {entry.name} if an example is {entry.example}" for entry in candidates)
 
 

@@ -312,11 +312,7 @@ def _wanted_families(path: str, families: list[tuple[SourceFile, str | None]], o
     texts = [file for file, family in families if family == "text"]
     structured = [file for file, family in families if family in _STRUCTURED_FAMILIES]
     tables = [file for file, family in families if family == "csv"]
-    if (
-        tables
-        and structured
-        and all(_is_named_as_metadata(file) and suffix(file.path) == ".json" for file in structured)
-    ):
+    if tables and structured and all(map(_is_named_as_metadata_json, structured)):
         return {_text_or_tables(path, texts, tables)}
     if not structured:
         return {_text_or_tables(path, texts, tables), *_STRUCTURED_FAMILIES}
@@ -399,7 +395,7 @@ def _texts_could_be_the_data(texts: list[SourceFile], structured: list[SourceFil
     structured_bytes = sum(file.size or 0 for file in structured)
     if len(texts) > 3 * len(structured) + 3 or text_bytes > max(structured_bytes, _MAX_NOTE_BYTES):
         return True
-    if all(_is_named_as_metadata(file) and suffix(file.path) == ".json" for file in structured):
+    if all(map(_is_named_as_metadata_json, structured)):
         return bool(texts)
     return len(texts) >= len(structured) and all(
         _single_object(file) or (suffix(file.path) == ".txt" and not _first_records(file, options))
@@ -442,6 +438,10 @@ def _is_named_as_note(file: SourceFile) -> bool:
 
 def _is_named_as_metadata(file: SourceFile) -> bool:
     return bool(_METADATA_NAME.search(os.path.basename(file.path)))
+
+
+def _is_named_as_metadata_json(file: SourceFile) -> bool:
+    return _is_named_as_metadata(file) and suffix(file.path) == ".json"
 
 
 def _name_pattern(file: SourceFile) -> str:

@@ -77,7 +77,7 @@ class SpanTagger:
 
     field: str
     kept: tuple[str, ...]
-    text_fields: tuple[str, ...] = TEXT_FIELDS
+    text_fields: tuple[str, ...]  # The first of these that holds a string is the text.
 
     def __call__(self, run: Records) -> Records:
         remarks = [(self._describe(remark), place) for remark, place in run.remarks]

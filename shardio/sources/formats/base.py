@@ -63,7 +63,7 @@ class InputFormat:
     fits: Callable[[Content], Fit | NearMiss]
     parser: Callable[[Content, ReadContext], Parser] | None = None
     example: str = "a record"  # What an example is, for the message that asks the user to choose a format.
-    options: tuple[str, ...] = ()  # Which of `eos`, `group_by` and `separator` it obeys. The others are refused.
+    options: tuple[str, ...] = ()  # Which of `eos`, `group_by` and `separator` it takes. The others are refused.
     split: Callable[[Content, ReadContext], Iterator[DataPart]] | None = None
     split_unread: Callable[[Content, ReadContext], Iterator[Part]] | None = None  # For a cluster, from a footer.
     is_binary: bool = False

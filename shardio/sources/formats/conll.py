@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import dropwhile
 from typing import Any
 
@@ -21,7 +21,7 @@ from shardio.format.tags import (
     is_span_tag,
     is_tag,
 )
-from shardio.sources.content import Content, decode_lines
+from shardio.sources.content import Content, cache_last_file, decode_lines
 from shardio.sources.formats.base import Fit, InputFormat, NearMiss, ReadContext, UnsupportedFormatError
 from shardio.sources.formats.conll2012 import CONLL_2012
 from shardio.sources.formats.conllu import CONLLU
@@ -36,6 +36,7 @@ from shardio.sources.formats.sentences import (
     find_sentences,
     is_boundary,
     parse_sentences,
+    sample_rows,
     sample_sentences,
     split_cells,
     split_joined,
@@ -70,7 +71,7 @@ class ConllDialect:
     @classmethod
     def learn(cls, lines: list[str], separator: str | None) -> "ConllDialect":
         """The dialect that most of these lines are in. `separator` is the one that the user gave, if any."""
-        filled = [line for sentence in sample_sentences(lines) for line in sentence]
+        filled = sample_rows(lines)
         if _omits_outside_tags(filled):
             return replace(cls.learn(_with_outside_tags(lines), "\t"), omits_outside=True)
         separator = separator or _find_separator(filled)
@@ -161,14 +162,9 @@ def _blank_out_empty_rows(lines: list[str], separator: str, width: int) -> list[
     return ["" if line == empty_row else line for line in lines]
 
 
+@cache_last_file
 def _own_dialect(content: Content) -> ConllDialect:
-    return _learn_once(tuple(content.sample_lines), content.separator)
-
-
-@lru_cache(maxsize=1)
-def _learn_once(lines: tuple[str, ...], separator: str | None) -> ConllDialect:
-    """Detection and then the parser ask for the dialect, and for a small file that costs more than parsing it."""
-    return ConllDialect.learn(list(lines), separator)
+    return ConllDialect.learn(content.sample_lines, content.separator)
 
 
 def _fits(content: Content) -> Fit | NearMiss:
@@ -314,7 +310,7 @@ def _can_adopt(common: ConllDialect, own: ConllDialect, lines: list[str]) -> boo
     """Whether a short file can be read in the dialect of the files around it, or its own lines speak against that."""
     if common == own:
         return True
-    first_cells = [own.split(line)[0] for sentence in sample_sentences(lines) for line in sentence]
+    first_cells = [own.split(line)[0] for line in sample_rows(lines)]
     if own.header or (common.roles.token < own.roles.token and len(first_cells) > 1):
         return False
     precedes_token = is_span_tag if common.roles.tag == 0 else is_row_number

@@ -14,7 +14,7 @@ from shardio.sources.formats.sentences import (
     describe_columns,
     find_tagged_columns,
     parse_sentences,
-    sample_sentences,
+    sample_rows,
     split_cells,
     wanted_fields,
 )
@@ -37,17 +37,17 @@ def _fits(content: Content) -> Fit:
         is_numbered = len(cells) >= len(_COLUMNS) and cells[1].isdecimal() and cells[_ID].isdecimal()
         return is_numbered and (has_document_mark or "*" in cells[_NER])
 
-    return Fit.certain_if(fraction(is_row, _sample_rows(content.sample_lines[:20])) >= 0.5)
+    return Fit.certain_if(fraction(is_row, _sample_cells(content.sample_lines[:20])) >= 0.5)
 
 
 def _parser(content: Content, context: ReadContext) -> Parser:
-    rows = [cells for cells in _sample_rows(content.sample_lines) if len(cells) >= len(_COLUMNS)]
+    rows = [cells for cells in _sample_cells(content.sample_lines) if len(cells) >= len(_COLUMNS)]
     filled = (column for column in (_POS, _NER) if not all(is_placeholder(cells[column]) for cells in rows))
     return Conll2012Parser(next(filled, None), wanted_fields(context.options))
 
 
-def _sample_rows(lines: list[str]) -> list[list[str]]:
-    return [split_cells(line, tabs=False) for sentence in sample_sentences(lines) for line in sentence]
+def _sample_cells(lines: list[str]) -> list[list[str]]:
+    return [split_cells(line, tabs=False) for line in sample_rows(lines)]
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,8 @@ class Conll2012Parser(Parser):
         return parse_sentences(lines, faults, source, partial(_parse_sentence, self._field_columns(source)))
 
     def _field_columns(self, source: str) -> dict[str, int]:
-        return find_tagged_columns(self.fields, _WORD, self.tag_column, _COLUMNS, source)
+        named = {name: column for column, name in enumerate(_COLUMNS)}
+        return find_tagged_columns(self.fields, _WORD, self.tag_column, named, source)
 
 
 def _parse_sentence(columns: dict[str, int], lines: list[str]) -> Any:

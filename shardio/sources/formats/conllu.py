@@ -17,7 +17,7 @@ from shardio.sources.formats.sentences import (
     describe_columns,
     find_columns,
     parse_sentences,
-    sample_sentences,
+    sample_rows,
     split_cells,
     wanted_fields,
 )
@@ -38,7 +38,7 @@ _RANGE_OR_EMPTY_NODE = re.compile(r"[0-9]+[-.][0-9]+")
 def _fits(content: Content) -> Fit:
     if content.sample_lines[0].startswith(_COLUMNS_COMMENT):
         return Fit.CERTAIN
-    lines = _sample_rows(content)
+    lines = sample_rows(content.sample_lines)
     if not lines or not re.match(r"\s*1[-\s]|0\.", lines[0]):  # The first word is number 1, or an empty node.
         return Fit.NO
     rows = [split_cells(line, "\t" in line) for line in lines]
@@ -55,7 +55,7 @@ def _parser(content: Content, context: ReadContext) -> Parser:
         fields = tuple(dict.fromkeys([*fields, *labels]))
     if declared:
         return ConlluParser(tuple(declared), "upos", fields)
-    rows = [split_cells(line, "\t" in line) for line in _sample_rows(content)]
+    rows = [split_cells(line, "\t" in line) for line in sample_rows(content.sample_lines)]
     if fraction(_is_2009_row, rows) > 0.5:
         return ConlluParser(_COLUMNS_2009, "pos", fields, has_extra_columns=True)
     has_upos = any(row[3] != "_" for row in rows if len(row) >= len(_COLUMNS))
@@ -68,10 +68,6 @@ def target_fields(layout: Layout) -> dict[str, str]:
     """The fields of a treebank that models are usually trained to predict, and the columns that they come from."""
     is_treebank = layout.format in ("CoNLL-U", "CoNLL-2009")
     return {name: column for name, column in layout.fields if is_treebank and column in _TARGET_COLUMNS}
-
-
-def _sample_rows(content: Content) -> list[str]:
-    return [line for sentence in sample_sentences(content.sample_lines) for line in sentence]
 
 
 def _is_conllu_row(row: list[str]) -> bool:

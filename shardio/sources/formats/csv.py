@@ -17,7 +17,14 @@ from shardio.sources.content import Content, decode_lines, read_chunks, suffix
 from shardio.sources.cuts import cut_stream, stream_lines
 from shardio.sources.formats.base import Fit, InputFormat, NearMiss, ReadContext, data_parts
 from shardio.sources.formats.csv_cells import CellType, ColumnSurvey, find_spaced_tags
-from shardio.sources.formats.csv_layout import CSV_SUFFIXES, CsvLayout, HeaderEvidence, check_rows, may_be_table
+from shardio.sources.formats.csv_layout import (
+    CSV_SUFFIXES,
+    CsvLayout,
+    HeaderEvidence,
+    check_rows,
+    learn_layout,
+    may_be_table,
+)
 from shardio.sources.formats.csv_rows import CsvDialect, TableRow
 from shardio.sources.formats.roles import TOKEN_HEADING
 from shardio.sources.formats.token_rows import ID_HEADING, TokenColumns, match_names, plain_heading
@@ -42,7 +49,7 @@ _ADD_HEADER = "put a row above it that names the columns"
 
 
 def _fits(content: Content) -> Fit | NearMiss:
-    layout = CsvLayout.learn(content) if may_be_table(content) else None
+    layout = learn_layout(content) if may_be_table(content) else None
     if layout is None or not layout.is_table(content):
         return Fit.NO
     kind = f"a {_format_name(layout.dialect)} table"
@@ -67,7 +74,7 @@ def _is_named_table_of_words(content: Content, layout: CsvLayout) -> bool:
 
 def _has_sentences_of_conll(layout: CsvLayout) -> bool:
     """Whether blank lines divide rows of single words, and no sentence column divides them otherwise."""
-    rows = [row for row in layout.checked(layout.rows) if not row.fault]
+    rows = [row for row in layout.checked_rows if not row.fault]
     blocks = [list(block) for is_filled, block in groupby(rows, lambda row: bool(row.cells)) if is_filled]
     if len(blocks) < 2:
         return False
@@ -82,7 +89,7 @@ def _has_sentences_of_conll(layout: CsvLayout) -> bool:
 
 
 def _token_columns(layout: CsvLayout, group_by: str | None) -> TokenColumns | None:
-    rows = [row.cells for row in layout.checked(layout.rows) if not row.fault]
+    rows = [row.cells for row in layout.checked_rows if not row.fault]
     return TokenColumns.find(layout.names, rows, group_by)
 
 
@@ -91,7 +98,7 @@ def _format_name(dialect: CsvDialect) -> str:
 
 
 def _split(content: Content, context: ReadContext) -> Iterator[DataPart]:
-    layout = CsvLayout.learn(content)
+    layout = learn_layout(content)
     if not layout.names:
         return
     parser = _untyped_parser(content, layout, context.options)

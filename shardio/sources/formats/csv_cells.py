@@ -2,7 +2,6 @@
 
 import ast
 import json
-import math
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,6 +10,7 @@ from enum import Enum
 from typing import Any, TypeVar
 
 from shardio.format.tags import are_span_tags, fraction
+from shardio.sources.formats.json import parse_finite_float
 
 T = TypeVar("T")
 
@@ -127,7 +127,7 @@ def parse_list(cell: str) -> list[Any] | None:
     if not (cell.startswith("[") and cell.endswith("]")):
         return None
     try:
-        items: list[Any] = json.loads(cell, parse_float=_parse_float)
+        items: list[Any] = json.loads(cell, parse_float=parse_finite_float)
         return items
     except (ValueError, RecursionError):
         pass
@@ -147,13 +147,7 @@ def _parse_item(text: str) -> Any:
         return _evaluate(text) if "\\" in text else text[1:-1]
     if text in _WORDS_IN_ITEMS:
         return _WORDS_IN_ITEMS[text]
-    return int(text) if text.lstrip("-").isdecimal() else _parse_float(text)
-
-
-def _parse_float(text: str) -> float:
-    if math.isinf(value := float(text)):
-        raise ValueError("the number is too large")
-    return value
+    return int(text) if text.lstrip("-").isdecimal() else parse_finite_float(text)
 
 
 def _evaluate(literal: str) -> Any:

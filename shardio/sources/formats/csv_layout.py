@@ -9,7 +9,7 @@ from functools import cached_property
 from operator import methodcaller
 
 from shardio.format.tags import are_span_tags, fraction, is_entity_tag, is_pos_tag
-from shardio.sources.content import Content, suffix
+from shardio.sources.content import Content, cache_last_file, suffix
 from shardio.sources.formats.csv_cells import is_number, parse_list
 from shardio.sources.formats.csv_rows import CsvDialect, TableRow
 from shardio.sources.formats.roles import TOKEN_HEADING
@@ -49,15 +49,9 @@ class CsvLayout:
     title_rows: Sequence[TableRow]  # Those above the header.
 
     @classmethod
-    def learn(cls, content: Content) -> "CsvLayout":
-        """The layout under the delimiter that gives the most even rows."""
-        lines = content.sample_lines[:_SAMPLE_LINES]
-        delimiters = content.separator or _common_delimiters(lines) or ","
-        layouts = [cls._under(CsvDialect.learn(lines, delimiter), lines) for delimiter in delimiters]
-        return max(layouts, key=lambda layout: layout._rank(content))
-
-    @classmethod
-    def _under(cls, dialect: CsvDialect, lines: Sequence[str]) -> "CsvLayout":
+    def of(cls, lines: Sequence[str], delimiter: str) -> "CsvLayout":
+        """The layout of a file's first lines, if they have this delimiter."""
+        dialect = CsvDialect.learn(lines, delimiter)
         rows = list(dialect.rows(lines))
         filled = [row for row in rows if row.cells]
         if not filled:
@@ -76,17 +70,19 @@ class CsvLayout:
         return names
 
     @cached_property
+    def checked_rows(self) -> list[TableRow]:
+        """The rows, with a fault for each that does not fit the header."""
+        return list(check_rows(self.rows, self.names))
+
+    @cached_property
     def regular_rows(self) -> list[Sequence[str]]:
         """The cells of the rows that fit the header."""
-        return [row.cells for row in self.checked(self.rows) if row.cells and not row.fault]
+        return [row.cells for row in self.checked_rows if row.cells and not row.fault]
 
     @cached_property
     def evenness(self) -> float:
         """The fraction of the rows, the header included, that have the header's width."""
-        return (1 + len(self.regular_rows)) / (1 + sum(bool(row.cells or row.fault) for row in self.checked(self.rows)))
-
-    def checked(self, rows: Iterable[TableRow]) -> Iterator[TableRow]:
-        return check_rows(rows, self.names)
+        return (1 + len(self.regular_rows)) / (1 + sum(bool(row.cells or row.fault) for row in self.checked_rows))
 
     @cached_property
     def evidence(self) -> HeaderEvidence:
@@ -148,16 +144,25 @@ class CsvLayout:
             return self.evidence is HeaderEvidence.KNOWN
         return not (self.dialect.skips_spaces or _has_commas_of_prose(lines, delimiter))
 
-    def _rank(self, content: Content) -> tuple[bool, bool, bool, float]:
-        is_known = self.has_only_known_names or (self.evidence is HeaderEvidence.KNOWN and self.evenness >= 0.5)
-        return self.is_table(content), is_known, len(self.names) > 1, self.evenness
-
     def _cells_at(self, column: int) -> Iterator[str]:
         return (row.cells[column].strip() for row in self.rows if column < len(row.cells))
 
 
+@cache_last_file
+def learn_layout(content: Content) -> CsvLayout:
+    """The layout with the delimiter that gives the most even rows."""
+
+    def rank(layout: CsvLayout) -> tuple[bool, bool, bool, float]:
+        is_known = layout.has_only_known_names or (layout.evidence is HeaderEvidence.KNOWN and layout.evenness >= 0.5)
+        return layout.is_table(content), is_known, len(layout.names) > 1, layout.evenness
+
+    lines = content.sample_lines[:_SAMPLE_LINES]
+    delimiters = content.separator or _common_delimiters(lines) or ","
+    return max((CsvLayout.of(lines, delimiter) for delimiter in delimiters), key=rank)
+
+
 def may_be_table(content: Content) -> bool:
-    """A quick test that spares most other files the work of `CsvLayout.learn`."""
+    """A quick test that spares most other files the work of `learn_layout`."""
     if content.separator or suffix(content.name) in CSV_SUFFIXES:
         return True
     if content.named_as:  # Only a header of well-known names outweighs the suffix of another format.

@@ -62,7 +62,7 @@ def parse_json(text: bytes) -> Any:
         except orjson.JSONDecodeError:
             pass
     try:
-        return json.loads(text.decode().rstrip("\r\n"), parse_float=_parse_finite_float)
+        return json.loads(text.decode().rstrip("\r\n"), parse_float=parse_finite_float)
     except UnicodeDecodeError as error:
         column = error.start - text.rfind(b"\n", 0, error.start)
         reason = explain_bad_byte(text[error.start], column, is_mostly_utf8(text))
@@ -77,7 +77,7 @@ def parse_json(text: bytes) -> Any:
         return BadRecord(f"broken JSON: {error}")
 
 
-def _parse_finite_float(text: str) -> float:
+def parse_finite_float(text: str) -> float:
     value = float(text)
     if math.isinf(value):
         raise ValueError(f"the number {text[:40]} is too large for a 64-bit float")

@@ -29,8 +29,8 @@ class ColumnRoles(NamedTuple):
 
     def field_columns(self, fields: Sequence[str], width: int, source: str) -> dict[str, int]:
         """The column of each field: `token`, `tag` if there are tags, or any as `col1`, `col2` and so on."""
-        names = [f"col{column + 1}" for column in range(width)]
-        return find_tagged_columns(fields, self.token, self.tag, names, source)
+        named = {f"col{column + 1}": column for column in range(width)}
+        return find_tagged_columns(fields, self.token, self.tag, named, source)
 
     def record(self, rows: Sequence[Row], columns: Mapping[str, int]) -> dict[str, Any]:
         """The record of a sentence's rows, with the fields that `field_columns` gave."""

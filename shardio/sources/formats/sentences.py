@@ -36,11 +36,11 @@ def find_columns(fields: Sequence[str], known: dict[str, T], source: str) -> dic
 
 
 def find_tagged_columns(
-    fields: Sequence[str], token: int, tag: int | None, names: Sequence[str], source: str
+    fields: Sequence[str], token: int, tag: int | None, named: dict[str, int], source: str
 ) -> dict[str, int]:
-    """Look up `token`, `tag` and the columns with these `names`. If there are no tags, that field is left out."""
+    """Look up `token`, `tag` and the other `named` columns. If there are no tags, that field is left out."""
     known = {"token": token} if tag is None else {"token": token, "tag": tag}
-    known |= {name: column for column, name in enumerate(names)}
+    known |= {name: column for name, column in named.items() if name not in known}
     return find_columns([name for name in fields if name != "tag" or tag is not None], known, source)
 
 
@@ -97,6 +97,11 @@ def sample_sentences(lines: list[str]) -> list[list[str]]:
     """The sentences to judge a file by, without the lines that may be comments."""
     sentences = ([line for line in sentence if not _may_be_comment(line)] for _, sentence in find_sentences(lines))
     return [sentence for sentence in sentences if sentence]
+
+
+def sample_rows(lines: list[str]) -> list[str]:
+    """The lines of all the `sample_sentences`."""
+    return [line for sentence in sample_sentences(lines) for line in sentence]
 
 
 def _may_be_comment(line: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardio.errors import InputError
 from shardio.format.tags import are_known_tags, fraction
-from shardio.sources.content import Content, decode_lines
+from shardio.sources.content import Content, cache_last_file, decode_lines
 from shardio.sources.formats.base import Fit, InputFormat, NearMiss, ReadContext
 from shardio.sources.formats.roles import ColumnRoles, choose_tag_column
 from shardio.sources.formats.sentences import BLANK, split_cells, split_joined, wanted_fields
@@ -56,6 +56,7 @@ def _split_word(word: str, separator: str, width: int, has_span_tags: bool) -> l
     return split_joined(word, separator, width)
 
 
+@cache_last_file
 def _best_sample(content: Content) -> _Sample:
     """The sample under the separator that most words have. In "a|NN|B_X", two do, and the tags tell which it is."""
     words = [word for line in content.sample_lines for word in line.partition(_CLASS_MARK)[0].split()]

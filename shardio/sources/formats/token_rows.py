@@ -13,7 +13,7 @@ from shardio.errors import listing
 from shardio.format.tags import are_known_tags, are_span_tags, fraction
 from shardio.sources.formats.csv_rows import TableRow
 from shardio.sources.formats.roles import TAG_HEADING, TOKEN_HEADING, ColumnRoles, prefer_outer_layer
-from shardio.sources.formats.sentences import find_columns, wanted_fields
+from shardio.sources.formats.sentences import find_tagged_columns, wanted_fields
 from shardio.sources.options import SourceOptions
 from shardio.sources.parts import BadRecord
 
@@ -125,10 +125,9 @@ class TokenColumns:
 
     def field_columns(self, names: Sequence[str], options: SourceOptions, source: str) -> dict[str, int]:
         """The column of each wanted field: `token`, `tag` if there are tags, and on request any by its name."""
-        wanted = [name for name in wanted_fields(options) if name != "tag" or self.tag is not None]
-        known = {name: column for column, name in enumerate(names) if name} | match_names(wanted, names)
-        known |= {"token": self.token} if self.tag is None else {"token": self.token, "tag": self.tag}
-        return find_columns(wanted, known, source)
+        wanted = wanted_fields(options)
+        named = {name: column for column, name in enumerate(names) if name} | match_names(wanted, names)
+        return find_tagged_columns(wanted, self.token, self.tag, named, source)
 
     def group(self, rows: Iterable[TableRow]) -> Iterator[list[TableRow]]:
         """Join the rows of each example. A row that could not be split may belong to either, so it joins two."""
