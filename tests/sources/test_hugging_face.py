@@ -12,6 +12,8 @@ RECORDS = [{"tokens": ["a", f"w{n}"], "ner_tags": [0, n % 2], "topic": n % 2 - 1
 
 @pytest.fixture
 def datasets(monkeypatch, tmp_path):
+    # The hub's library reads its variables once, so it is loaded first. Otherwise later tests would stay offline.
+    monkeypatch.setattr(pytest.importorskip("huggingface_hub.constants"), "HF_HUB_OFFLINE", True)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
     return pytest.importorskip("datasets")
