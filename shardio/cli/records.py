@@ -17,11 +17,7 @@ _OVERLONG_RUN = re.compile(r"(?<!\S)(\S{400})\S+")  # Wrapped text is cut only w
 
 def record_lines(record: Mapping[str, Any], length: int, width: int) -> Iterator[str]:
     """Yields a line of at most `width` cells for each field. The lists that have this `length` are lined up."""
-    aligned = {
-        name: [format_word(item) for item in value[:width]]
-        for name, value in record.items()
-        if length and isinstance(value, list) and len(value) == length
-    }
+    aligned = {name: [format_word(item) for item in record[name][:width]] for name in _lists_of(length, record)}
     widths = [max(cell_len(word) for word in words) for words in zip(*aligned.values(), strict=True)]
     name_width = max((cell_len(format_word(name)) for name in record), default=0)
     for name, value in record.items():
@@ -37,11 +33,7 @@ def wrapped_record_lines(record: Mapping[str, Any], length: int, console: Consol
     """Like `record_lines`, but what does not fit the console goes on below. Only a word wider than a line is cut."""
     name_width = max((cell_len(format_word(name)) for name in record), default=0)
     width = max(console.width - name_width - 2, _WORD_WIDTH)
-    aligned = {
-        name: [format_word(item, width) for item in value]
-        for name, value in record.items()
-        if length and isinstance(value, list) and len(value) == length
-    }
+    aligned = {name: [format_word(item, width) for item in record[name]] for name in _lists_of(length, record)}
     widths = [max(map(cell_len, words)) for words in zip(*aligned.values(), strict=True)]
 
     def labelled(name: str, text: str) -> str:
@@ -57,6 +49,11 @@ def wrapped_record_lines(record: Mapping[str, Any], length: int, console: Consol
             text = _OVERLONG_RUN.sub(r"\1...", printable(json.dumps(value, ensure_ascii=False)))
             for number, line in enumerate(Text(text).wrap(console, width)):
                 yield labelled("" if number else format_word(name), line.plain)
+
+
+def _lists_of(length: int, record: Mapping[str, Any]) -> list[str]:
+    """Returns the fields that are lists of this length, unless it is 0."""
+    return [name for name, value in record.items() if length and isinstance(value, list) and len(value) == length]
 
 
 def _runs_that_fit(widths: list[int], width: int) -> Iterator[slice]:

@@ -85,6 +85,10 @@ class Records:
     lines: int = 0  # How many lines or rows of input the run used up, blank ones included.
     remarks: list[tuple[Remark, Place]] = field(default_factory=list)  # They go to the driver in the part's report.
 
+    def revised_remarks(self, revise: Callable[[Layout], Layout]) -> list[tuple[Remark, Place]]:
+        """The remarks for a conversion of this run, with `revise` applied to each layout."""
+        return [(revise(remark) if isinstance(remark, Layout) else remark, place) for remark, place in self.remarks]
+
 
 class Part(Protocol):
     """A picklable piece of input. Where parts are cut decides the stored bytes, so it depends on the input alone."""

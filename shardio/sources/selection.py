@@ -7,7 +7,7 @@ from typing import Any
 from shardio.errors import InputError, listing
 from shardio.sources.formats.json import UnparsedLines
 from shardio.sources.options import SourceOptions
-from shardio.sources.parts import BadRecord, Layout, Part, Records, Remark
+from shardio.sources.parts import BadRecord, Layout, Part, Records
 from shardio.sources.spans import as_object
 
 
@@ -44,7 +44,7 @@ class FieldSelector:
     rename: Mapping[str, str]
 
     def __call__(self, run: Records) -> Records:
-        remarks = [(self._describe(remark, run), place) for remark, place in run.remarks]
+        remarks = run.revised_remarks(lambda layout: self._describe(layout, run))
         if isinstance(run.records, UnparsedLines):
             return replace(run, records=replace(run.records, select=self._select), remarks=remarks)
         return replace(run, records=list(map(self._select, run.records)), remarks=remarks)
@@ -61,14 +61,12 @@ class FieldSelector:
         clash = f"field {old!r} cannot be renamed: there is a field {rename[old]!r}"
         return BadRecord(f"{clash}; leave it out with --fields")
 
-    def _describe(self, remark: Remark, run: Records) -> Remark:
+    def _describe(self, layout: Layout, run: Records) -> Layout:
         """A layout with the new names. JSON has no columns of its own, so the first record stands for all."""
-        if not isinstance(remark, Layout):
-            return remark
-        origins = dict(remark.fields)
+        origins = dict(layout.fields)
         if run.records and isinstance(first := run.records[0], dict):
             origins |= {name: repr(name) for name in first if name not in origins}
         kept = self.fields or [*origins, *self.rename]
         fields = {self.rename.get(name, name): origins.get(name, repr(name)) for name in kept}
         dropped = [origin for name, origin in origins.items() if name not in kept]
-        return replace(remark, fields=tuple(fields.items()), left_out=(*dropped, *remark.left_out))
+        return replace(layout, fields=tuple(fields.items()), left_out=(*dropped, *layout.left_out))

@@ -18,7 +18,7 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from shardio.errors import listing
-from shardio.sources.parts import BadRecord, Layout, Occurrence, Place, Records, Remark
+from shardio.sources.parts import BadRecord, Layout, Occurrence, Place, Records
 
 TEXT_FIELDS = ("text", "data", "content", "sentence")
 _TOKEN_FIELDS = ("tokens", "token", "words")  # These hold strings, unlike `token_idx`.
@@ -80,7 +80,7 @@ class SpanTagger:
     text_fields: tuple[str, ...]  # The first of these that holds a string is the text.
 
     def __call__(self, run: Records) -> Records:
-        remarks = [(self._describe(remark), place) for remark, place in run.remarks]
+        remarks = run.revised_remarks(self._describe)
         records: list[Any] = []
         places: list[Place] = []
         sizes: list[int] = []
@@ -97,11 +97,9 @@ class SpanTagger:
                 sizes.append(run.sizes[index])
         return Records(records, sizes, places.__getitem__, run.lines, remarks)
 
-    def _describe(self, remark: Remark) -> Remark:
-        if not isinstance(remark, Layout):
-            return remark
+    def _describe(self, layout: Layout) -> Layout:
         fields = (("token", "the text, or the record's own tokens"), ("tag", f"the spans in {self.field!r}"))
-        return replace(remark, fields=fields)
+        return replace(layout, fields=fields)
 
     def _convert(self, record: Any, counts: Counter[str]) -> Any:
         if not isinstance(record, dict):

@@ -8,7 +8,7 @@ from typing import Any
 from shardio.errors import InputError, listing
 from shardio.format.schema import NO_TAG, is_label_name
 from shardio.sources.options import SourceOptions
-from shardio.sources.parts import BadRecord, Layout, Occurrence, Part, Records, Remark, converted, put_back
+from shardio.sources.parts import BadRecord, Layout, Occurrence, Part, Records, converted, put_back
 from shardio.tokenizing.chats import ChatEncoder
 from shardio.tokenizing.encoder import Encoder, Fields, TextEncoder
 from shardio.tokenizing.fields import FieldChoice, is_small
@@ -96,7 +96,7 @@ class RecordTokenizer:
     def __call__(self, run: Records) -> Records:
         records = list(map(self._check, run.records))
         places = list(map(run.place, range(len(records))))
-        remarks = [(self._describe(remark), place) for remark, place in run.remarks]
+        remarks = run.revised_remarks(self._describe)
         outputs, kept = self.encoder.outputs, self.choice.kept
         known = {*self.encoder.inputs, *kept, *self.choice.redundant, *self.choice.large}
         rows: list[Any] = []
@@ -127,11 +127,9 @@ class RecordTokenizer:
             return record
         return BadRecord(f"the record has no field {self.encoder.column!r} to tokenize")
 
-    def _describe(self, remark: Remark) -> Remark:
+    def _describe(self, layout: Layout) -> Layout:
         """Returns a layout that tells what is tokenized, kept and dropped."""
-        if not isinstance(remark, Layout):
-            return remark
-        choice, origins = self.choice, dict(remark.fields)
+        choice, origins = self.choice, dict(layout.fields)
 
         def origin(name: str) -> str:
             return origins.get(name, repr(name))
@@ -143,13 +141,13 @@ class RecordTokenizer:
         fields += [(name, origin(name)) for name in choice.kept]
         stored = {found for _, found in fields}  # CoNLL-U gives one column as both `tag` and `upos`.
         dropped = [name for name in (*choice.redundant, *choice.large) if origin(name) not in stored]
-        notices = [remark.notice] if remark.notice else []
+        notices = [layout.notice] if layout.notice else []
         if missed := [name for name in dropped if name in choice.large or is_label_name(name)]:
             notices.append(f"the tokens are stored without {listing(missed)}: --fields chooses what to keep")
         return replace(
-            remark,
-            format=f"{remark.format}, for the tokenizer {self.encoder.settings.record.name}",
+            layout,
+            format=f"{layout.format}, for the tokenizer {self.encoder.settings.record.name}",
             fields=tuple(fields),
-            left_out=(*map(origin, dropped), *remark.left_out),
+            left_out=(*map(origin, dropped), *layout.left_out),
             notice="; ".join(notices),
         )

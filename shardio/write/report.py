@@ -71,31 +71,21 @@ class PartReport:
         }
 
     def encode(self) -> bytes:
-        """The report as it is stored beside its part, without what the driver knows anyway."""
-        stored = {
-            "examples": self.examples,
-            "lines": self.lines,
-            "shapes": self.shapes,
-            "faults": self.faults,
-            "demoted": self.demoted,
+        """The report as JSON, to be stored beside its part."""
+        converted = {
             "layouts": [(astuple(layout), source) for layout, source in self.layouts.items()],
             "occurrences": [(astuple(occurrence), place) for occurrence, place in self.occurrences.values()],
             "agreements": {name: astuple(agreement) for name, agreement in self.agreements.items()},
-            "first_example": self.first_example,
-            "span_field": self.span_field,
-            "class_columns": self.class_columns,
         }
-        return json.dumps(stored).encode()
+        return json.dumps(vars(self) | converted).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> "PartReport":
         stored = json.loads(data)
-        return cls(
-            examples=stored["examples"],
-            lines=stored["lines"],
+        return replace(
+            cls(**stored),
             shapes={name: KnownShape(shape, Place(*place)) for name, (shape, place) in stored["shapes"].items()},
             faults=[(Place(*place), fault) for place, fault in stored["faults"]],
-            demoted=stored["demoted"],
             layouts={
                 Layout(format, tuple(map(tuple, fields)), tuple(left_out), notice): source
                 for (format, fields, left_out, notice), source in stored["layouts"]
@@ -105,9 +95,6 @@ class PartReport:
                 name: LengthAgreement(words, equal, unequal, place and Place(*place))
                 for name, (words, equal, unequal, place) in stored["agreements"].items()
             },
-            first_example=stored["first_example"],
-            span_field=stored["span_field"],
-            class_columns=stored["class_columns"],
         )
 
 

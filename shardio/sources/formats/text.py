@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from shardio.sources.content import decode_lines
 from shardio.sources.formats.base import Fit, InputFormat
@@ -10,39 +11,29 @@ from shardio.sources.parts import Layout, Parser, Place, Records, group_into_run
 
 @dataclass(frozen=True)
 class TextParser(Parser):
-    """Gives the words of each line that is not blank as `token`, followed by `eos` if there is one."""
+    """Gives the words of each line that is not blank as `token`, followed by `eos` if there is one.
+
+    If it `keeps_lines`, it gives the line as `text` instead, with its spaces as they are.
+    """
 
     eos: str | None
+    keeps_lines: bool
 
     def layout(self) -> Layout:
-        return Layout("plain text, with one example to a line", (("token", "the words between spaces"),))
+        field = ("text", "the line") if self.keeps_lines else ("token", "the words between spaces")
+        return Layout("plain text, with one example to a line", (field,))
 
     def parse(self, data: bytes, source: str) -> Iterator[Records]:
         lines, faults = decode_lines(data)
         end = [] if self.eos is None else [self.eos]
-        entries = (
-            (faults.get(index) or {"token": words + end}, len(line), Place(source, index + 1))
-            for index, line in enumerate(lines)
-            if (words := line.split())
-        )
-        return group_into_runs(entries, len(lines))
 
+        def entries() -> Iterator[tuple[Any, int, Place]]:
+            for index, line in enumerate(lines):
+                if line.strip():
+                    record = {"text": line} if self.keeps_lines else {"token": line.split() + end}
+                    yield faults.get(index) or record, len(line), Place(source, index + 1)
 
-@dataclass(frozen=True)
-class LineParser(Parser):
-    """Gives each line that is not blank as `text`, with its spaces as they are."""
-
-    def layout(self) -> Layout:
-        return Layout("plain text, with one example to a line", (("text", "the line"),))
-
-    def parse(self, data: bytes, source: str) -> Iterator[Records]:
-        lines, faults = decode_lines(data)
-        entries = (
-            (faults.get(index) or {"text": line}, len(line), Place(source, index + 1))
-            for index, line in enumerate(lines)
-            if line.strip()
-        )
-        return group_into_runs(entries, len(lines))
+        return group_into_runs(entries(), len(lines))
 
 
 TEXT = InputFormat(
@@ -50,7 +41,7 @@ TEXT = InputFormat(
     family="text",
     suffixes=(),  # Files of every format are saved as .txt.
     fits=lambda content: Fit.MAYBE,
-    parser=lambda content, context: LineParser() if context.options.keeps_lines else TextParser(context.options.eos),
+    parser=lambda content, context: TextParser(context.options.eos, context.options.keeps_lines),
     example="a line of words with no tags",
     options=("eos",),
     reads_any_text=True,
