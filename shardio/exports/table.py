@@ -11,7 +11,6 @@ from shardio.errors import InputError, UsageError, listing
 from shardio.format.chunk import Array
 from shardio.read.reader import Record, RecordDecoder
 from shardio.read.subset import OpenSubset
-from shardio.read.tokens import find_token_column
 
 AddedColumns = Mapping[str, Mapping[Any, Any]]
 _PLAIN_TYPES = {str, int, float, bool, NoneType}
@@ -33,7 +32,7 @@ class ExportTable:
         self.examples = source.examples
         self.columns = self.store.select(columns)
         self.are_columns_named = columns is not None
-        self.token_column = find_token_column(self.store, self.columns)
+        self.token_column = self.store.token_column(self.columns)
         if not isinstance(add, Mapping | None):
             raise UsageError(f"add must be a dict such as {{'pred': {{position: tags}}}}, not a {type(add).__name__}")
         self.added = {name: self._check_added(name, values) for name, values in (add or {}).items()}

@@ -10,6 +10,7 @@ from shardio.kernels import ranges
 from shardio.plan.options import PlanOptions
 from shardio.read.columns import ColumnSet
 from shardio.read.probing import probe_blocks
+from shardio.read.store import Store
 from shardio.read.subset import OpenSubset
 
 
@@ -56,24 +57,18 @@ def warn_of_truncation(columns: ColumnSet, limit: int) -> None:
     if not losses:
         return
     message = f"{source.label}: overlong='truncate' cuts examples to {limit:,} tokens and drops {', and '.join(losses)}"
-    for name, field in columns.fields.items():
-        if name in columns.aligned_fields and field.type == INTS and field.holds_labels:
-            counts = [_count_unlabelled(member, name, limit) for member in source.used_members]
-            if any(count for count, _ in counts):
-                message += f". It leaves {_describe_count(counts)} example(s) with no label in {name!r}"
+    for name in columns.fields:
+        if name in columns.aligned_fields and (count := _describe_unlabelled(columns, name, limit)):
+            message += f". It leaves {count} example(s) with no label in {name!r}"
     advice = "Under pack_to, overlong='split' keeps every token, and under max_tokens, overlong='alone' does"
     warnings.warn(f"{message}. {advice}", ShardWarning, stacklevel=3)
 
 
 def warn_of_split_prompts(columns: ColumnSet, size: int) -> None:
     """Warn if examples would be split before their first label, as a chat is whose prompt fills a row."""
-    field = columns.fields.get("labels")
-    if field is None or field.type != INTS or not field.holds_labels:
-        return
-    counts = [_count_unlabelled(member, "labels", size) for member in columns.source.used_members]
-    if any(count for count, _ in counts):
+    if "labels" in columns.fields and (count := _describe_unlabelled(columns, "labels", size)):
         warnings.warn(
-            f"{columns.source.label}: overlong='split' cuts {_describe_count(counts)} example(s) before their first "
+            f"{columns.source.label}: overlong='split' cuts {count} example(s) before their first "
             "label, so their answers are learnt without their prompts, and a batch with no label has a loss of NaN. "
             f"Raise pack_to, or leave them out with select(path, ShardReader(path).lengths <= {size})",
             ShardWarning,
@@ -83,15 +78,14 @@ def warn_of_split_prompts(columns: ColumnSet, size: int) -> None:
 
 def warn_of_unbounded_columns(columns: ColumnSet, options: PlanOptions) -> None:
     """Warn of columns of tokens that are longer than those which `max_tokens` counts, such as a translation's."""
-    candidates = [
-        name for name, field in columns.fields.items() if field.type == INTS and name not in columns.aligned_fields
-    ]
-    members = columns.source.used_members
-    found = {
-        name: next(filter(None, (_find_longer(member, name, columns, options) for member in members)), "")
-        for name in candidates
-    }
-    if unbounded := [name for name in candidates if found[name]]:
+    found = {}  # For each such column, this describes one example.
+    for name, field in columns.fields.items():
+        if field.type == INTS and name not in columns.aligned_fields:
+            for store in columns.source.used_stores:
+                if example := _find_longer(store, name, columns, options):
+                    found[name] = example
+                    break
+    if unbounded := list(found):
         is_cut = "" if options.truncate_at is None else " and is not truncated"
         warnings.warn(
             f"max_tokens={options.max_tokens} counts only {listing(columns.length_columns)}, but some examples are "
@@ -115,9 +109,15 @@ def _check_packing(columns: ColumnSet) -> None:
         )
 
 
-def _describe_count(counts: list[tuple[int, bool]]) -> str:
+def _describe_unlabelled(columns: ColumnSet, name: str, limit: int) -> str:
+    """Say how many examples have a field's labels only beyond the limit, as in "about 1,200". With none, return ""."""
+    field = columns.fields[name]
+    if field.type != INTS or not field.holds_labels:
+        return ""
+    counts = [_count_unlabelled(member, name, limit) for member in columns.source.used_members]
+    total = sum(count for count, _ in counts)
     about = "" if all(is_exact for _, is_exact in counts) else "about "
-    return f"{about}{sum(count for count, _ in counts):,}"
+    return f"{about}{total:,}" if total else ""
 
 
 def _count_unlabelled(member: OpenSubset, name: str, limit: int) -> tuple[int, bool]:
@@ -144,9 +144,8 @@ def _count_unlabelled(member: OpenSubset, name: str, limit: int) -> tuple[int, b
     return round(unlabelled * overlong / max(overlong_seen, 1)), overlong_seen == overlong
 
 
-def _find_longer(member: OpenSubset, name: str, columns: ColumnSet, options: PlanOptions) -> str:
+def _find_longer(store: Store, name: str, columns: ColumnSet, options: PlanOptions) -> str:
     """If a column of tokens is longer somewhere than was planned, describe an example in which its length differs."""
-    store = member.store
     column = store.columns.get(name)
     if column is None or not column.type.is_list:
         return ""

@@ -66,20 +66,14 @@ class Conversion:
         """Return the conversion to the ids of `vocab`, else to the stored codes. With `raw`, strings stay strings."""
         if column.type == CODE and raw:
             return cls(column, Field(JSON, 0, column.optional))
-        if column.type == CODE or (
-            vocab is not None and not raw and not column.type.is_list and column.type.item != "int"
-        ):
-            lookup = None if vocab is None else ids.code_to_id(store, column, vocab, ignore_unseen)
-            return cls(
-                column, Field(_CLASS_ID, LABEL_PAD if vocab is None else vocab.pad), lookup, vocab, ignore_unseen
-            )
         if column.type.is_text and (raw or (column.type == STRINGS and vocab is None)):
             return cls(column, Field(STRINGS, 0, column.optional))
         field = Field(INTS if column.type.is_text else column.type, column.pad, column.optional)
         if vocab is None or raw:
-            return cls(column, field)
-        lookup = ids.code_to_id(store, column, vocab, ignore_unseen)
-        return cls(column, field._replace(pad=vocab.pad), lookup, vocab, ignore_unseen)
+            return cls(column, Field(_CLASS_ID, LABEL_PAD) if column.type == CODE else field)
+        is_class_name = not column.type.is_list and column.type.item != "int"
+        field = Field(_CLASS_ID, vocab.pad) if is_class_name else field._replace(pad=vocab.pad)
+        return cls(column, field, ids.code_to_id(store, column, vocab, ignore_unseen), vocab, ignore_unseen)
 
     def apply(self, store: Store, chunk: Chunk) -> Chunk:
         """Convert a decoded chunk of the stored column."""
@@ -114,7 +108,7 @@ class ColumnSet:
         fields: The delivered columns by name, in order.
         conversions: For each field, its conversion in each dataset. Only texts among chats lack one, for `labels`.
         stored_names: For each dataset, the stored columns that must be decoded.
-        labels_texts: Whether the data has chats, so that any plain texts among them take their tokens as labels.
+        uses_tokens_as_labels: Whether the data has chats, among which any plain texts take their tokens as labels.
         length_columns: The list columns whose longest decides an example's bucket and its share of a token budget.
         length_column: The first of those, which a batch's lengths and mask follow, or None if there is none.
         tokenizer: The tokenizer that made the data, if that is recorded.
@@ -139,7 +133,7 @@ class ColumnSet:
         self.tokenizer = require_same_tokenizer((store.folder.label, store.manifest.tokenizer) for store in stores)
         has_chats = bool(self.tokenizer and self.tokenizer.chat_template)
         names = _choose_names(source, columns, raw, has_chats)
-        self.labels_texts = has_chats and {"input_ids", "labels"} <= set(names)
+        self.uses_tokens_as_labels = has_chats and {"input_ids", "labels"} <= set(names)
         names_in = {store: [name for name in names if name in store.columns] for store in stores}
         self.length_columns = find_length_columns(stores[0], names_in[stores[0]], length_column)
         self.length_column = self.length_columns[0] if self.length_columns else None
@@ -162,12 +156,11 @@ class ColumnSet:
             joint = {name: _joint_vocab(name, stores) for name in names if name not in self._given and name not in raw}
             self.vocab = targets = {name: found for name, found in joint.items() if found is not None} | self._given
 
+        ignore_unseen = unseen_labels == "ignore"
         self.conversions: dict[str, dict[Store, Conversion]] = {}
         for name in names:
             conversions = {
-                store: Conversion.of(
-                    store, store.columns[name], targets.get(name), name in raw, unseen_labels == "ignore"
-                )
+                store: Conversion.of(store, store.columns[name], targets.get(name), name in raw, ignore_unseen)
                 for store in stores
                 if name in store.columns
             }
@@ -295,11 +288,9 @@ def _choose_names(
                 ShardWarning,
                 stacklevel=4,
             )
+    required = [name for name in names if name not in optional or "input_ids" not in names]
     for store in stores:
-        # This raises for a column that the member lacks.
-        store.select(
-            name for name in names if name in store.columns or name not in optional or "input_ids" not in names
-        )
+        store.select(name for name in names if name in required or name in store.columns)  # This raises for bad names.
         if unread := [column.name for column in store.select(raw) if column.name not in names]:
             raise UsageError(f"raw names {listing(unread)}, which columns leaves out")
     return names

@@ -41,10 +41,9 @@ def check_vocabs(vocab: Mapping[str, Vocab] | None) -> Mapping[str, Vocab]:
 
 
 def given_vocabs(
-    store: Store, columns: list[Column], vocab: Mapping[str, Vocab] | None, raw: Container[str]
+    store: Store, columns: list[Column], vocab: Mapping[str, Vocab], raw: Container[str]
 ) -> dict[str, Vocab]:
     """Return those of the user's vocabularies that apply to these columns."""
-    vocab = check_vocabs(vocab)
     if vocab and not any(name in store.columns for name in vocab):
         raise UsageError(f"vocab is for {listing(vocab)}, but {store.folder.label} has {listing(store.columns, 40)}")
     uncovered = [c.name for c in columns if c.type.item == "code" and c.name not in vocab and c.name not in raw]
@@ -59,9 +58,8 @@ def given_vocabs(
     given = {}
     for column in columns:
         if column.name in vocab:
-            if not (
-                column.type.is_text or column.kind == "labels" or column.type.item == "none" or column.type == JSON
-            ):
+            may_hold_strings = column.type.is_text or column.type == JSON or column.type.item == "none"
+            if not may_hold_strings and column.kind != "labels":
                 raise UsageError(f"vocab is given for {column.name!r}, which holds {column.type.describe()}")
             given[column.name] = vocab[column.name]
     return given

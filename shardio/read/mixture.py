@@ -37,19 +37,19 @@ class Mixture:
     members: tuple[Subset, ...]
     weights: tuple[Fraction, ...] | None = None
     examples: int | None = None
-    by: MixBy = "examples"
+    _by: MixBy = "examples"
 
     def __repr__(self) -> str:
-        weights = "" if self.weights is None else f", weights={list(map(float, self.weights))} by {self.by}"
+        weights = "" if self.weights is None else f", weights={list(map(float, self.weights))} by {self._by}"
         examples = "" if self.examples is None else f", examples={self.examples:,}"
         return f"<Mixture of {list(self.members)}{weights}{examples}>"
 
-    def quotas(self, sizes: list[int], mean_lengths: Sequence[Fraction] = ()) -> list[int]:
+    def quotas(self, sizes: list[int], mean_lengths: Sequence[Fraction]) -> list[int]:
         """Return how many examples of an epoch come from each member.
 
         Args:
             sizes: How many examples each member has.
-            mean_lengths: Their mean number of tokens, if the weights are shares of the tokens.
+            mean_lengths: Their mean number of tokens. It is empty unless the weights are shares of the tokens.
         """
         weights = self.weights or tuple(map(Fraction, sizes))
         if mean_lengths:
@@ -102,6 +102,11 @@ def mix(
             )
         shares = tuple(Fraction(float(weight)) for weight in given)
     return Mixture(members, shares, None if examples is None else whole_number("examples", examples), by)
+
+
+def is_weighted_by_tokens(mixture: Mixture) -> bool:
+    """Return whether a mixture has weights, and they are shares of the tokens."""
+    return mixture._by == "tokens" and bool(mixture.weights)
 
 
 class PlannedBlocks(NamedTuple):

@@ -14,9 +14,9 @@ _MOST_FRAMES = 8  # A frame takes far longer to read than a page does.
 _NEVER_LABELS = ("token_idx", "tag_idx", "input_ids", "attention_mask", "token_type_ids")
 
 
-def probe_blocks(blocks: Array, most: int | None = None) -> Array:
+def probe_blocks(blocks: Array, most: int = _MOST_PAGES) -> Array:
     """Return all of these blocks, or if they are many, some that are evenly spread over them."""
-    return blocks[:: max(-(-len(blocks) // (most or _MOST_PAGES)), 1)]
+    return blocks[:: max(-(-len(blocks) // most), 1)]
 
 
 def find_aligned_columns(stores: Sequence[Store], names: Collection[str], token_columns: Sequence[str]) -> set[str]:
@@ -26,7 +26,9 @@ def find_aligned_columns(stores: Sequence[Store], names: Collection[str], token_
     by chance.
     """
     follows = {(name, tokens): True for name in names for tokens in token_columns}
-    for store in stores if follows else ():
+    if not follows:
+        return set()
+    for store in stores:
         blocks = probe_blocks(np.arange(len(store.table.examples)))
         pages = store.joined_pages(blocks, store.columns.keys() & {*names, *token_columns}) if blocks.size else {}
         for name, tokens in follows:

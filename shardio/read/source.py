@@ -17,7 +17,7 @@ from shardio.errors import UsageError, listing
 from shardio.format.chunk import Array
 from shardio.plan.layout import LengthIndex
 from shardio.plan.randomness import permutation
-from shardio.read.mixture import Mixture, PlannedBlocks, plan_blocks, sample_by_length
+from shardio.read.mixture import Mixture, PlannedBlocks, is_weighted_by_tokens, plan_blocks, sample_by_length
 from shardio.read.store import FrameCache, Store
 from shardio.read.subset import OpenSubset, Subset
 from shardio.storage.folder import open_folder
@@ -97,7 +97,7 @@ class DataSource:
         self._truncate_at = measure.truncate_at
         self._weights = mixture.weights or ()
         mean_lengths = []
-        if mixture.by == "tokens" and mixture.weights:
+        if is_weighted_by_tokens(mixture):
             self._token_column = measure.find_column(self.used_stores[0])
             mean_lengths = self._mean_lengths(self._token_column, measure.truncate_at)
         self.quotas = mixture.quotas([member.examples for member in members], mean_lengths)
@@ -155,12 +155,12 @@ class DataSource:
     @property
     def leaves_examples_out(self) -> bool:
         """Whether some member gives an epoch fewer examples than it has."""
-        return any(0 < quota < member.examples for member, quota in zip(self.members, self.quotas, strict=True))
+        return any(0 < quota < member.examples for member, quota in self._used_quotas())
 
     @property
     def repeats_examples(self) -> bool:
         """Whether some member gives an epoch more examples than it has."""
-        return any(quota > member.examples for member, quota in zip(self.members, self.quotas, strict=True))
+        return any(quota > member.examples for member, quota in self._used_quotas())
 
     def count_tokens(self, column: str | None, truncate_at: int | None) -> float:
         """Return the tokens in an epoch. Where a member gives a sample, that counts at the member's mean length."""
@@ -197,7 +197,7 @@ class DataSource:
         stored = np.cumsum([0, *map(len, block_bytes)])[planned.member] + planned.block
         stored_examples = np.concatenate([member.sizes() for member in self.members])[stored]
         planned_bytes = np.concatenate(block_bytes)[stored] * np.maximum(planned.examples // stored_examples, 1)
-        has_sample = any(quota % max(m.examples, 1) for m, quota in zip(self.members, self.quotas, strict=True))
+        has_sample = any(quota % max(member.examples, 1) for member, quota in self._used_quotas())
         resample = partial(self.length_index, columns, block_bytes) if has_sample else None
         return LengthIndex(planned.examples, planned_bytes, tokens, read_lengths, resample)
 
@@ -265,12 +265,13 @@ class DataSource:
         ]
 
     def _used_quotas(self) -> Iterator[tuple[OpenSubset, int]]:
+        """Return each used member with its quota. That of any other member is 0."""
         return compress(zip(self.members, self.quotas, strict=True), self._is_used)
 
     def _stores_read_repeatedly(self) -> list[Store]:
         """Return the datasets whose blocks an epoch reads more than once, for several members or several copies."""
         reads: Counter[Store] = Counter()
-        for member, quota in zip(self.members, self.quotas, strict=True):
+        for member, quota in self._used_quotas():
             reads[member.store] += -(-quota // max(member.examples, 1))
         return [store for store, count in reads.items() if count > 1]
 

@@ -16,7 +16,7 @@ from shardio.format.chunk import Array, Chunk, concat_one_by_one
 from shardio.format.frames import Frame, decoding
 from shardio.format.index import PAGE, BlockTable, LengthHistogram
 from shardio.format.manifest import Column, File
-from shardio.format.schema import pick_length_column
+from shardio.format.schema import WORD_NAMES, pick_length_column
 from shardio.format.vocab import Vocab, with_lazy_counts
 from shardio.read.files import DatasetFiles, ReplacedError
 from shardio.read.recovery import AppendRecovery
@@ -114,6 +114,11 @@ class Store:
                 return best
         return None
 
+    def token_column(self, among: Iterable[Column]) -> str | None:
+        """A list column with a usual name for tokens, else one that holds no labels, else the length column."""
+        lists = [column for column in among if column.type.is_list and column.kind != "labels"]
+        return self.length_column([column for column in lists if column.name in (*WORD_NAMES, "input_ids")] or lists)
+
     def frame_number(self, name: str) -> int:
         """The position of a column's frame in the block table's `size`, `raw` and `crc`."""
         return 1 + self._column_numbers[name]
@@ -174,7 +179,8 @@ class Store:
 
     def batches_of_blocks(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
         """A range of blocks in order, as many at a time as are worth one call and are small when decoded."""
-        return self._files.batches_of_blocks(start, len(self.table.examples) if stop is None else stop)
+        block_count = len(self.table.examples)  # Only this class can rebuild the table, if an append has deleted it.
+        return self._files.batches_of_blocks(start, block_count if stop is None else stop)
 
     def lengths(self, blocks: Array, name: str | None) -> Array:
         """One column's lengths in these blocks, end to end, for planning. This reads only the index."""

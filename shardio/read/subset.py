@@ -43,37 +43,38 @@ class _Head:
 
 
 @dataclass(frozen=True)
-class _Side:
+class _SplitSide:
     """A filter that keeps one side of a random split in two.
 
-    The smaller side has the share `top / bottom`. If that is a tenth, it gets one example at random from every stretch
-    of ten.
+    The smaller side has the share `numerator / denominator`. If that is a tenth, it gets one example at random from
+    every stretch of ten.
     """
 
-    top: int
-    bottom: int
-    smaller: bool
+    numerator: int
+    denominator: int
+    is_smaller: bool
     seed: int
 
     def __str__(self) -> str:
-        share = self.top / self.bottom
-        return f"a share of {share if self.smaller else 1 - share:.4g} with seed {self.seed}"
+        share = self.numerator / self.denominator
+        return f"a share of {share if self.is_smaller else 1 - share:.4g} with seed {self.seed}"
 
     @property
     def key(self) -> str:
-        return f"{self.top}:{self.bottom}:{int(self.smaller)}:{self.seed}"
+        return f"{self.numerator}:{self.denominator}:{int(self.is_smaller)}:{self.seed}"
 
     def count_before(self, positions: Array) -> Array:
-        stretch = positions * self.top // self.bottom
-        start = -(-stretch * self.bottom // self.top)
-        stop = -(-(stretch + 1) * self.bottom // self.top)
-        offset = splitmix64(stretch, ("split", self.seed, self.top, self.bottom)) % (stop - start).astype(np.uint64)
+        stretch = positions * self.numerator // self.denominator
+        start = -(-stretch * self.denominator // self.numerator)
+        stop = -(-(stretch + 1) * self.denominator // self.numerator)
+        key = "split", self.seed, self.numerator, self.denominator
+        offset = splitmix64(stretch, key) % (stop - start).astype(np.uint64)
         in_smaller_side: Array = stretch + (start + offset.astype(np.int64) < positions)
-        return in_smaller_side if self.smaller else positions - in_smaller_side
+        return in_smaller_side if self.is_smaller else positions - in_smaller_side
 
 
 @dataclass(frozen=True)
-class _Chosen:
+class _Selected:
     """A filter that keeps the examples at some positions, which are in rising order."""
 
     key: str
@@ -83,7 +84,7 @@ class _Chosen:
         return f"{len(self.positions):,} selected"
 
     @classmethod
-    def of(cls, positions: Array) -> "_Chosen":
+    def of(cls, positions: Array) -> "_Selected":
         positions = positions.astype("<i8")
         return cls(f"ids:{sha256(positions.data).hexdigest()[:16]}", positions)
 
@@ -105,7 +106,7 @@ class Subset:
     """
 
     path: str
-    steps: tuple[_Head | _Side | _Chosen, ...] = ()
+    steps: tuple[_Head | _SplitSide | _Selected, ...] = ()
 
     def __repr__(self) -> str:
         filters = "".join(f", then {step}" for step in self.steps).replace(", then", ":", 1)
@@ -113,7 +114,7 @@ class Subset:
 
     def __len__(self) -> int:
         """Return the number of examples. Unless they were selected, this reads the dataset's manifest."""
-        if self.steps and isinstance(self.steps[-1], _Chosen):
+        if self.steps and isinstance(self.steps[-1], _Selected):
             return len(self.steps[-1].positions)
         return OpenSubset.of(self, None).examples
 
@@ -132,12 +133,6 @@ class Subset:
     def key(self) -> str:
         """The text that stands for the choice of examples in checkpoints and caches. A whole dataset's is empty."""
         return " ".join(step.key for step in self.steps)
-
-    def count_before(self, positions: Array) -> Array:
-        """Return how many of the subset's examples are stored before each of these positions."""
-        for step in self.steps:
-            positions = step.count_before(positions)
-        return positions
 
 
 def head(path: PathLike | Subset, examples: int) -> Subset:
@@ -187,10 +182,10 @@ def split(path: PathLike | Subset, *shares: float, seed: int = 0) -> list[Subset
     subsets = []
     for number, share in enumerate(shares[:-1]):
         share_of_rest = Fraction(float(share) / math.fsum(shares[number:])).limit_denominator(10**8)
-        top, bottom = min(share_of_rest, 1 - share_of_rest).as_integer_ratio()
+        numerator, denominator = min(share_of_rest, 1 - share_of_rest).as_integer_ratio()
         is_smaller = 2 * share_of_rest <= 1
-        subsets.append(Subset(rest.path, (*rest.steps, _Side(top, bottom, is_smaller, seed))))
-        rest = Subset(rest.path, (*rest.steps, _Side(top, bottom, not is_smaller, seed)))
+        subsets.append(Subset(rest.path, (*rest.steps, _SplitSide(numerator, denominator, is_smaller, seed))))
+        rest = Subset(rest.path, (*rest.steps, _SplitSide(numerator, denominator, not is_smaller, seed)))
     return [*subsets, rest]
 
 
@@ -222,7 +217,7 @@ def select(source: PathLike | Subset, ids: Iterable[Any], *, storage_options: St
         positions = np.flatnonzero(given)
     else:
         positions = _find_ids(data, np.sort(given.astype(np.int64)))
-    return Subset(data.subset.path, (*data.subset.steps, _Chosen.of(positions)))
+    return Subset(data.subset.path, (*data.subset.steps, _Selected.of(positions)))
 
 
 def _as_array(ids: Any) -> Array:
@@ -247,8 +242,8 @@ def _find_ids(data: "OpenSubset", ids: Array) -> Array:
             "Give a mask as bools, and repeat examples with mix"
         )
     stored = data.store.manifest.examples
-    positions = data.subset.count_before(ids.clip(0, stored))
-    is_absent = data.subset.count_before((ids + 1).clip(0, stored)) == positions
+    positions = data.count_before(ids.clip(0, stored))
+    is_absent = data.count_before((ids + 1).clip(0, stored)) == positions
     if is_absent.any():
         raise UsageError(
             f"{data.label} has no example with the id {listing(ids[is_absent].tolist(), 5)}. Ids are positions in "
@@ -266,7 +261,7 @@ class OpenSubset:
         self.label = repr(subset) if subset.steps else store.folder.label
         self.examples = store.manifest.examples
         for step in subset.steps:
-            if isinstance(step, _Chosen) and step.positions.max(initial=-1) >= self.examples:
+            if isinstance(step, _Selected) and step.positions.max(initial=-1) >= self.examples:
                 raise UsageError(f"{store.folder.label} has lost examples since they were selected: select them again")
             self.examples = int(step.count_before(np.array([self.examples]))[0])
         self.is_whole = self.examples == store.manifest.examples
@@ -278,10 +273,16 @@ class OpenSubset:
         subset = Subset.of(path)
         return cls(Store(open_folder(subset.path, storage_options)), subset)
 
+    def count_before(self, positions: Array) -> Array:
+        """Return how many of the subset's examples are stored before each of these positions."""
+        for step in self.subset.steps:
+            positions = step.count_before(positions)
+        return positions
+
     def sizes(self, blocks: Array | slice = slice(None)) -> Array:
         """Return how many of the subset's examples each stored block holds, or each of these."""
         starts = self.store.table.starts
-        sizes: Array = self.subset.count_before(starts[1:][blocks]) - self.subset.count_before(starts[:-1][blocks])
+        sizes: Array = self.count_before(starts[1:][blocks]) - self.count_before(starts[:-1][blocks])
         return sizes
 
     def rows(self, blocks: Array) -> Array:
@@ -290,7 +291,7 @@ class OpenSubset:
         if self.is_whole:
             return np.arange(sizes.sum())
         # The count rises after each example of the subset. It is taken at every example, and at each block's end.
-        counts = self.subset.count_before(ranges(self.store.table.starts[blocks], sizes + 1))
+        counts = self.count_before(ranges(self.store.table.starts[blocks], sizes + 1))
         rises = np.delete(counts[1:] != counts[:-1], (sizes + 1).cumsum()[:-1] - 1)
         return np.flatnonzero(rises)
 
@@ -311,7 +312,7 @@ class OpenSubset:
         stored = self.store.manifest.examples
         for bit in reversed(range(stored.bit_length())):
             candidates = np.minimum(ids + (1 << bit), stored)
-            ids = np.where(self.subset.count_before(candidates) <= positions, candidates, ids)
+            ids = np.where(self.count_before(candidates) <= positions, candidates, ids)
         return ids
 
     def all_ids(self) -> Array:

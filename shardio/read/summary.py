@@ -25,7 +25,6 @@ from shardio.read.fetch import fetch_blocks_ahead
 from shardio.read.reader import RecordDecoder
 from shardio.read.source import DataSource
 from shardio.read.store import Store, Vocabs
-from shardio.read.tokens import find_token_column
 
 Summary = dict[str, Any]
 # Takes some steps, their number and a title, and yields the steps. It may show a progress bar meanwhile.
@@ -64,7 +63,7 @@ def summarize(
         scan: Whether to count all values, entities and duplicates, and to compare some batch sizes and budgets.
         track: Shows the progress of a scan.
     """
-    token_column = length_column or find_token_column(store, store.columns.values())
+    token_column = length_column or store.token_column(store.columns.values())
     length_column = store.length_column(named=length_column)
     histogram = store.histogram(length_column)
     has_lengths = length_column is not None and store.manifest.examples > 0
@@ -335,7 +334,7 @@ def _describe_repeats(store: Store, column: str | None, other: Store | None, tra
 def _comparable_column(store: Store, name: str, other: Store) -> str:
     """Returns the column of `other` whose tokens can equal this column's, or raises an error that says why not."""
     own = store.columns[name].type
-    theirs = name if name in other.columns else find_token_column(other, other.columns.values())
+    theirs = name if name in other.columns else other.token_column(other.columns.values())
     if theirs is None or other.columns[theirs].type not in ((CODES, STRINGS) if own.is_text else (INTS, EMPTY)):
         raise UsageError(f"the tokens of {other.folder.label} are not {own.describe()}, as {name!r} is here")
     if own == INTS:

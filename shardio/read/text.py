@@ -48,7 +48,7 @@ class TokenText:
         if column.type not in (CODES, INTS, STRINGS):
             raise UsageError(f"column {name!r} holds {column.type.describe()}, and tokens are lists of strings or ints")
         self.column = column
-        self.given = ids.given_vocabs(store, [column], vocab, ())
+        self.given = ids.given_vocabs(store, [column], ids.check_vocabs(vocab), raw=())
         self.vocab = Vocabs(store, self.given)
         if column.type == STRINGS and not self.given:
             raise UsageError(f"column {name!r} has too many distinct strings for a vocabulary of its own: give vocab")

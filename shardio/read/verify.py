@@ -16,13 +16,13 @@ from shardio.read.store import Store
 _WAITING_WORKERS = 8  # With a high latency, workers mostly wait, so the number of cores does not matter.
 
 
-def faults(store: Store, workers: int | None = None) -> Iterator[ShardError]:
+def faults(store: Store) -> Iterator[ShardError]:
     """Yield one error for each file that is damaged, missing or unreadable.
 
-    The checks run on `workers` threads, since reading, hashing and decompressing release the GIL.
+    The checks run on threads, since reading, hashing and decompressing release the GIL.
     """
     manifest = store.manifest
-    workers = workers or (_WAITING_WORKERS if store.folder.high_latency else cores())
+    workers = _WAITING_WORKERS if store.folder.high_latency else cores()
     digests = [partial(check_file, store, file) for file in manifest.files()]
     dictionaries = [partial(_check_dictionary, store, column) for column in manifest.columns if column.dictionary]
     shards = [partial(_check_shard, store, number) for number in range(len(manifest.shards))]
@@ -45,8 +45,8 @@ def check_file(store: Store, file: File) -> None:
         if sha256 != file.sha256:  # The damage may have happened on the way.
             sha256 = folder.sha256(file.name, folder.size(file.name))
     if (size, sha256) != (file.bytes, file.sha256):
-        twins = [other.name for other in store.manifest.files() if other.sha256 == sha256 and other != file]
-        reason = f"it holds what belongs in {twins[0]}" if twins else "the checksum does not match"
+        same_content = [other.name for other in store.manifest.files() if other.sha256 == sha256 and other != file]
+        reason = f"it holds what belongs in {same_content[0]}" if same_content else "the checksum does not match"
         raise CorruptError(f"{place} is damaged: {reason}")
 
 

@@ -167,7 +167,7 @@ def _decode_blocks(columns: ColumnSet, index: WindowIndex, is_needed: Array) -> 
             else:
                 parts[name].append(conversion.apply(store, stored[conversion.column.name]).cast(field.type))
     chunks = {name: concat(own_parts) for name, own_parts in parts.items()}
-    if columns.labels_texts:
+    if columns.uses_tokens_as_labels:
         chunks["labels"] = _with_tokens_as_labels(chunks["labels"], chunks["input_ids"])
     return chunks
 
@@ -193,11 +193,11 @@ def _find_spans(chunks: Mapping[str, Chunk], positions: Array, cut_names: Contai
         if chunk.lengths is None:
             continue
         candidates = distinct[name in cut_names]
-        twin = next((known for lengths, known in candidates if _are_equal(lengths, chunk.lengths)), None)
-        if twin is None:
-            twin = Spans(chunk.starts().take(positions), chunk.lengths.take(positions))
-            candidates.append((chunk.lengths, twin))
-        spans[name] = twin
+        shared = next((known for lengths, known in candidates if _are_equal(lengths, chunk.lengths)), None)
+        if shared is None:
+            shared = Spans(chunk.starts().take(positions), chunk.lengths.take(positions))
+            candidates.append((chunk.lengths, shared))
+        spans[name] = shared
     return spans
 
 

@@ -15,8 +15,8 @@ from tests.support import ROOT
 INNER = {
     "Loader": {"sampler"},
     "Example": {"origin"},
-    "Mixture": {"by", "examples", "quotas", "weights"},
-    "Subset": {"count_before", "key", "of", "steps"},
+    "Mixture": {"examples", "quotas", "weights"},
+    "Subset": {"key", "of", "steps"},
     "Vocab": {"array", "first", "identity", "lookup", "unknown"},
 }
 RECEIVED = {"Batch", "Example", "IndexedDataset", "Mixture", "Subset"}  # Users never construct these.

@@ -97,4 +97,4 @@ def test_a_dataset_replaced_during_verify_is_not_called_damaged(copy):
     store = Store(LocalFolder(copy))
     write(copy, [{"id": 1}], overwrite=True)
     with pytest.raises(StorageError, match="replaced"):
-        list(faults(store, workers=2))
+        list(faults(store))
