@@ -93,7 +93,7 @@ class Collate:
 
     def __repr__(self) -> str:
         defaults = vars(_DEFAULT_COLLATE)
-        changed = (name for name in defaults if not name.startswith("_") and getattr(self, name) != defaults[name])
+        changed = (name for name in defaults if getattr(self, name) != defaults[name])
         return f"Collate({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> Batch:
@@ -161,20 +161,20 @@ def _pad_directly(values_by_name: dict[str, list[Any]], origins: Origins, schema
             chunk, found = _make_column(name, values_by_name[name], schema, {})
             if chunk.lengths is not None:
                 return None
-            is_tensor = found.is_tensor
-            columns.append(
-                torch.from_numpy(chunk.values.astype(found.dtype)) if is_tensor else chunk.to_python(absent=None)
-            )
+            if found.is_tensor:
+                columns.append(torch.from_numpy(chunk.values.astype(found.dtype)))
+            else:
+                columns.append(chunk.to_python(absent=None))
     length_column = schema.length_column if schema.length_column in lengths else pick_length_column(lengths)
-    spec = BatchSpec(
+    spec = BatchSpec(  # Keywords would make this slower.
         tuple(schema.fields),
         length_column,
-        True,
-        None,
-        None,
-        True,
-        not schema.plan.shuffle,
-        len(schema.length_columns) > 1,
+        True,  # batch_first
+        None,  # pad_to
+        None,  # pack_to
+        True,  # has_ids
+        not schema.plan.shuffle,  # masks_fillers
+        len(schema.length_columns) > 1,  # has_several_lengths
     )
     return Batch(tuple(columns), spec, RowMetadata(origins, lengths, None), slice(0, len(origins.ids)))
 

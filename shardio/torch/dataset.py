@@ -204,7 +204,7 @@ class ShardDataset(IterableDataset[Example]):
     def __iter__(self) -> Iterator[Example]:
         self._refuse_batch_options()
         self._check_data_loader()
-        return WorkerIterator.over(_WorkerShare(self._pipeline, self._cursor, self._ranks.find_for_pass(), None))
+        return _WorkerShare(self._pipeline, self._cursor, self._ranks.find_for_pass(), collate=None).iterator()
 
     def __getitem__(self, index: Any) -> Example:
         raise UsageError(
@@ -309,19 +309,13 @@ class Batches(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         share = _WorkerShare(self._pipeline, self.dataset._cursor, self.dataset._ranks.find_for_pass(), self.collate)
-        return WorkerIterator.over(share)
+        return share.iterator()
 
 
 class WorkerIterator(chain[Any]):
     """The iterator of one DataLoader worker. It is a `chain`, so that no Python code runs to deliver an example."""
 
     _share: "_WorkerShare"
-
-    @classmethod
-    def over(cls, share: "_WorkerShare") -> "WorkerIterator":
-        iterator = cast(WorkerIterator, cls.from_iterable(share.pieces()))
-        iterator._share = share
-        return iterator
 
     def state_dict(self) -> dict[str, Any]:
         """Return this worker's position, for torchdata's StatefulDataLoader."""
@@ -348,11 +342,16 @@ class _WorkerShare:
         self._worker, self._workers = (worker.id, worker.num_workers) if worker else (0, 1)
         self._pass = cursor.begin(self._world_size, pipeline.count_steps, is_shuffled=pipeline.options.shuffle)
         cursor.close(self._pass)  # The share counts its own items, so the cursor need not follow it.
-        self._handed_out = 0  # This counts all the items of the current piece, even those that are not delivered yet.
-        self._piece: Iterator[Any] = iter(())
+        self._latest_items: Iterator[Any] = iter(())
+        self._handed_out = 0  # This counts all of the latest items, even those that are not delivered yet.
+
+    def iterator(self) -> WorkerIterator:
+        iterator = cast(WorkerIterator, WorkerIterator.from_iterable(self._items_left()))
+        iterator._share = self
+        return iterator
 
     def save(self) -> dict[str, Any]:
-        delivered = self._handed_out - length_hint(self._piece)
+        delivered = self._handed_out - length_hint(self._latest_items)
         return checkpoint.save_worker_position(self._pass.position.epoch, delivered, self._identity)
 
     def load(self, state: Mapping[str, Any]) -> None:
@@ -363,7 +362,7 @@ class _WorkerShare:
         if self._handed_out >= self._count_items():  # No item may ever be asked for.
             self._cursor.finish(self._pass)
 
-    def pieces(self) -> Iterator[Iterator[Any]]:
+    def _items_left(self) -> Iterator[Iterator[Any]]:
         """Yield the items that are left, a few at a time."""
         total = self._count_items()
         if self._handed_out >= total:
@@ -390,8 +389,8 @@ class _WorkerShare:
 
     def _hand_out(self, items: list[Any]) -> Iterator[Any]:
         self._handed_out += len(items)
-        self._piece = iter(items)
-        return self._piece
+        self._latest_items = iter(items)
+        return self._latest_items
 
     def _own_steps(self) -> range:
         options, steps = self._pipeline.options, self._pipeline.count_steps(self._pass.position)
@@ -404,10 +403,8 @@ class _WorkerShare:
         steps = self._own_steps()
         if self._collate:
             return len(steps)
-        batch_size, epoch_steps = (
-            self._pipeline.options.planned_batch_size,
-            self._pipeline.count_steps(self._pass.position),
-        )
+        batch_size = self._pipeline.options.planned_batch_size
+        epoch_steps = self._pipeline.count_steps(self._pass.position)
         last_step_shortfall = epoch_steps * batch_size - _examples_per_rank(self._pipeline, self._world_size)
         return len(steps) * batch_size - (last_step_shortfall if epoch_steps - 1 in steps else 0)
 
@@ -430,16 +427,16 @@ class _WorkerShare:
             yield from examples
 
     def _join_last_step(self, batches: Iterator[list[Example]], steps: int) -> Iterator[list[Example]]:
-        """Yield one list of examples for each step. An even share of the last step may come in several pieces."""
+        """Yield one list of examples for each step. An even share of the last step may come in several parts."""
         yield from islice(batches, steps - 1)
-        pieces = list(batches)
-        last = list(chain.from_iterable(pieces))
+        parts = list(batches)
+        last = list(chain.from_iterable(parts))
         names = self._pipeline.columns.length_columns
 
         def length(example: Example) -> int:
             return max((len(example[name]) for name in names if isinstance(example.get(name), list)), default=0)
 
-        if len(pieces) > 1 and self._pipeline.options.sorts_rows:
+        if len(parts) > 1 and self._pipeline.options.sorts_rows:
             last.sort(key=length, reverse=True)
         yield last
 

@@ -80,10 +80,9 @@ class Loader:
         self._cursor = Cursor(dataset._cursor)
         self._running: set[_RunningPass] = set()
         self._latest: _RunningPass | None = None
+        # A worker process seeds the global generators for each batch, but a collator with a seed does not use those.
         if getattr(collate, "seed", None) is not None or not (self.workers and self.processes):
-            advice.warn_of_global_masks(
-                collate
-            )  # In a worker process, the global generators are seeded for each batch.
+            advice.warn_of_global_masks(collate)
 
     def __repr__(self) -> str:
         return f"<Loader of {self.dataset!r}: {len(self):,} steps, at step {self.step:,} of epoch {self.epoch}>"

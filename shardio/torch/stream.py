@@ -122,14 +122,13 @@ class TokenStream(IterableDataset[tuple[Tensor, Tensor]]):
             return
         cursor, lane_length, steps = self._cursor, self._lane_length(), len(self)
         lanes = self._ranks.find_for_pass().rank * self.batch_size + np.arange(self.batch_size)
+        lane_starts = lanes * lane_length
         current = cursor.begin(_WORLD_SIZE, lambda position: steps, is_shuffled=False, one_reader=True)
         position = current.position
         try:
             if position.steps == steps:
                 cursor.finish(current)
-            for tokens in self._text.read_lanes(
-                lanes * lane_length, position.steps * self.bptt, lane_length, self.bptt
-            ):
+            for tokens in self._text.read_lanes(lane_starts, position.steps * self.bptt, lane_length, self.bptt):
                 if not current.is_open:
                     raise UsageError("the stream was given a state during this pass")
                 cursor.advance(current)

@@ -134,7 +134,9 @@ def _hide_labels_of_fillers(examples: list[Example], schema: ExampleSchema) -> N
     """Set the labels of fillers to -100, so that no metric counts them twice, whichever function collates them."""
     names = [name for name, field in schema.fields.items() if field.holds_labels]
     for example in examples:
-        for name in names if example.filler else ():
+        if not example.filler:
+            continue
+        for name in names:
             if isinstance(example.get(name), list):
                 example[name] = [LABEL_PAD] * len(example[name])
             elif isinstance(example.get(name), int):
