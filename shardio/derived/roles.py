@@ -18,7 +18,7 @@ LabelOrders = dict[str, LabelOrder | None]  # For each label column of the resul
 
 
 @dataclass(frozen=True)
-class ColumnRoles:
+class ChosenColumns:
     """The columns of one dataset that `tokenize` reads, by what it does with them.
 
     Attributes:
@@ -35,8 +35,8 @@ class ColumnRoles:
     @classmethod
     def for_words(
         cls, store: Store, words: str | None, tags: str | Iterable[str] | None, keep: Mapping[str, str]
-    ) -> "ColumnRoles":
-        """The roles for words and their tags. Those that are not named are found."""
+    ) -> "ChosenColumns":
+        """Chooses words and their tags. Those that are not named are found."""
         words = _find_words_column(store, words)
         names = {"labels": tags} if tags is None or isinstance(tags, str) else {name: name for name in tags}
         found = {output: column for output, name in names.items() if (column := _find_tags_column(store, name, keep))}
@@ -50,8 +50,8 @@ class ColumnRoles:
         return roles
 
     @classmethod
-    def for_content(cls, store: Store, option: str, name: str, keep: Mapping[str, str]) -> "ColumnRoles":
-        """The roles for a column of texts or of chats, which the argument `option` has named."""
+    def for_content(cls, store: Store, option: str, name: str, keep: Mapping[str, str]) -> "ChosenColumns":
+        """Chooses a column of texts or of chats, which the argument `option` has named."""
         if store.select(name)[0].type != JSON:
             wanted = "strings" if option == "text" else "lists of messages"
             raise UsageError(f"{option} must name a column of {wanted}; {_describe_columns(store)}")
@@ -91,7 +91,7 @@ class ColumnRoles:
         return LabelMapping(column.name, output, new_ids)
 
 
-def number_labels(members: Sequence[ColumnRoles], vocab: Mapping[str, Vocab] | Vocab | None) -> LabelOrders:
+def number_labels(members: Sequence[ChosenColumns], vocab: Mapping[str, Vocab] | Vocab | None) -> LabelOrders:
     """Returns one numbering for all members: that of the user's vocabularies, or else that of their own, joined."""
     vocabs = {} if isinstance(vocab, Vocab) else ids.check_vocabs(vocab)
     sources: dict[str, list[tuple[Store, Column]]] = {}

@@ -16,7 +16,7 @@ from typing import Any, get_args
 from shardio.derived.cache import ResultCache
 from shardio.derived.derive import Derivation, DerivationWriter, inherit_options, map_records
 from shardio.derived.fingerprint import fingerprint
-from shardio.derived.roles import ColumnRoles, LabelOrders, number_labels
+from shardio.derived.roles import ChosenColumns, LabelOrders, number_labels
 from shardio.errors import ShardWarning, UsageError, listing, name_list, whole_number
 from shardio.format import manifest
 from shardio.format.vocab import Vocab
@@ -110,12 +110,12 @@ def tokenize(
 
     kept = dict(keep) if isinstance(keep, Mapping) else {name: name for name in name_list(keep or ())}
     if text is not None:
-        roles = [ColumnRoles.for_content(member.store, "text", text, kept) for member in members]
+        roles = [ChosenColumns.for_content(member.store, "text", text, kept) for member in members]
     elif messages is not None:
-        roles = [ColumnRoles.for_content(member.store, "messages", messages, kept) for member in members]
+        roles = [ChosenColumns.for_content(member.store, "messages", messages, kept) for member in members]
     else:
         tags = tags if tags is None or isinstance(tags, str) else list(tags)
-        roles = [ColumnRoles.for_words(member.store, words, tags, kept) for member in members]
+        roles = [ChosenColumns.for_words(member.store, words, tags, kept) for member in members]
     orders = number_labels(roles, vocab)
 
     encoder = _make_encoder(load_tokenizer(tokenizer), text, messages, max_length, overlong)
@@ -224,7 +224,7 @@ def _make_encoder(
     return WordEncoder(settings=settings, column="", max_length=max_length, overlong=overlong)
 
 
-def _warn_of_dropped_labels(roles: ColumnRoles) -> None:
+def _warn_of_dropped_labels(roles: ChosenColumns) -> None:
     dropped = roles.dropped_labels()
     if not dropped:
         return
@@ -256,7 +256,7 @@ class _RowMaker:
     orders: LabelOrders
 
     @classmethod
-    def of(cls, encoder: Encoder, roles: ColumnRoles, orders: LabelOrders) -> "_RowMaker":
+    def of(cls, encoder: Encoder, roles: ChosenColumns, orders: LabelOrders) -> "_RowMaker":
         names = Counter([*encoder.outputs, *roles.tags, *roles.kept])
         if isinstance(encoder, WordEncoder):
             names.update(WORD_COLUMNS)
