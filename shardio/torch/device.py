@@ -191,7 +191,8 @@ def _map_tensors(
         return on_own(value)
     if isinstance(value, Mapping):
         changed = copy(value) if isinstance(value, MutableMapping) else {}
-        changed.update({key: convert(item) for key, item in value.items()})
+        for key, item in value.items():  # A Counter's `update` would add the items to themselves.
+            changed[key] = convert(item)
         return changed
     if isinstance(value, list | tuple):
         rebuild = getattr(value, "_make", type(value))  # A named tuple is built by its `_make`.

@@ -5,6 +5,7 @@ This shows that the calls are made in the right order and threads, and not how a
 
 import dataclasses
 import threading
+from collections import Counter
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -139,6 +140,12 @@ def test_copies_to_other_devices_are_made_in_the_loop_s_thread_and_block(shards,
     next(iter(Loader(dataset(shards)))).to("meta", non_blocking=True)
     assert details(calls, "to") and not details(calls, "to", in_main=False)
     assert not any(copy.is_async for copy in details(calls, "to"))
+
+
+@pytest.mark.parametrize("device", ["cuda:1", "meta"])
+def test_a_counter_in_a_batch_keeps_its_counts(shards, calls, device):
+    loader = Loader(dataset(shards), collate=lambda examples: Counter(examples=len(examples)), device=device)
+    assert list(loader) == [{"examples": 250}] * 4
 
 
 @dataclasses.dataclass
