@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from shardio.torch.stream import TokenStream
     from shardio.write.api import ShardWriter, write_shards
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Batch",
     "Batches",

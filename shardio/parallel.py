@@ -11,7 +11,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures.process import BrokenProcessPool, _threads_wakeups
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
@@ -142,6 +142,11 @@ def start_processes(workers: int, prepare: Callable[[], object]) -> Executor:
     # A fork starts in milliseconds, and does not need a __main__ guard in the user's script.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
     return ProcessPoolExecutor(workers, context, _start_worker, (prepare,))
+
+
+# At its exit, a forked child would wake the pools that it inherited. If one of them held its lock during the fork, that
+# would never end. The standard library does the same as this for its thread pools, but not for its process pools.
+os.register_at_fork(after_in_child=_threads_wakeups.clear)
 
 
 @contextmanager

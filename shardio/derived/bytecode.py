@@ -30,7 +30,8 @@ class NameUsage:
     updated: set[str] = field(default_factory=set)  # They are added to, or are given new items.
     # A name whose value is used other than through a dot, and the function that it is an argument of, or else "".
     passed: set[tuple[str, str]] = field(default_factory=set)
-    functions: set[str] = field(default_factory=set)  # The names of its functions that make no text of an argument.
+    # Its own functions, except those that turn an argument into text, which reads all of the argument's attributes.
+    functions: set[str] = field(default_factory=set)
     reflection: set[str] = field(default_factory=set)  # The means by which it reads attributes that it does not name.
     untraceable: set[str] = field(default_factory=set)  # What it reads by names that are known only when it runs.
 
@@ -98,7 +99,16 @@ def imports(code: CodeType) -> Iterator[tuple[str, tuple[str, ...], int]]:
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
-    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    return [_with_general_name(step) for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+
+
+def _with_general_name(step: dis.Instruction) -> dis.Instruction:
+    """Python 3.14 has other instructions for small constants and for subscripts than earlier versions do."""
+    if step.opname == "LOAD_SMALL_INT":
+        return step._replace(opname="LOAD_CONST")
+    if step.opname == "BINARY_OP" and step.argrepr == "[]":
+        return step._replace(opname="BINARY_SUBSCR")
+    return step
 
 
 def _loaded_names(step: dis.Instruction) -> tuple[str, ...]:

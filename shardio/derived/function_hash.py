@@ -49,6 +49,8 @@ PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 _LIBRARY_FILE = re.compile(rf"{re.escape(sysconfig.get_path('stdlib'))}|.*/(site|dist)-packages/")
 _CACHE_NAME = re.compile(r"(.*_)?(cache|memo)", re.IGNORECASE)
 _LRU_CACHE_TYPE = type(lru_cache(print))
+_MARSHAL_VERSION = 2  # It writes equal values alike, whether or not they are one object.
+_SHORT_CONTAINER_ITEMS = 32
 _IMMUTABLE_TYPE_FLAG = 1 << 8  # A class that has it is written in C, so its instances have state that is no attribute.
 _DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _TALLY_TYPES = (int, float, list, set, dict, deque, Counter, defaultdict)
@@ -229,7 +231,7 @@ class _FunctionHasher:
     def _set(self, members: Iterable[Any], name: str) -> object:
         """A set has another order in each process, so what one member's walk has seen must not affect the next one."""
         if _are_plain(list(members)):
-            return _hash(sorted(map(marshal.dumps, members, repeat(2)))) if self._reads_data else None
+            return _hash(sorted(map(marshal.dumps, members, repeat(_MARSHAL_VERSION)))) if self._reads_data else None
         kinds = sorted(set(map(type, members)), key=lambda kind: kind.__qualname__)
         digests = [self.digest(kind, "", self._reads_data) for kind in kinds]
         known = len(self._digests)
@@ -285,7 +287,7 @@ class _FunctionHasher:
         names = [*operands(code, "LOAD_GLOBAL"), *operands(code, "LOAD_NAME")]
         used_globals = {name: function.__globals__[name] for name in names if name in function.__globals__}
         used_globals.pop("__name__", None)
-        groups = [variables, used_globals, self._named(vars(function), False), self._imported_by(function)]
+        groups = [variables, used_globals, self._named(vars(function), whole=False), self._imported_by(function)]
         if self._usage.read & ENVIRONMENT_NAMES:  # One function may name a variable that another one reads.
             strings = {value for value in (*variables.values(), *used_globals.values()) if isinstance(value, str)}
             named = (usage.attributes | strings).intersection(os.environ)
@@ -334,7 +336,8 @@ class _FunctionHasher:
             is_code = isinstance(member, FunctionType | staticmethod | classmethod | _LRU_CACHE_TYPE)
             # Python calls special methods without naming them. What a constructor has done shows in the instance.
             is_special = _is_dunder(name) and is_code and (is_constructed or name not in ("__init__", "__post_init__"))
-            if is_special or name in _MEMBER_TABLES:
+            # Since Python 3.14, a class has a function that evaluates its annotations, and that refers to all members.
+            if (is_special and name != "__annotate_func__") or name in _MEMBER_TABLES:
                 members[name] = member
         return [kind.__qualname__, self._variables(members)]
 
@@ -352,7 +355,7 @@ class _FunctionHasher:
                 whole = whole or not is_named or "self" in self._passed_to_library
             return [self.digest(kind, "", whole), self._variables(self._named(attributes, whole), whole)]
         # A library's code may call any method of the user's subclass, and read any attribute.
-        return [self.digest(kind, "", True), self._library_object(value, name) if self._reads_data else None]
+        return [self.digest(kind, "", whole=True), self._library_object(value, name) if self._reads_data else None]
 
     def _is_passive(self, kind: type) -> bool:
         """Returns whether a class reads the attributes of its instances only in code that this walk sees."""
@@ -367,9 +370,9 @@ class _FunctionHasher:
         if isinstance(value, Store):
             return value.manifest.digest
         if isinstance(value, Enum):
-            return [value.name, self.digest(value.value, name, True)]
+            return [value.name, self.digest(value.value, name, whole=True)]
         if isinstance(value, set | frozenset):
-            return [self._set(value, name), self._variables(_attributes(value), True)]
+            return [self._set(value, name), self._variables(_attributes(value), whole=True)]
         kind: Any = type(value)
         classes = _class_names(kind)
         if "torch.device" in classes:
@@ -383,8 +386,8 @@ class _FunctionHasher:
             return [reduced, self.digest(getattr(value, "__wrapped__", None), name)]
         constructor, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
         if type(state) is dict and all(type(key) is str for key in state):
-            state = self._variables(state, True, self._is_users_class(kind))
-        return self._items([constructor, arguments, state, list(items or ()), dict(pairs or ())], name, True)
+            state = self._variables(state, whole=True, is_users=self._is_users_class(kind))
+        return self._items([constructor, arguments, state, list(items or ()), dict(pairs or ())], name, whole=True)
 
     def _fast_tokenizer(self, tokenizer: Any) -> object:
         """Each call of a tokenizer sets the truncation and padding of its backend, and leaves them as they are."""
@@ -393,7 +396,7 @@ class _FunctionHasher:
             del backend["truncation"], backend["padding"]
         unused = {"_tokenizer"} | (_TOKENIZER_LEFTOVERS - self._usage.attributes)
         settings = {name: value for name, value in sorted(vars(tokenizer).items()) if name not in unused}
-        return [_hash(backend), self._variables(settings, True, is_users=False)]
+        return [_hash(backend), self._variables(settings, whole=True, is_users=False)]
 
 
 def _are_plain(items: list[Any], depth: int = 3) -> bool:
@@ -403,7 +406,7 @@ def _are_plain(items: list[Any], depth: int = 3) -> bool:
         return not kinds
     containers = [item for item in items if type(item) in kinds]
     # Long containers are better hashed one by one, since many items may share one, or it may be part of a cycle.
-    if sum(map(len, containers)) > 32 * len(containers):
+    if sum(map(len, containers)) > _SHORT_CONTAINER_ITEMS * len(containers):
         return False
     values = [item.values() for item in containers if type(item) is dict]
     return _are_plain(list(chain.from_iterable(containers + values)), depth - 1)
@@ -416,8 +419,7 @@ def _class_names(kind: Any) -> frozenset[str]:
 
 
 def _hash(plain: Any) -> str:
-    """Version 2 of `marshal` writes equal values alike, whether or not they are one object."""
-    return hashlib.sha256(marshal.dumps(plain, 2)).hexdigest()
+    return hashlib.sha256(marshal.dumps(plain, _MARSHAL_VERSION)).hexdigest()
 
 
 def _hash_array(array: Array) -> str:

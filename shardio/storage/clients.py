@@ -224,7 +224,7 @@ class HubClient(Client):
         return super().listing(path, deep, refresh=True, **options)
 
     async def read_async(self, path: str, start: int, size: int | None, owner: str) -> bytes:
-        return await self._loop.run_in_executor(self._threads, self.read, path, start, size, owner)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self.read, path, start, size, owner)
 
     def _fetch(self, path: str, start: int, end: int | None) -> bytes:
         from huggingface_hub import utils

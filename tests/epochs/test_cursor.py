@@ -1,5 +1,6 @@
 """The epoch and the position stay right with several iterators, threads and processes at once."""
 
+import concurrent.futures.process
 import multiprocessing
 import sys
 import threading
@@ -350,3 +351,16 @@ def test_a_forked_child_cannot_continue_its_parents_pass_but_can_resume_it(shard
     process.join()
     assert "begun by the parent process" in message
     assert rest == take(running) and len(rest) == len(loader) - 1
+
+
+def count_pools(example, rng):
+    return {**example, "pools": len(concurrent.futures.process._threads_wakeups)}
+
+
+def test_a_worker_inherits_no_pool_that_it_could_wait_for_at_its_exit(shards):
+    dataset = ShardDataset(shards, batch_size=8, transform=count_pools)
+    with Loader(dataset, workers=1, processes=True) as first, Loader(dataset, workers=1, processes=True) as second:
+        running = iter(first)
+        next(running)
+        assert count_pools({}, None)["pools"] > 0
+        assert not next(iter(second))["pools"].any()

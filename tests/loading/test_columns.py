@@ -143,6 +143,10 @@ def test_a_transform_must_return_the_example(path):
         list(ShardDataset(path, transform=lambda example, rng: None))
 
 
+def add_a_function(example, rng):
+    return {**example, "f": lambda: 0}
+
+
 def test_a_field_that_cannot_leave_a_worker_raises_and_is_not_lost(path):
     with pytest.raises(ShardError, match="'f' cannot be sent from a worker"):
-        list(load(BATCHES, path, 2, workers=1, transform=lambda example, rng: {**example, "f": lambda: 0}))
+        list(load(BATCHES, path, 2, workers=1, transform=add_a_function))

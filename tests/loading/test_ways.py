@@ -59,14 +59,15 @@ def test_buckets_cut_the_padding(shards, records, way):
     assert check_epoch(load(way, shards, 8, bucket=False), records) > 0.5
 
 
-def test_a_script_for_json_files_keeps_its_own_collate_function(shards, records):
-    def collate(examples):
-        assert all(isinstance(x, dict) and type(x["token_idx"]) is list for x in examples)
-        examples.sort(key=lambda x: len(x["token_idx"]), reverse=True)
-        return [pad_sequence([torch.tensor(x[name]) for x in examples], True) for name in ("token_idx", "tag_idx")]
+def collate_of_a_script(examples):
+    assert all(isinstance(x, dict) and type(x["token_idx"]) is list for x in examples)
+    examples.sort(key=lambda x: len(x["token_idx"]), reverse=True)
+    return [pad_sequence([torch.tensor(x[name]) for x in examples], True) for name in ("token_idx", "tag_idx")]
 
+
+def test_a_script_for_json_files_keeps_its_own_collate_function(shards, records):
     found = []
-    for token, tag in DataLoader(ShardDataset(shards), batch_size=24, num_workers=2, collate_fn=collate):
+    for token, tag in DataLoader(ShardDataset(shards), batch_size=24, num_workers=2, collate_fn=collate_of_a_script):
         found += [(row[row > 0].tolist(), tags[row > 0].tolist()) for row, tags in zip(token, tag, strict=True)]
     assert sorted(found) == [(record["token_idx"], record["tag_idx"]) for record in records]
 
