@@ -38,6 +38,7 @@ from shardio.tokenizing.encoder import (
     OverlongExample,
     TextEncoder,
 )
+from shardio.tokenizing.messages import COMPLETION, PROMPT
 from shardio.tokenizing.tokenizer import TokenizerSettings, load_tokenizer
 from shardio.tokenizing.words import NO_PIECE, NO_WORD, WORD_COLUMNS, LabelMapping, WordEncoder
 from shardio.write.options import WriteOptions
@@ -77,7 +78,8 @@ def tokenize(
         text: The source's column of raw texts. Each gets the tokenizer's special tokens, and an EOS at its end if the
             tokenizer puts nothing there.
         messages: The source's column of chats, each a list of dicts with `role` and `content`. They go through the
-            tokenizer's chat template, along with the column `tools` if there is one.
+            tokenizer's chat template, along with the column `tools` if there is one. A column "completion" is joined to
+            the column `prompt` if there is one, and only the completion gets labels. Those two may also hold strings.
         keep: Columns with one value for each example to copy, such as a class. A dict also gives their new names, as
             in `{"intent": "labels"}`. If this is not given, a warning names the label columns that are dropped.
         vocab: The labels' ids, such as the training set's `.vocab`, in place of the source's own.
@@ -262,6 +264,8 @@ class _RowMaker:
             names.update(WORD_COLUMNS)
             tags = tuple(roles.mapping(column, output, orders[output]) for output, column in roles.tags.items())
             encoder = replace(encoder, column=roles.content, tags=tags)
+        elif isinstance(encoder, ChatEncoder):
+            encoder = replace(encoder, has_prompts=roles.content == COMPLETION and PROMPT in roles.store.columns)
         if clashes := [name for name, count in names.items() if count > 1]:
             raise UsageError(f"tokenize makes a column {listing(clashes)} of its own: give keep a dict with a new name")
         kept = {column.name: output for output, column in roles.kept.items()}

@@ -88,6 +88,15 @@ def test_sharegpt_and_prompts_with_completions_are_chats():
         assert written([record], SMOL, overwrite=True) == written([{"messages": same}], SMOL, overwrite=True)
 
 
+@pytest.mark.parametrize(("prompt", "completion"), [("QQ", "A"), (chat("U:a", "A:b", "U:QQ"), chat("A:A"))])
+def test_tokenize_joins_a_prompt_and_a_completion_as_the_write_does(prompt, completion):
+    records = [{"prompt": prompt, "completion": completion}]
+    (row,) = as_tokenize_gives(records, SMOL, messages="completion")
+    assert [row] == written(records, SMOL)
+    assert "QQ" in hub(SMOL).decode(row["input_ids"])
+    assert hub(SMOL).decode([label for label in row["labels"] if label != -100]) == "A<|im_end|>"
+
+
 def test_a_list_named_labels_beside_a_text_gets_a_notice_and_a_class_does_not():
     with pytest.warns(ShardWarning, match="lists in 'labels'.*next tokens.*--rename labels="):
         written([{"text": "a", "labels": [3, 1]}], GPT2)
