@@ -8,7 +8,7 @@ from typing import Any
 from shardio.errors import InputError, listing
 from shardio.format.schema import NO_TAG, is_label_name
 from shardio.sources.options import SourceOptions
-from shardio.sources.parts import BadRecord, Layout, Occurrence, Part, Records, converted, put_back
+from shardio.sources.parts import BadRecord, Layout, Occurrence, Part, Place, Records, converted, put_back
 from shardio.tokenizing.chats import ChatEncoder
 from shardio.tokenizing.encoder import Encoder, Fields, TextEncoder
 from shardio.tokenizing.fields import FieldChoice, is_small
@@ -96,6 +96,8 @@ class RecordTokenizer:
     def __call__(self, run: Records) -> Records:
         records = list(map(self._check, run.records))
         places = list(map(run.place, range(len(records))))
+        if self.choice.undecided:
+            self._refuse_late_tags(records, places)
         remarks = run.revised_remarks(self._describe)
         outputs, kept = self.encoder.outputs, self.choice.kept
         known = {*self.encoder.inputs, *kept, *self.choice.redundant, *self.choice.large}
@@ -126,6 +128,16 @@ class RecordTokenizer:
         if isinstance(record, BadRecord) or (isinstance(record, dict) and self.encoder.column in record):
             return record
         return BadRecord(f"the record has no field {self.encoder.column!r} to tokenize")
+
+    def _refuse_late_tags(self, records: list[Any], places: list[Place]) -> None:
+        """Raises for tags that the first records did not show. They are no bad records, which could be skipped."""
+        for record, place in zip(records, places, strict=True):
+            if isinstance(record, dict) and (name := self.choice.find_late_tags(record)):
+                raise InputError(
+                    f"{place}: field {name!r} has an item for each word, but it has no value in the first records, "
+                    "which decide what the tags are: put a record with tags first, leave the field out with --fields, "
+                    "or write without a tokenizer and then use tokenize"
+                )
 
     def _describe(self, layout: Layout) -> Layout:
         """Returns a layout that tells what is tokenized, kept and dropped."""

@@ -29,6 +29,8 @@ class FieldChoice:
         kept: The fields that are stored as they are.
         redundant: The fields that are dropped since they repeat the text, or belong to other tokens.
         large: The fields that are dropped for their size.
+        words: The field with a list of words, if there is one, even if a text is tokenized in its place.
+        undecided: The fields that could be tags by their names or the user's choice, but have no value in the sample.
     """
 
     content: Content
@@ -37,6 +39,8 @@ class FieldChoice:
     kept: tuple[str, ...]
     redundant: tuple[str, ...]
     large: tuple[str, ...]
+    words: str | None
+    undecided: tuple[str, ...]
 
     @classmethod
     def of(cls, sample: Sequence[Fields], labels: Collection[str], wanted: Collection[str]) -> "FieldChoice":
@@ -72,7 +76,22 @@ class FieldChoice:
                 large.append(name)
         kept += [name for name in wanted if name not in values]
         tag_types = {name: _item_type(values[name]) is str for name in tags}
-        return cls(content, column, tag_types, tuple(kept), tuple(redundant), tuple(large))
+        named = dict.fromkeys([*wanted, *labels])
+        if lost := [name for name in redundant if name in named]:
+            raise InputError(
+                f"the lists in {listing(lost)} have an item for each word or token of the input, so they would not "
+                "line up with the tokenizer's pieces. Only tags, which are strings or ints, are aligned: leave these "
+                "lists out of --fields and --labels, or write without a tokenizer"
+            )
+        undecided = [name for name in (*named, *filter(is_label_name, kept)) if not any(values.get(name, ()))]
+        return cls(content, column, tag_types, tuple(kept), tuple(redundant), tuple(large), words, tuple(undecided))
+
+    def find_late_tags(self, record: Fields) -> str | None:
+        """Returns an undecided field that has an item for each word in this record, if there is one."""
+        for name in self.undecided:
+            if self.words and record.get(name) and _is_as_long(record, name, self.words):
+                return name
+        return None
 
 
 def is_small(values: Sequence[Any]) -> bool:
@@ -118,11 +137,11 @@ def _holds_for_most(sample: Sequence[Fields], name: str, holds: Callable[[Fields
 
 def _is_aligned_with(sample: Sequence[Fields], name: str, tokens: str) -> bool:
     """Whether a field is a list with an item for each of these tokens."""
+    return _holds_for_most(sample, name, lambda record: _is_as_long(record, name, tokens))
 
-    def is_as_long(record: Fields) -> bool:
-        return type(record[name]) is type(record.get(tokens)) is list and len(record[name]) == len(record[tokens])
 
-    return _holds_for_most(sample, name, is_as_long)
+def _is_as_long(record: Fields, name: str, tokens: str) -> bool:
+    return type(record[name]) is type(record.get(tokens)) is list and len(record[name]) == len(record[tokens])
 
 
 def _repeats_content(sample: Sequence[Fields], name: str, content: Content, column: str) -> bool:

@@ -143,6 +143,38 @@ def test_several_columns_of_tags_and_a_class():
     assert ShardReader("one").vocab["labels"].decode(row["labels"][1:-1]) == ["B", "O"]
 
 
+@pytest.mark.parametrize(
+    ("early", "name", "options"),
+    [
+        ({"tag": None}, "tag", {}),
+        ({"ner_tags": []}, "ner_tags", {"skip_bad": True}),
+        ({"text": "a b", "tag": None}, "tag", {}),
+        ({}, "ner", {"fields": ["token", "ner"]}),
+        ({}, "ner", {"labels": ["ner"]}),
+    ],
+)
+def test_tags_that_the_first_records_lack_are_refused(early, name, options):
+    untagged = {"token": ["a", "b"], **early}
+    records = [untagged] * 2000 + [{**untagged, name: ["O", "B"]}]
+    with pytest.raises(InputError, match=f"record 2000: field '{name}' has an item for each word.*with tags first"):
+        written(records, BERT, **options)
+
+
+def test_tags_may_be_null_in_all_records_or_in_all_but_the_first():
+    untagged = [{"token": ["a", "b"], "tag": None}] * 2001
+    assert len(written(untagged, BERT, "untagged")) == 2001
+    rows = written([{"token": ["a", "b"], "tag": ["B", "O"]}, *untagged], BERT)
+    assert [row["labels"] for row in rows[:2]] == [[-100, 0, 1, -100], [-100] * 4]
+
+
+@pytest.mark.parametrize("options", [{"fields": ["token", "tag", "boxes"]}, {"labels": ["tag", "boxes"]}])
+def test_a_named_list_for_each_word_that_cannot_be_tags_is_refused(options):
+    records = [{"token": ["a", "b"], "tag": ["O", "B"], "boxes": [[0, 0, 1, 1], [1, 0, 2, 1]]}]
+    with pytest.raises(InputError, match="lists in 'boxes' have an item for each word.*leave these lists out"):
+        written(records, BERT, **options)
+    assert "boxes" not in written(records, BERT)[0]
+
+
 def test_int_tags_keep_the_names_that_a_table_has_for_them():
     datasets = pytest.importorskip("datasets")
     classes = datasets.Sequence(datasets.ClassLabel(names=["O", "B"]))
