@@ -58,7 +58,7 @@ def write_shards(
         source: A file, folder, glob or URL, a list of those, a Hugging Face dataset, a pandas DataFrame, a pyarrow
             Table, or any iterable of dicts. It may also be a subset from `split`, `head` or `select`, which keeps its
             dataset's label ids, padding and tokenizer. A `ShardReader` keeps them too, except that lists of strings are
-            numbered anew.
+            numbered anew, with a warning if that changes a label's id.
         path: The folder or URL of the dataset. It must be new or empty, unless `append` or `overwrite` is set.
         format: The format of the files. By default it is told from their content.
         encoding: The encoding of text that is not UTF-8 or UTF-16, such as "cp1252".

@@ -37,7 +37,8 @@ def open_source(
         options = _inheriting_from(source, reading, options)
         # shardio 0.1.0 numbered a reader's string tags anew, and a program must get the ids that it got then.
         inherited = {name: labels for name, labels in options.inherited.items() if not labels[0].type.is_text}
-        options = replace(options, inherited=inherited)
+        renumbered = {name: order for name, (_, order) in options.inherited.items() if order and name not in inherited}
+        options = replace(options, inherited=inherited, renumbered=renumbered)
     found = InputSource.of(source, reading, out.path, observer.left_out, observer.note)
     options = _with_label_names(options, found)
     if tokenizer is None:
@@ -52,14 +53,18 @@ def _for_tokenized_records(options: WriteOptions, conversion: RecordTokenizer) -
     gone = {*choice.tags, *choice.redundant, *choice.large}
     named = options.for_columns(choice.kept).labels
     labels = {name: order for name, order in named.items() if name not in gone}
+    renumbered = dict(options.renumbered)
     for tags in conversion.tags:
         _, inherited_order = options.inherited.get(tags.column, (None, None))
         labels[tags.output] = named.get(tags.column) or labels.get(tags.output) or inherited_order
+        if tags.column in renumbered:
+            renumbered[tags.output] = renumbered.pop(tags.column)
     return replace(
         options,
         labels=labels,
         pads={**options.pads, **encoder.settings.pads},
         inherited={name: source for name, source in options.inherited.items() if name not in gone},
+        renumbered=renumbered,
         tokenizer=encoder.record,
         string_tags=tuple(tags.output for tags in conversion.tags if choice.tags[tags.column]),
     )

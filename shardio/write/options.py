@@ -34,6 +34,7 @@ class WriteOptions:
         string_tags: Columns that hold a string for each of a tokenizer's pieces, and are stored as the ids of those
             labels. `NO_TAG` becomes -100. The parts hold strings, since the ids are known only when all are staged.
         has_chosen_fields: Whether the user chose which fields of the input to keep. This only shapes messages.
+        renumbered: The source's labels for each column that does not inherit them. This only shapes messages too.
     """
 
     shard_size: int
@@ -44,6 +45,7 @@ class WriteOptions:
     tokenizer: TokenizerRecord | None = None
     string_tags: tuple[str, ...] = ()
     has_chosen_fields: bool = False
+    renumbered: Mapping[str, LabelOrder] = field(default_factory=dict)
 
     @classmethod
     def of(cls, shard_size: int | str = SHARD_SIZE, labels: Labels = (), skip_bad: bool = False) -> "WriteOptions":

@@ -116,6 +116,8 @@ def unify_schemas(counted: InputTally, options: WriteOptions, observer: Observer
         if (vocab := _build_vocab(column, tally, kept, options)) is not None:
             schema.vocabs[name] = vocab
             column = replace(column, ordered=bool(tally.set_orders) or options.labels.get(name) is not None)
+            if name in options.renumbered and kept is None and not column.ordered:
+                _review_new_ids(name, options.renumbered[name], vocab, observer)
         schema.columns.append(column)
     _count_int_labels(stores, schema, run)
     columns = [replace(c, type=INTS, ordered=True) if c.name in options.string_tags else c for c in schema.columns]
@@ -256,6 +258,16 @@ def _review_type(tally: _ColumnTally, observer: Observer) -> None:
         )
     elif tally.type == STRINGS and CODES in tally.types:
         observer.demoted(tally.name, f"has over {_limits()}, so it is stored as plain strings and has no vocabulary")
+
+
+def _review_new_ids(name: str, source_order: LabelOrder, vocab: Vocab, observer: Observer) -> None:
+    """Report labels that were numbered anew, if that gave any of them another id than it has in the source."""
+    if vocab.words != source_order[: len(vocab)]:
+        observer.note(
+            f"the labels of {name!r} get other ids than in the source: they are {listing(vocab.words)}, and were "
+            f"{listing(source_order)}. To keep the ids, give the order of the reader's vocab in "
+            f"labels={{{name!r}: [...]}}"
+        )
 
 
 def _limits() -> str:

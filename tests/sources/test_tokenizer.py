@@ -119,6 +119,13 @@ def test_tags_get_the_ids_that_tokenize_gives_over_many_parts(order, monkeypatch
     assert written(head("plain", 3), ROBERTA, "subset") == wanted[:3]
 
 
+def test_tags_from_a_reader_get_a_warning_if_their_ids_change():
+    write_shards([{"token": ["a", "b", "c"], "tag": list("OOB")}], "plain", labels={"tag": ["B", "O"]})
+    with pytest.warns(ShardWarning, match="the labels of 'labels' get other ids than in the source"):
+        written(ShardReader("plain"), BERT)
+    assert written(ShardReader("plain"), BERT, "same", labels={"labels": ["B", "O"]})[0]["labels"][1:-1] == [1, 1, 0]
+
+
 def test_appended_tags_keep_the_ids_and_other_data_is_refused():
     written([{"token": ["a", "b", "c"], "tag": list("OOB")}], BERT)
     rows = written([{"token": ["a", "b", "c"], "tag": list("IIB")}, {"token": ["d"]}], BERT, append=True)

@@ -105,3 +105,18 @@ def test_the_output_cannot_be_stdout(tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     assert cli(command, save(tmp_path / "a.jsonl", jsonl(RECORDS)), "-").exit_code == 2
     assert not (tmp_path / "-").exists()
+
+
+def test_a_copy_from_a_reader_warns_if_its_tags_get_other_ids(tmp_path):
+    records = [{"token": ["a", "b", "c"], "tag": ["O", "O", "B"]}]
+    write_shards(records, tmp_path / "ordered", labels={"tag": ["B", "O"]})
+    reader = ShardReader(tmp_path / "ordered")
+    with pytest.warns(ShardWarning, match=r"they are 'O', 'B', and were 'B', 'O'.*labels=\{'tag': \[\.\.\.\]\}"):
+        write_shards(reader, tmp_path / "anew")
+    assert ShardReader(tmp_path / "anew").vocab["tag"].words == ("O", "B")
+
+    # Any further warning would be an error: these copies have the source's ids, or those of the dataset they extend.
+    write_shards(reader, tmp_path / "same", labels={"tag": reader.vocab["tag"].words})
+    assert ShardReader(tmp_path / "same").vocab["tag"].words == ("B", "O")
+    write_shards(ShardReader(tmp_path / "anew"), tmp_path / "again")
+    write_shards(reader, tmp_path / "anew", append=True)
