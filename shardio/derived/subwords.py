@@ -28,7 +28,7 @@ from shardio.sources.parts import BadRecord, Place
 from shardio.storage.folder import open_folder
 from shardio.storage.interface import PathLike, StorageOptions
 from shardio.storage.urls import add_suffix
-from shardio.tokenizing.chats import CALLS_LEFT_OUT, NO_ASSISTANT, NO_END_TOKEN, ChatEncoder
+from shardio.tokenizing.chats import CALLS_LEFT_OUT, NO_ASSISTANT, NO_END_TOKEN, NO_LABELLED_TURN, ChatEncoder
 from shardio.tokenizing.encoder import (
     DROPPED_PIECES,
     DROPPED_WORDS,
@@ -354,6 +354,6 @@ def _describe_losses(counts: Counter[str], label: str, encoder: Encoder) -> Iter
             f"the tokenizer gives no piece for {counts[NO_PIECE]:,} of the words in {label}, such as empty or "
             "invisible ones, so they have no label and get no prediction"
         )
-    for what in (NO_ASSISTANT, CALLS_LEFT_OUT, NO_END_TOKEN):
+    for what in (NO_ASSISTANT, NO_LABELLED_TURN, CALLS_LEFT_OUT, NO_END_TOKEN):
         if counts[what]:
             yield f"in {label}, {counts[what]:,} {what}"

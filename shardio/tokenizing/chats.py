@@ -27,6 +27,10 @@ TOOLS = "tools"  # A record's field of this name goes to the template, as in `ap
 
 # These are counted, as an `Occurrence` each.
 NO_ASSISTANT = "chats have no turn with the role 'assistant' to learn from, so all their labels are -100"
+NO_LABELLED_TURN = (
+    "chats have only answers that have weight 0, belong to the prompt or are left out by the chat template, so all "
+    "their labels are -100"
+)
 CALLS_LEFT_OUT = "chats have tool_calls that the chat template leaves out, so those turns have no labels"
 NO_END_TOKEN = (
     "chats end with an answer that the chat template gives no end token, so it does not teach a model to stop: "
@@ -46,6 +50,7 @@ class _Chat(NamedTuple):
     text: str
     turns: list[Span]
     remarks: list[str]
+    has_assistant: bool
 
 
 @dataclass(frozen=True)
@@ -132,7 +137,7 @@ class ChatTemplate:
             return BadRecord(f"the chat template fails: {error}")
         if not self.closing and spans and spans[-1][1] == len(text):
             remarks.append(NO_END_TOKEN)
-        return _Chat(text, spans, remarks)
+        return _Chat(text, spans, remarks, has_assistant=bool(turns))
 
     def _find_plain_turns(self, text: str, messages: list[Message], tools: Any, turns: list[int]) -> list[Span] | None:
         """Finds all turns with one rendering, if the template only copies or trims what the assistant says."""
@@ -303,5 +308,5 @@ class ChatEncoder(Encoder):
             labels[first:stop] = input_ids[first:stop]
         yield from map(Occurrence, prepared.remarks)
         if not has_label(labels):
-            yield Occurrence(NO_ASSISTANT)
+            yield Occurrence(NO_LABELLED_TURN if prepared.has_assistant else NO_ASSISTANT)
         yield from self._fit({"input_ids": input_ids, "labels": labels}, place)

@@ -209,6 +209,12 @@ def test_a_turn_of_weight_zero_has_no_labels(case, tmp_path):
     assert turns_of([messages], with_template(template) if template else hub(SMOL), tmp_path) == [[written("Right", 0)]]
 
 
+def test_a_chat_whose_only_answer_has_weight_zero_is_counted_as_such(tmp_path):
+    messages = [*chat("U:a"), {"role": "assistant", "content": "wrong", "weight": 0}]
+    with pytest.warns(ShardWarning, match="1 chats have only answers that have weight 0"):
+        assert turns_of([messages], hub(SMOL), tmp_path) == [[]]
+
+
 TOOL_CHAT = [
     *chat("U:Time?"),
     {"role": "assistant", "content": "", "thinking": "Ask.", "tool_calls": [{"name": "now"}]},
