@@ -1,11 +1,12 @@
 """Decides what `tokenize` does with each column of its source, and which ids the labels get."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from shardio.errors import UsageError, listing
+from shardio.errors import ShardWarning, UsageError, listing
 from shardio.format.manifest import Column
 from shardio.format.schema import CODES, INTS, JSON, is_aligned_name, is_label_name, pick_length_column
 from shardio.format.vocab import Vocab
@@ -107,6 +108,14 @@ def number_labels(members: Sequence[ChosenColumns], vocab: Mapping[str, Vocab] |
         if len(outputs) > 1:
             raise UsageError(f"vocab must be a dict by column, since there are labels in {listing(outputs)}")
         vocabs = dict.fromkeys(outputs, vocab)
+        plain = [column.name for column in members[0].kept.values() if column.type == JSON]
+        if plain and not outputs:  # These may be ids or notes as well as classes, so the user must say which.
+            warnings.warn(
+                f"vocab is not used, since no column holds labels. If {listing(plain)} holds classes, give vocab as "
+                "a dict by column",
+                ShardWarning,
+                stacklevel=3,
+            )
 
     given, wanted = {}, []
     for output, found in sources.items():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from shardio import InputError, ShardReader, ShardWarning, UsageError, tokenize
+from shardio import InputError, ShardReader, ShardWarning, UsageError, Vocab, tokenize
 from tests.derived.test_subwords import BERT, ROBERTA, hub
 from tests.support import cli, write
 
@@ -50,6 +50,15 @@ def test_long_texts_are_cut_only_on_request(texts):
     with pytest.warns(ShardWarning, match=r"drops [\d,]+ pieces from 3 examples"):
         cut = tokenize(texts, hub(BERT), text="text", max_length=6, overlong="truncate")
     assert [row["input_ids"] for row in ShardReader(cut)] == hub(BERT)(TEXTS, truncation=True, max_length=6).input_ids
+
+
+def test_a_vocab_that_names_no_column_of_plain_strings_gets_a_warning(tmp_path):
+    source = write(tmp_path / "data", [{"text": "a", "intent": "music"}])
+    vocab = Vocab(["weather", "music"], kind="labels")
+    with pytest.warns(ShardWarning, match="vocab is not used.*If 'intent' holds classes, give vocab as a dict"):
+        tokenize(source, hub(GPT2), text="text", keep="intent", vocab=vocab)
+    result = tokenize(source, hub(GPT2), text="text", keep="intent", vocab={"intent": vocab})
+    assert ShardReader(result).vocab["intent"].words == vocab.words
 
 
 def test_a_record_without_text_is_refused_by_position(tmp_path):
