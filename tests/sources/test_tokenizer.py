@@ -177,7 +177,7 @@ def test_tags_may_be_null_in_all_records_or_in_all_but_the_first():
 @pytest.mark.parametrize("options", [{"fields": ["token", "tag", "boxes"]}, {"labels": ["tag", "boxes"]}])
 def test_a_named_list_for_each_word_that_cannot_be_tags_is_refused(options):
     records = [{"token": ["a", "b"], "tag": ["O", "B"], "boxes": [[0, 0, 1, 1], [1, 0, 2, 1]]}]
-    with pytest.raises(InputError, match="lists in 'boxes' have an item for each word.*leave these lists out"):
+    with pytest.raises(InputError, match=r"lists in 'boxes' have an item for each word.*leave these lists out"):
         written(records, BERT, **options)
     assert "boxes" not in written(records, BERT)[0]
 

@@ -87,6 +87,7 @@ def test_a_reader_brings_the_record_of_its_ids(tmp_path):
 def test_a_reader_brings_the_names_of_int_labels_and_its_string_tags_are_numbered_anew(tmp_path):
     labels = {"labels": ["a", "b"], "tag": ["B", "O"]}
     source = write(tmp_path / "a", [{"labels": [1, 1, 0], "tag": list("OOB")}], labels=labels)
-    write_shards(ShardReader(source), tmp_path / "copy", workers=1)
+    with pytest.warns(ShardWarning, match="the labels of 'tag' get other ids"):
+        write_shards(ShardReader(source), tmp_path / "copy", workers=1)
     vocab = ShardReader(tmp_path / "copy").vocab
     assert (vocab["labels"].words, vocab["tag"].words) == (("a", "b"), ("O", "B"))
