@@ -9,6 +9,7 @@ import re
 import secrets
 import threading
 import time
+import urllib.request
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn, TypeVar
 from urllib.parse import quote
@@ -26,6 +27,7 @@ T = TypeVar("T")
 _PERMANENT_ERRORS = (PermissionError, IsADirectoryError, NotADirectoryError, ValueError, TypeError, NotImplementedError)
 _PERMANENT_BOTO_ERRORS = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError", "ProfileNotFound")
 _THROTTLING_STATUSES = (429, 503)
+_TIMED_OUT = "timed out (see SHARDIO_TIMEOUT)"
 _CLIENT_VARIABLE = re.compile(r"AWS_.*|(?i:.*_proxy)")  # The environment variables that a new client reads.
 
 # Both are keyed by process id. A forked child keeps its parent's clients, since closing one would break the parent's
@@ -122,20 +124,27 @@ class Address:
         root: str = client.root if self._is_chained else client.fs._strip_protocol(self._url)
         return root.rstrip("/") + self._suffix
 
+    def _log_once(self, kind: str, message: str) -> None:
+        """Explain a long wait, unless a wait of this kind for this server has been explained."""
+        if kind not in self.client().logged_waits:
+            self.client().logged_waits.add(kind)
+            logging.getLogger("shardio").warning("%s: %s", self.label, message)
+
     def _retry_policy(self, action: str) -> dict[str, Any]:
         """The arguments for tenacity, for one request."""
         attempts = _Attempts(self.settings)
 
         def record(state: Any) -> None:
             attempts.record(state.outcome.exception())
-            if attempts.is_throttled and not self.client().has_logged_throttling:
-                self.client().has_logged_throttling = True
-                logging.getLogger("shardio").warning(
-                    "%s: the server is throttling requests (%s), so each is repeated for %g seconds "
-                    "(SHARDIO_THROTTLE_WAIT)",
-                    self.label,
-                    self._redact(attempts.diagnosis.reason),
-                    self.settings.throttle_wait,
+            if attempts.is_throttled:
+                self._log_once(
+                    "throttling",
+                    f"the server is throttling requests ({self._redact(attempts.diagnosis.reason)}), so each is "
+                    f"repeated for {self.settings.throttle_wait:g} seconds (SHARDIO_THROTTLE_WAIT)",
+                )
+            elif attempts.diagnosis.reason == _TIMED_OUT and not attempts.are_used_up:
+                self._log_once(
+                    "timeout", f"a request {_TIMED_OUT}, and is tried up to {self.settings.retries} more times"
                 )
 
         def give_up(state: RetryCallState) -> NoReturn:
@@ -218,7 +227,12 @@ def _diagnose(error: BaseException) -> _Diagnosis:
     if status:
         return _Diagnosis(StorageError, f"HTTP {status}, {reason}", status in (408, 409, 429) or status >= 500)
     if any("Timeout" in type(cause).__name__ for cause in causes(error)):
-        return _Diagnosis(StorageError, "timed out (see SHARDIO_TIMEOUT)", is_transient=True)
+        return _Diagnosis(StorageError, _TIMED_OUT, is_transient=True)
+    if type(error).__name__ == "InvalidURL" and str(error) in urllib.request.getproxies().values():
+        # The library's message is the proxy's address, which may hold a password.
+        return _Diagnosis(StorageError, "the proxy in http_proxy or https_proxy must be a URL that begins with http://")
+    if type(error).__name__ == "ClientProxyConnectionError":
+        return _Diagnosis(StorageError, f"the proxy cannot be reached: {reason}", is_transient=True)
     is_permanent = isinstance(error, _PERMANENT_ERRORS) or type(error).__name__ in _PERMANENT_BOTO_ERRORS
     return _Diagnosis(StorageError, reason, not is_permanent)
 

@@ -22,7 +22,9 @@ def load_tokenizer(tokenizer: Any) -> Any:
         try:
             from transformers import AutoTokenizer
         except ImportError as error:
-            raise UsageError('a tokenizer needs transformers: pip install ".[subwords]"') from error
+            raise UsageError(
+                'a tokenizer needs transformers: run pip install ".[subwords]" in the shardio checkout'
+            ) from error
         try:
             tokenizer = AutoTokenizer.from_pretrained(name)
         except (OSError, ValueError) as error:

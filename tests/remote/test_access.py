@@ -1,6 +1,7 @@
 """Narrow roles, proxies and private endpoints."""
 
 import json
+import socket
 
 import pytest
 
@@ -66,6 +67,19 @@ def test_every_request_goes_through_the_proxy_unless_it_is_exempt(served, web, m
         monkeypatch.delenv("NO_PROXY")
         assert ShardReader(served)[7] == many[1][7]
         assert len(proxy.targets) == len(web.log) > 0 and all(url.startswith(web.url) for url in proxy.targets)
+
+
+@pytest.mark.parametrize(("scheme", "cause"), [("", "must be a URL"), ("http://", "the proxy cannot be reached")])
+def test_a_proxy_that_cannot_be_used_is_named_without_its_password(served, monkeypatch, scheme, cause):
+    monkeypatch.setenv("SHARDIO_RETRIES", "0")
+    monkeypatch.delenv("no_proxy")
+    monkeypatch.delenv("NO_PROXY")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"{scheme}me:secret@127.0.0.1:{closed.getsockname()[1]}")
+        with pytest.raises(StorageError, match=cause) as raised:
+            ShardReader(served)
+    assert "secret" not in str(raised.value)
 
 
 def test_s3_is_read_at_its_endpoint_with_requests_that_are_signed_for_its_region(web, many, monkeypatch):

@@ -72,4 +72,5 @@ def test_a_dead_server_fails_quickly(pauses, monkeypatch, caplog, scheme, is_lis
         monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
         with pytest.raises(StorageError, match=("timed out.*" if is_listening else "") + "tried 8 times"):
             ShardReader("s3://bucket/data" if scheme == "s3" else endpoint)
-    assert sum(pauses) < 20 and not caplog.messages
+    assert sum(pauses) < 20
+    assert ["timed out" in message for message in caplog.messages] == ([True] if is_listening else [])
