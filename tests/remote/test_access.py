@@ -70,7 +70,7 @@ def test_every_request_goes_through_the_proxy_unless_it_is_exempt(served, web, m
 
 
 @pytest.mark.parametrize(("scheme", "cause"), [("", "must be a URL"), ("http://", "the proxy cannot be reached")])
-def test_a_proxy_that_cannot_be_used_is_named_without_its_password(served, monkeypatch, scheme, cause):
+def test_a_proxy_that_cannot_be_used_is_named_without_its_password(web, monkeypatch, scheme, cause):
     monkeypatch.setenv("SHARDIO_RETRIES", "0")
     monkeypatch.delenv("no_proxy")
     monkeypatch.delenv("NO_PROXY")
@@ -78,7 +78,7 @@ def test_a_proxy_that_cannot_be_used_is_named_without_its_password(served, monke
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("http_proxy", f"{scheme}me:secret@127.0.0.1:{closed.getsockname()[1]}")
         with pytest.raises(StorageError, match=cause) as raised:
-            ShardReader(served)
+            ShardReader(web.url)
     assert "secret" not in str(raised.value)
 
 
