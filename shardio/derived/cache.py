@@ -75,8 +75,8 @@ class ResultCache:
         while not self.has(name):
             folder.make()
             lock_file = f".{name}.lock"
-            with folder.lock(lock_file) as is_held:
-                if not is_held or self.has(name):
+            with folder.lock(lock_file) as lock:
+                if lock is None or self.has(name):
                     continue
                 # Two processes may both believe that they hold the lock. The other's result is as good as this one's.
                 with suppress(BusyError, OccupiedError):

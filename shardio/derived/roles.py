@@ -121,6 +121,8 @@ def number_labels(members: Sequence[ChosenColumns], vocab: Mapping[str, Vocab] |
     for output, found in sources.items():
         # The name in the source is tried before that in the result, unless the result has another column of that name.
         names = sorted([output, *(column.name for _, column in found)], key=lambda name: name in sources)
+        if isinstance(vocab, Vocab):  # It has been assigned to its column of the result.
+            names = [output]
         given[output] = next((vocabs[name] for name in names if name in vocabs), None)
         wanted += names
     if wanted and isinstance(vocab, Mapping) and vocabs.keys().isdisjoint(wanted):

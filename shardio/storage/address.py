@@ -9,7 +9,6 @@ import re
 import secrets
 import threading
 import time
-import urllib.request
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn, TypeVar
 from urllib.parse import quote
@@ -201,7 +200,8 @@ class _Attempts:
         self.diagnosis = _diagnose(error)
         self.pause = _backoff(self._count)
         time_left = self._throttle_deadline - time.monotonic()
-        is_throttling = http_status(error) in _THROTTLING_STATUSES
+        is_from_proxy = type(error).__name__ == "ClientHttpProxyError"  # A proxy answers 503 for an unknown host.
+        is_throttling = http_status(error) in _THROTTLING_STATUSES and not is_from_proxy
         self.is_throttled = is_throttling and time_left > 0
         if self.is_throttled:
             # The backoff is added, so that ranks that were told the same time do not all return at once.
@@ -228,9 +228,6 @@ def _diagnose(error: BaseException) -> _Diagnosis:
         return _Diagnosis(StorageError, f"HTTP {status}, {reason}", status in (408, 409, 429) or status >= 500)
     if any("Timeout" in type(cause).__name__ for cause in causes(error)):
         return _Diagnosis(StorageError, _TIMED_OUT, is_transient=True)
-    if type(error).__name__ == "InvalidURL" and str(error) in urllib.request.getproxies().values():
-        # The library's message is the proxy's address, which may hold a password.
-        return _Diagnosis(StorageError, "the proxy in http_proxy or https_proxy must be a URL that begins with http://")
     if type(error).__name__ == "ClientProxyConnectionError":
         return _Diagnosis(StorageError, f"the proxy cannot be reached: {reason}", is_transient=True)
     is_permanent = isinstance(error, _PERMANENT_ERRORS) or type(error).__name__ in _PERMANENT_BOTO_ERRORS

@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 import urllib.request
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import datetime
@@ -19,6 +19,7 @@ from typing import IO, Any, TypeVar
 
 from fsspec.asyn import get_loop
 from fsspec.core import url_to_fs
+from fsspec.implementations.cached import CachingFileSystem
 
 from shardio import __version__
 from shardio.parallel import wait_for_io
@@ -65,9 +66,7 @@ def _http_file_system(url: str, options: dict[str, Any], settings: Settings) -> 
 
     options["client_kwargs"] = {
         "timeout": ClientTimeout(sock_connect=settings.timeout, sock_read=settings.timeout),
-        # With this on, aiohttp searches the environment for every request, so it is on only if there is a proxy.
-        # A proxy for either scheme counts, since a redirect may lead from one to the other.
-        "trust_env": any(scheme in urllib.request.getproxies() for scheme in HTTP_SCHEMES),
+        "request_class": _request_class(urllib.request.getproxies()),
         **options.get("client_kwargs", {}),
     }
     options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity"}
@@ -75,11 +74,30 @@ def _http_file_system(url: str, options: dict[str, Any], settings: Settings) -> 
     return HTTPFileSystem(**options)
 
 
+def _request_class(proxies: Mapping[str, str]) -> type:
+    """aiohttp's class of requests, made to use the environment's proxy for each scheme.
+
+    aiohttp's own `trust_env` would also send the logins in ~/.netrc, and refuses a proxy that is given as host:port.
+    """
+    from aiohttp import ClientRequest
+    from yarl import URL
+
+    class ProxiedRequest(ClientRequest):  # type: ignore[misc]
+        def __init__(self, method: str, url: URL, *, proxy: URL | None = None, **options: Any) -> None:
+            address = proxies.get(url.scheme)
+            if proxy is None and address and not urllib.request.proxy_bypass(f"{url.host}:{url.port}"):
+                proxy = URL(address if "://" in address else f"http://{address}")
+            super().__init__(method, url, proxy=proxy, **options)
+
+    return ProxiedRequest
+
+
 def _s3_file_system(url: str, options: dict[str, Any], settings: Settings) -> tuple[Any, str]:
     from botocore.handlers import add_expect_header
 
     from shardio.storage.s3 import PrefixRoleFileSystem
 
+    options = {**options.pop(url.partition("://")[0], {}), **options}  # fsspec also takes options under the scheme.
     options["config_kwargs"] = {
         "connect_timeout": settings.timeout,
         "read_timeout": settings.timeout,
@@ -200,7 +218,9 @@ class Client:
         """Make the next read of this file go to the server."""
 
     def _fetch(self, path: str, start: int, end: int | None) -> bytes:
-        options = {} if self.fs.async_impl else {"cache_type": "none"}  # The default reads megabytes ahead.
+        # A blocking file system reads megabytes ahead by default. One that the user has told to cache may do so.
+        reads_ahead = not self.fs.async_impl and not isinstance(self.fs, CachingFileSystem)
+        options = {"cache_type": "none"} if reads_ahead else {}
         with self.lock:
             return bytes(self.fs.cat_file(path, start=start, end=end, **options))
 
@@ -218,7 +238,8 @@ class HubClient(Client):
         self._urls: dict[str, str] = {}
 
     def details(self, path: str) -> Any:
-        return self.fs.info(path, refresh=True, expand_info=True)  # Only the expanded details hold the version.
+        # Only the expanded details hold the version.
+        return self._with_timeout(partial(self.fs.info, path, refresh=True, expand_info=True))
 
     def listing(self, path: str, deep: bool, **options: Any) -> Any:
         return super().listing(path, deep, refresh=True, **options)
@@ -231,7 +252,7 @@ class HubClient(Client):
 
         if path not in self._urls:
             with self.lock:
-                self._urls[path] = self.fs.url(path)
+                self._urls[path] = self._with_timeout(partial(self.fs.url, path))
         headers = {
             **utils.build_hf_headers(token=self.fs.token),
             "Accept-Encoding": "identity",
@@ -240,6 +261,19 @@ class HubClient(Client):
         response = utils.get_session().get(self._urls[path], headers=headers, timeout=self._settings.timeout)
         utils.hf_raise_for_status(response)
         return bytes(response.content if response.status_code == 206 else response.content[start:end])
+
+    def _with_timeout(self, work: Callable[[], T]) -> T:
+        """The Hub's client would wait forever for a silent server, so it runs in a thread that can be left behind."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, name="shardio-hub-metadata", daemon=True).start()
+        return future.result(self._settings.timeout)
 
 
 def _empty_if_past_end(error: Exception) -> bytes:

@@ -53,6 +53,14 @@ class NewFile(Protocol):
         """Delete what was written, unless it has been published."""
 
 
+class HeldLock:
+    """A lock that this process has taken."""
+
+    def is_lost(self) -> bool:
+        """Whether another process has taken it over, which can happen only to a lease."""
+        return False
+
+
 class Folder(ABC):
     """A folder of files that appear whole or not at all.
 
@@ -169,8 +177,8 @@ class Folder(ABC):
         """Delete the folder if it is empty. In an object store it disappears with its last file."""
 
     @abstractmethod
-    def lock(self, name: str) -> AbstractContextManager[bool]:
-        """Try for a while to take a lock that ends with its process, and yield whether that succeeded."""
+    def lock(self, name: str) -> AbstractContextManager[HeldLock | None]:
+        """Try for a while to take a lock that ends with its process, and yield it, or None if that failed."""
 
     # Conditional writes, for leases and for folders without `supports_locking`
 

@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 from shardio import kernels
 from shardio.errors import InputError, ShardWarning
-from shardio.storage.interface import FileInfo, Folder, NewFile, PathLike, UnsupportedError, reporting
+from shardio.storage.interface import FileInfo, Folder, HeldLock, NewFile, PathLike, UnsupportedError, reporting
 from shardio.storage.lease import lease
 from shardio.storage.ranges import Range, read_joined
 from shardio.storage.urls import path_text
@@ -118,20 +118,20 @@ class LocalFolder(Folder):
             os.rmdir(self.path)
 
     @contextmanager
-    def lock(self, name: str) -> Iterator[bool]:
+    def lock(self, name: str) -> Iterator[HeldLock | None]:
         with ExitStack() as stack:
             try:
-                is_held = stack.enter_context(self._file_lock(name))
+                held = stack.enter_context(self._file_lock(name))
             except UnsupportedError:
                 warnings.warn(
                     f"{self.label} is on a file system without locks, so a file that the writer keeps renewing stands "
-                    "in for one. It does not protect a writer that is suspended: start no second write to the same "
-                    "folder before the first has ended",
+                    "in for one. A writer that is suspended may lose the folder to another, and then fails",
                     ShardWarning,
                     stacklevel=1,
                 )
-                is_held = stack.enter_context(lease(self.scratch(""), name))
-            yield is_held
+                unsynced = self.scratch("")  # This is the same folder, but a renewal need not wait for the disk.
+                held = stack.enter_context(lease(unsynced, name))
+            yield held
 
     def write_new(self, name: str, data: bytes) -> bool:
         with reporting("write", self.place(name)), suppress(FileExistsError), open(self.locate(name), "xb") as file:
@@ -140,12 +140,12 @@ class LocalFolder(Folder):
         return False
 
     @contextmanager
-    def _file_lock(self, name: str) -> Iterator[bool]:
+    def _file_lock(self, name: str) -> Iterator[HeldLock | None]:
         path = self.locate(name)
         with reporting("lock", self.place(name)):
             descriptor = _take_lock(path)
         try:
-            yield descriptor is not None
+            yield None if descriptor is None else HeldLock()
         finally:
             if descriptor is not None:
                 with suppress(OSError):
@@ -201,7 +201,8 @@ def _sync_folder(path: str) -> None:
 def _take_lock(path: str) -> int | None:
     """Return a descriptor that holds the lock, or None if another process keeps it.
 
-    If the file system has no locks, this raises an UnsupportedError and leaves no new file behind.
+    If the file system has no locks, here or for the machine that wrote the file, this raises an UnsupportedError and
+    leaves no new file behind.
     The format has a writer delete its lock file, which the filelock package does not allow for.
     """
     deadline = time.monotonic() + _LOCK_TIMEOUT
@@ -214,6 +215,8 @@ def _take_lock(path: str) -> int | None:
             except FileNotFoundError:  # Its holder has just deleted it.
                 continue
         try:
+            if os.fstat(descriptor).st_size:
+                raise OSError(errno.ENOLCK, "the file is a lease, whose holder would not see a lock")
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # A lock on a file that its last holder has deleted would keep nobody out.
             if os.path.samestat(os.fstat(descriptor), os.stat(path)):

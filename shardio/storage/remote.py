@@ -15,6 +15,7 @@ from shardio.storage.interface import (
     READ_STEP,
     FileInfo,
     Folder,
+    HeldLock,
     MissingError,
     NewFile,
     RangeReader,
@@ -172,7 +173,7 @@ class RemoteFolder(Folder):
             list(map_on_threads(self.remove, names, min(len(names), MAX_DOWNLOADS)))
             folder.call("delete", _remove_empty_folders)
 
-    def lock(self, name: str) -> AbstractContextManager[bool]:
+    def lock(self, name: str) -> AbstractContextManager[HeldLock | None]:
         return lease(self, name)
 
     def write_new(self, name: str, data: bytes) -> bool:

@@ -9,14 +9,15 @@ from shardio.tokenizing.encoder import Fields, explain_wrong_type
 Message = dict[str, Any]
 
 PROMPT, COMPLETION = "prompt", "completion"
+# A message needs one of these. A lenient template would render any other as empty, and its text would be lost.
+_CONTENT_KEYS = ("content", "tool_calls", "function_call", "tool_responses", "thinking", "reasoning_content")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", **{role: role for role in ("user", "assistant", "system")}}
 
 
 def read_messages(record: Fields, column: str) -> list[Message] | BadRecord:
     """Returns the chat in a field, with `role` and `content` in place of ShareGPT's `from` and `value`."""
     items = record.get(column)
-    # A call of a tool may have no content. If no message has any, a template could render them all as empty.
-    if not (isinstance(items, list) and all(map(_is_message, items)) and any(map(_has_content, items))):
+    if not (items and isinstance(items, list) and all(map(_is_message, items))):
         return explain_wrong_type(column, record, "a list of objects that have 'role' and 'content'")
     # A table gives each message the fields of all others, as nulls.
     messages = [{key: value for key, value in item.items() if value is not None} for item in items]
@@ -41,13 +42,9 @@ def read_prompt_and_completion(record: Fields) -> list[Message] | BadRecord:
     return messages
 
 
-def _has_content(message: Message) -> bool:
-    return "content" in message or message.get("role") is None  # ShareGPT's have no role, and always a value.
-
-
 def _is_message(item: Any) -> bool:
     if not isinstance(item, dict):
         return False
     if item.get("role") is None:
         return isinstance(item.get("from"), str) and item.get("value") is not None
-    return isinstance(item["role"], str)
+    return isinstance(item["role"], str) and any(item.get(key) is not None for key in _CONTENT_KEYS)

@@ -6,6 +6,7 @@ step of the clean-up.
 
 import os
 import re
+import secrets
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
@@ -18,21 +19,24 @@ from shardio.write.commit import BusyError, Output, cleaning_up, file_names, wou
 
 
 class DiskOutput(Output):
-    """An output in a folder that can be locked."""
+    """An output on a disk, which the writer holds with a lock, or with a lease if the disk has no locks."""
 
     @contextmanager
     def claim(self, resumable: bool) -> Iterator[Output]:
         folder = self.folder
         self.staging = folder.scratch(STAGING)
-        self.work = self.staging.scratch("work")
+        self._work_of_all = self.staging.scratch("work")
+        # A writer that has lost its lease may go on for a while, and must not write into the next one's files.
+        self.work = self._work_of_all.scratch(secrets.token_hex(8))
         existed = folder.exists()
         if existed:
             self._require_usable(bool(self._unfinished_write_id()))
         try:
             folder.make()
-            with folder.lock(LOCK) as is_locked:
-                if not is_locked:
+            with folder.lock(LOCK) as lock:
+                if lock is None:
                     raise BusyError(f"{folder.label} is being written by another writer")
+                self._lock, self._is_committed = lock, False
                 self._require_usable(bool(self._unfinished_write_id()))  # Another writer may have finished meanwhile.
                 if self.append and folder.exists(manifest.NAME):
                     self.base = self._open_base()
@@ -43,6 +47,8 @@ class DiskOutput(Output):
                     folder.sync()  # The staging folder marks the shards that follow as those of an unfinished write.
                     yield self
                 except BaseException as error:
+                    if isinstance(error, ShardError) and not self._is_committed:
+                        self._require_lock()  # The error may only be the result of another writer's clean-up.
                     with suppress(ShardError):  # The first error is the one to report.
                         self._roll_back(names_before, keep_staging=resumable and not would_fail_again(error))
                     raise
@@ -71,10 +77,16 @@ class DiskOutput(Output):
         if self.folder.exists(manifest.NAME):
             self._require_append_or_overwrite()
         replaced = file_names(self._current())
+        self._require_lock()
         self.folder.write(RECEIPT, f"{new.digest} {write_id}".encode())
         self.folder.sync()
+        self._require_lock()
         self.folder.write(manifest.NAME, new.encode())
         self._clean_up(new, replaced)
+
+    def _require_lock(self) -> None:
+        if self._lock.is_lost():
+            raise BusyError(f"{self.folder.label} was taken over by another writer while this one was stalled")
 
     def _is_data_file(self, name: str) -> bool:
         if not re.fullmatch(manifest.DATA_FILE, name):
@@ -91,6 +103,7 @@ class DiskOutput(Output):
         return None
 
     def _clean_up(self, new: Manifest, replaced: Collection[str] = ()) -> None:
+        self._is_committed = True
         with cleaning_up():
             self.folder.sync()
             self._sweep(file_names(new), replaced)
@@ -110,10 +123,11 @@ class DiskOutput(Output):
             self._sweep(keep=file_names(current))
         if os.path.islink(self.staging.path):  # Deleting scratch files must never reach outside the folder.
             self.staging.remove_all()
-        self.work.remove_all()
+        self._work_of_all.remove_all()
 
     def _roll_back(self, names_before: set[str], keep_staging: bool) -> None:
         """Delete what a failed write made, unless it has become part of the dataset."""
+        self._require_lock()
         current = self._current()
         if self.folder.exists(RECEIPT):
             if current is None and self.folder.exists(manifest.NAME):
@@ -121,12 +135,14 @@ class DiskOutput(Output):
             if not self._unfinished_write_id():
                 self.folder.remove(RECEIPT)
         self._sweep(names_before | file_names(current))
-        self.work.remove_all()
+        self._work_of_all.remove_all()
         if not (keep_staging and self.staging.exists() and self.staging.names()):
             self.staging.remove_all()
 
     def _sweep(self, keep: set[str], replaced: Collection[str] = ()) -> None:
         """Delete all files that writes have made, except those to `keep`. The `replaced` ones need no check."""
-        for name in self.folder.names():
+        names = self.folder.names()
+        self._require_lock()  # If it is still held now, none of these files is a later writer's.
+        for name in names:
             if name not in keep and (name in replaced or re.fullmatch(TEMPORARY, name) or self._is_data_file(name)):
                 self.folder.remove(name)

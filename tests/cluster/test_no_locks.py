@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import time
 
 import pytest
 
@@ -50,6 +51,50 @@ def test_a_second_writer_is_refused_and_a_dead_one_is_replaced(tmp_path, monkeyp
     monkeypatch.setattr(lease, "SILENCE", 0.1)
     write_shards([{"a": 3}], tmp_path, append=True)
     assert list(ShardReader(tmp_path)) == [{"a": 1}, {"a": 3}] and not (tmp_path / LOCK).exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*without locks")
+@pytest.mark.parametrize("is_first_to_close", [True, False])
+def test_a_writer_that_stalled_and_lost_its_lease_fails_and_harms_nothing(tmp_path, monkeypatch, is_first_to_close):
+    write_shards([{"a": 0}], tmp_path)
+    refuse_locks(monkeypatch)
+    monkeypatch.setattr(lease, "SILENCE", 0.1)
+    with monkeypatch.context() as stall:
+        stall.setattr(lease, "BEAT", 1000)
+        stalled = ShardWriter(tmp_path, append=True)
+        stalled.write({"a": 1})
+        time.sleep(0.1)  # Its thread has now begun the long wait for its first renewal.
+    with ShardWriter(tmp_path, append=True) as second:
+        second.write({"a": 2})
+        if not is_first_to_close:
+            second.close()
+        with pytest.raises(StorageError, match="taken over by another writer"):
+            stalled.close()
+        assert (tmp_path / LOCK).exists() == is_first_to_close
+    assert list(ShardReader(tmp_path)) == [{"a": 0}, {"a": 2}]
+
+
+@pytest.mark.filterwarnings("ignore:.*without locks")
+def test_a_writer_without_locks_never_replaces_one_that_has_them(tmp_path, monkeypatch):
+    with ShardWriter(tmp_path) as first:
+        first.write({"a": 1})
+        refuse_locks(monkeypatch)
+        monkeypatch.setattr(lease, "SILENCE", 0.1)
+        with pytest.raises(StorageError, match="made on a machine that has file locks"):
+            write_shards([{"a": 2}], tmp_path, overwrite=True)
+    assert list(ShardReader(tmp_path)) == [{"a": 1}]
+
+
+@pytest.mark.filterwarnings("ignore:.*without locks")
+def test_a_writer_with_locks_is_kept_out_by_a_lease(tmp_path, monkeypatch):
+    flock = fcntl.flock
+    refuse_locks(monkeypatch)
+    with ShardWriter(tmp_path) as first:
+        first.write({"a": 1})
+        monkeypatch.setattr(fcntl, "flock", flock)
+        with pytest.raises(StorageError, match="another writer"):
+            write_shards([{"a": 2}], tmp_path, overwrite=True)
+    assert list(ShardReader(tmp_path)) == [{"a": 1}]
 
 
 def test_another_failure_to_lock_is_an_error(tmp_path, monkeypatch):

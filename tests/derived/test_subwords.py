@@ -256,7 +256,7 @@ def test_a_class_that_was_named_labels_does_not_take_the_vocabulary_of_the_tags(
     rows = [{"token": ["a", "b"], "tag": ["O", "B"], "labels": "B"}]
     source = write(tmp_path / "data", rows, labels={"tag": ["O", "B"], "labels": ["B", "C"]})
     train = ShardReader(tokenize(source, hub(BERT), keep={"labels": "topic"}))
-    for vocab in (train.vocab, ShardReader(source).vocab):
+    for vocab in (train.vocab, train.vocab["labels"], ShardReader(source).vocab):
         dev = ShardReader(tokenize(source, hub(BERT), keep={"labels": "topic"}, vocab=vocab))
         assert (dev.vocab["labels"].words, dev.vocab["topic"].words) == (("O", "B"), ("B", "C"))
 

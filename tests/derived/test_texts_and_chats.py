@@ -292,7 +292,9 @@ def test_what_cannot_be_labelled_safely_is_refused(tmp_path):
         [
             ([{"speaker": "human", "value": "Hi"}], hub(SMOL), "objects that have 'role' and 'content'"),
             ([{"from": "bard", "value": "Hi"}], hub(SMOL), "a message is from 'bard'"),
-            ([{"role": "user", "content": None}], hub(SMOL), "the chat template fails"),
+            ([{"role": "user", "content": None}], hub(SMOL), "objects that have 'role' and 'content'"),
+            ([*chat("U:Hi"), {"role": "assistant", "text": "Hi"}], hub(SMOL), "objects that have 'role' and 'content'"),
+            ([{"role": "user", "content": 5}], hub(SMOL), "the chat template fails"),
             (CHATS[3], escaping, "holds a special token"),
         ]
     ):

@@ -69,17 +69,41 @@ def test_every_request_goes_through_the_proxy_unless_it_is_exempt(served, web, m
         assert len(proxy.targets) == len(web.log) > 0 and all(url.startswith(web.url) for url in proxy.targets)
 
 
-@pytest.mark.parametrize(("scheme", "cause"), [("", "must be a URL"), ("http://", "the proxy cannot be reached")])
-def test_a_proxy_that_cannot_be_used_is_named_without_its_password(web, monkeypatch, scheme, cause):
+@pytest.fixture
+def nothing_exempt(monkeypatch):
+    monkeypatch.setenv("SHARDIO_CACHE", "off")
     monkeypatch.setenv("SHARDIO_RETRIES", "0")
     monkeypatch.delenv("no_proxy")
     monkeypatch.delenv("NO_PROXY")
+
+
+@pytest.mark.parametrize("scheme", ["", "http://"])
+def test_a_proxy_gets_its_login_and_netrc_is_not_sent(web, many, nothing_exempt, monkeypatch, tmp_path, scheme):
+    serve(web, many[0])
+    (tmp_path / "netrc").write_text("default login other password other")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    with Gateway(web.url) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url.replace("http://", f"{scheme}Me:secret@"))
+        assert ShardReader(f"{web.url}/bucket/data")[7] == many[1][7]
+    logins = {(seen.headers["Proxy-Authorization"], seen.headers.get("Authorization")) for seen in web.log}
+    assert logins == {("Basic TWU6c2VjcmV0", None)}
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_a_dead_proxy_is_named_without_its_password(web, nothing_exempt, monkeypatch, scheme):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("http_proxy", f"{scheme}me:secret@127.0.0.1:{closed.getsockname()[1]}")
-        with pytest.raises(StorageError, match=cause) as raised:
-            ShardReader(web.url)
+        monkeypatch.setenv(f"{scheme}_proxy", f"Me:secret@127.0.0.1:{closed.getsockname()[1]}")
+        with pytest.raises(StorageError, match="the proxy cannot be reached") as raised:
+            ShardReader(web.url.replace("http", scheme))
     assert "secret" not in str(raised.value)
+
+
+def test_s3_options_may_stand_under_their_scheme(moto, many, monkeypatch):
+    url = moto.upload(many[0])
+    with Gateway(moto.endpoint) as gateway:
+        assert len(ShardReader(url, storage_options={"s3": {"endpoint_url": gateway.url}})) == len(many[1])
+        assert gateway.targets
 
 
 def test_s3_is_read_at_its_endpoint_with_requests_that_are_signed_for_its_region(web, many, monkeypatch):

@@ -4,6 +4,8 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from fsspec import AbstractFileSystem, register_implementation
+from fsspec.spec import AbstractBufferedFile
 
 from shardio import InputError, ShardReader, StorageError
 from shardio.storage.address import Address
@@ -95,6 +97,32 @@ def test_a_generous_limit_asks_for_no_long_range_past_the_end(web, size, ranges)
     assert open_folder(web.url).read("a", 5 << 20) == data[: 5 << 20]
     if ranges:
         assert max(int(request.headers["Range"].partition("-")[2]) for request in web.log) <= max(size, 4 << 20)
+
+
+class BlockingStore(AbstractFileSystem):
+    """A store with blocking methods and buffered files, as those of SFTP and HDFS are. It counts what it sends."""
+
+    protocol, sent = "blocking", 0
+
+    def info(self, path, **options):
+        return {"name": path, "size": 8 << 20, "type": "file"}
+
+    def cat_range(self, start, end):
+        BlockingStore.sent += end - start
+        return bytes(end - start)
+
+    def _open(self, path, mode="rb", block_size=None, **options):
+        file = AbstractBufferedFile(self, path, mode, block_size or "default", **options)
+        file._fetch_range = file.cache.fetcher = self.cat_range
+        return file
+
+
+def test_a_blocking_store_sends_only_the_range_unless_it_is_told_to_cache(tmp_path, monkeypatch):
+    register_implementation("blocking", BlockingStore, clobber=True)
+    monkeypatch.setattr(BlockingStore, "sent", 0)
+    assert Address("blocking://folder/a").read(100, 10) == bytes(10) and BlockingStore.sent == 10
+    cached = Address("blockcache::blocking://folder/a", {"blockcache": {"cache_storage": str(tmp_path)}})
+    assert cached.read(100, 10) == bytes(10)
 
 
 def test_a_manifest_is_read_in_one_request_that_no_client_splits(served, web, many):

@@ -102,6 +102,15 @@ def test_a_dataset_that_was_uploaded_again_is_not_taken_for_damaged(hub):
         assert list(ShardReader(URL, **hub.options)) == records
 
 
+def test_a_silent_hub_times_out(hub, many, monkeypatch):
+    monkeypatch.setenv("SHARDIO_TIMEOUT", "0.2")
+    monkeypatch.setenv("SHARDIO_RETRIES", "0")
+    shutil.copytree(many[0], hub.root / "data")
+    monkeypatch.setattr(_HubHandler, "_describe", lambda handler, path: hub.closing.wait(60))
+    with pytest.raises(StorageError, match="timed out"):
+        ShardReader(URL, **hub.options)
+
+
 def test_source_files_are_read_as_they_are_now(hub, tmp_path):
     (hub.root / "data").mkdir()
     versions = set()

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from shardio import ShardReader, StorageError, write_shards
+from shardio import Loader, ShardDataset, ShardReader, StorageError, write_shards
 from tests.remote.gateway import Gateway
 
 pytestmark = pytest.mark.integration
@@ -30,6 +30,14 @@ def test_throttling_is_waited_out_for_minutes_with_one_log_line(served, web, man
     assert sum(pauses) > 90
     (message,) = caplog.messages
     assert "throttling" in message and str(status) in message
+
+
+def test_the_downloads_of_an_epoch_wait_out_more_refusals_than_there_are_retries(served, web, many, monkeypatch):
+    monkeypatch.setenv("SHARDIO_RETRIES", "0")
+    monkeypatch.setenv("SHARDIO_THROTTLE_WAIT", "60")
+    web.fail(r"\.shard", 503, 429, 503)
+    ids = [number for batch in Loader(ShardDataset(served, batch_size=200)) for number in batch.ids.tolist()]
+    assert sorted(ids) == list(range(len(many[1])))
 
 
 def test_a_throttled_write_goes_on(moto, monkeypatch, pauses):

@@ -173,7 +173,7 @@ def test_a_shuffled_write_survives_a_full_disk_among_its_piles(tmp_path, monkeyp
     parts, out = in_parts(sentences(100), 25), tmp_path / "out"
 
     def fill_up(step, argument):
-        if step == "write" and len(list(out.glob(".shardio-staging/work/*"))) > 10:
+        if step == "write" and len(list(out.glob(".shardio-staging/work/*/*"))) > 10:
             raise OSError(errno.ENOSPC, "full")
 
     with watching(fill_up), pytest.raises(StorageError, match="full"):
