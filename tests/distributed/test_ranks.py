@@ -1,6 +1,7 @@
 """Two real ranks that all-reduce at every step, so that a rank with a step more or less would be caught."""
 
 import os
+import warnings
 
 import pytest
 import torch
@@ -76,6 +77,8 @@ def job(folder, train_path, five_path, uneven_path):
                 lambda **options: ShardDataset(five_path, shuffle=False, distributed=True, **options), workers
             )
             result[f"dev {form} {workers}"] = in_step(loader)
+    # The mixture repeats a tiny dataset, and the packed rows truncate, on purpose. Both warnings have their own tests.
+    warnings.filterwarnings("ignore", ".*(repeats examples so often|overlong='truncate' cuts examples)")
     for name, make in PIPELINES.items():
         result[name] = in_step(Loader(make(train_path, five_path)))
     result["whole"] = in_step(Loader(ShardDataset(five_path, batch_size=2, shuffle=False, distributed=False)))
