@@ -44,7 +44,7 @@ def calls(monkeypatch):
 @pytest.fixture
 def headers(monkeypatch):
     """Changes to the web server's headers. None leaves one out."""
-    changes, send = {}, web_module._Handler.send_header
+    changes, send = {}, web_module.Handler.send_header
 
     def changed(handler, name, value):
         if name == "Content-Length":
@@ -54,7 +54,7 @@ def headers(monkeypatch):
         if changes.get(name, value) is not None:
             send(handler, name, changes.get(name, value))
 
-    monkeypatch.setattr(web_module._Handler, "send_header", changed)
+    monkeypatch.setattr(web_module.Handler, "send_header", changed)
     return changes
 
 
