@@ -144,8 +144,8 @@ def start_processes(workers: int, prepare: Callable[[], object]) -> Executor:
     return ProcessPoolExecutor(workers, context, _start_worker, (prepare,))
 
 
-# At its exit, a forked child would wake the pools that it inherited. If one of them held its lock during the fork, that
-# would never end. The standard library does the same as this for its thread pools, but not for its process pools.
+# When a process exits, concurrent.futures takes a lock for each process pool that it knows of. A forked child would
+# hang there if the parent held that lock during the fork, so the child forgets the parent's pools.
 os.register_at_fork(after_in_child=_threads_wakeups.clear)
 
 

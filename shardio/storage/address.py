@@ -97,14 +97,13 @@ class Address:
             with client.lock:
                 return work(client.fs, path)
 
-        return Retrying(sleep=sleep_unless_cancelled, **self._retry_policy(action))(attempt)
+        return self._retrying(action)(attempt)
 
     def read(self, start: int = 0, size: int | None = None) -> bytes:
         """Read a range, or the rest of the file, in one request. A range past the end comes back short."""
         if size == 0:
             return b""
-        retrying = Retrying(sleep=sleep_unless_cancelled, **self._retry_policy("read"))
-        return retrying(self.client().read, self._path(), start, size, self._owner)
+        return self._retrying("read")(self.client().read, self._path(), start, size, self._owner)
 
     async def read_async(self, start: int, size: int) -> bytes:
         """Like `read`, on the client's event loop."""
@@ -124,10 +123,14 @@ class Address:
         return root.rstrip("/") + self._suffix
 
     def _log_once(self, kind: str, message: str) -> None:
-        """Explain a long wait, unless a wait of this kind for this server has been explained."""
+        """Log a warning, but only the first of each kind for this server in this process."""
         if kind not in self.client().logged_waits:
             self.client().logged_waits.add(kind)
             logging.getLogger("shardio").warning("%s: %s", self.label, message)
+
+    def _retrying(self, action: str) -> Retrying:
+        """An object that calls a blocking function, and repeats it after a transient failure."""
+        return Retrying(sleep=sleep_unless_cancelled, **self._retry_policy(action))
 
     def _retry_policy(self, action: str) -> dict[str, Any]:
         """The arguments for tenacity, for one request."""
@@ -182,11 +185,11 @@ class _Diagnosis(NamedTuple):
 class _Attempts:
     """The failed attempts of one request, and what follows from the last of them.
 
-    A server that throttles is alive, so it is given a length of time. Other failures are counted, and soon end.
+    A throttled request is repeated until a deadline. After other failures, it is repeated a set number of times.
     """
 
     diagnosis: _Diagnosis
-    is_throttled: bool  # Whether the server asks for patience, and there is time left for that.
+    is_throttled: bool  # Whether the last answer was 429 or 503, and the deadline has not passed.
     are_used_up: bool
     pause: float  # The seconds before the next attempt.
 
@@ -201,13 +204,13 @@ class _Attempts:
         self.pause = _backoff(self._count)
         time_left = self._throttle_deadline - time.monotonic()
         is_from_proxy = type(error).__name__ == "ClientHttpProxyError"  # A proxy answers 503 for an unknown host.
-        is_throttling = http_status(error) in _THROTTLING_STATUSES and not is_from_proxy
-        self.is_throttled = is_throttling and time_left > 0
+        has_throttling_status = http_status(error) in _THROTTLING_STATUSES and not is_from_proxy
+        self.is_throttled = has_throttling_status and time_left > 0
         if self.is_throttled:
             # The backoff is added, so that ranks that were told the same time do not all return at once.
             self.pause = min(self.pause + max(retry_after(error), 0), time_left)
             self.are_used_up = False
-        elif is_throttling:
+        elif has_throttling_status:
             self.are_used_up = self._count > self._retries
         else:
             self._count_unthrottled += 1

@@ -169,7 +169,7 @@ class Client:
         # Most blocking file systems serve one thread at a time.
         self.lock: AbstractContextManager[Any] = nullcontext() if fs.async_impl else threading.RLock()
         self.download_slots = asyncio.Semaphore(MAX_DOWNLOADS if fs.async_impl else 1)
-        self.logged_waits: set[str] = set()
+        self.logged_waits: set[str] = set()  # The kinds of delay, such as throttling, that have been logged.
         self._settings = settings
         self._loop = get_loop()
         self._unfinished: set[Future[Any]] = set()

@@ -118,7 +118,7 @@ class ShardDataset(IterableDataset[Example]):
         if batch_transform is not None and not callable(batch_transform):
             raise UsageError(f"batch_transform must be a function of (batch, rng), not {batch_transform!r}")
         self._ranks = RankFinder.of(rank, world_size, distributed, options.shuffle)
-        self._ranks.find()  # A wrong setup is better refused now than in a worker.
+        world_size = self._ranks.find().world_size  # A wrong setup is better refused now than in a worker.
         # Both are used twice, and either may be an iterator.
         columns, length_column = (None if names is None else name_list(names) for names in (columns, length_column))
 
@@ -144,7 +144,7 @@ class ShardDataset(IterableDataset[Example]):
         if options.split_at:
             budget.warn_of_split_prompts(column_set, options.split_at)
         advice.warn_of_token_shares(source)
-        advice.warn_of_repeats(self._pipeline, self._ranks.find().world_size)
+        advice.warn_of_repeats(self._pipeline, world_size)
 
     @property
     def columns(self) -> list[str]:

@@ -56,7 +56,7 @@ class RankFinder:
         return found
 
     def find_for_pass(self) -> Rank:
-        """Like `find`, as a pass begins, when it is too late for a process group that is still to be made."""
+        """Like `find`, but warn of SLURM tasks that have no rank. Before a pass, a process group may yet be made."""
         if self._look_up() is None:
             _warn_of_slurm_tasks()
         return self.find()

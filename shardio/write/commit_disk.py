@@ -25,9 +25,9 @@ class DiskOutput(Output):
     def claim(self, resumable: bool) -> Iterator[Output]:
         folder = self.folder
         self.staging = folder.scratch(STAGING)
-        self._work_of_all = self.staging.scratch("work")
+        self._work_root = self.staging.scratch("work")
         # A writer that has lost its lease may go on for a while, and must not write into the next one's files.
-        self.work = self._work_of_all.scratch(secrets.token_hex(8))
+        self.work = self._work_root.scratch(secrets.token_hex(8))
         existed = folder.exists()
         if existed:
             self._require_usable(bool(self._unfinished_write_id()))
@@ -123,7 +123,7 @@ class DiskOutput(Output):
             self._sweep(keep=file_names(current))
         if os.path.islink(self.staging.path):  # Deleting scratch files must never reach outside the folder.
             self.staging.remove_all()
-        self._work_of_all.remove_all()
+        self._work_root.remove_all()
 
     def _roll_back(self, names_before: set[str], keep_staging: bool) -> None:
         """Delete what a failed write made, unless it has become part of the dataset."""
@@ -135,7 +135,7 @@ class DiskOutput(Output):
             if not self._unfinished_write_id():
                 self.folder.remove(RECEIPT)
         self._sweep(names_before | file_names(current))
-        self._work_of_all.remove_all()
+        self._work_root.remove_all()
         if not (keep_staging and self.staging.exists() and self.staging.names()):
             self.staging.remove_all()
 
