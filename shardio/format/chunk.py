@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -59,12 +60,11 @@ class Chunk:
     def starts(self) -> Array:
         """Where each row of a list column begins in `values`."""
         assert self.lengths is not None
-        starts: Array = self.lengths.cumsum() - self.lengths
-        return starts
+        return bounds_of(self.lengths)[:-1]
 
     def cut(self, bounds: Sequence[int]) -> Iterator["Chunk"]:
         """Views of the rows between each two neighbouring bounds, which are made as they are asked for."""
-        item_bounds = bounds if self.lengths is None else np.append(0, self.lengths.cumsum())[list(bounds)].tolist()
+        item_bounds = bounds if self.lengths is None else bounds_of(self.lengths)[list(bounds)].tolist()
         return map(self.select, map(slice, bounds, bounds[1:]), map(slice, item_bounds, item_bounds[1:]))
 
     def take(self, rows: Array) -> "Chunk":
@@ -159,6 +159,20 @@ def marks_ignored_items(values: Array) -> bool:
     """Whether some ints use -100 for "no label", as opposed to holding it among other negative numbers."""
     below = values[values < -1]
     return bool(below.size and (below == LABEL_PAD).all())
+
+
+def bounds_of(sizes: Array) -> Array:
+    """Where each of some runs begins if they lie end to end, and last where they all end."""
+    bounds = np.zeros(len(sizes) + 1, np.int64)
+    np.add.accumulate(sizes, out=bounds[1:])
+    return bounds
+
+
+def group_by_size(sizes: Array, target: float) -> Iterator[tuple[int, int]]:
+    """The (start, stop) of groups of neighbours that hold about `target` each. A group's last item may overshoot."""
+    group_numbers = (sizes.cumsum() - sizes) // target
+    starts = np.flatnonzero(np.diff(group_numbers, prepend=-1))
+    return pairwise([*starts.tolist(), len(sizes)])
 
 
 def gather(values: Array, starts: Array, lengths: Array) -> Array:

@@ -6,14 +6,13 @@ Each input is cut into sections, and one task recodes one section. Only tasks to
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from shardio.format import frames
 from shardio.format.blocks import Block, encode_column
-from shardio.format.chunk import Array, Chunk
+from shardio.format.chunk import Array, Chunk, group_by_size
 from shardio.format.frames import NO_FRAME, Frame
 from shardio.format.index import BlockTable
 from shardio.format.manifest import Column
@@ -68,10 +67,9 @@ def cut_sections(store: Store) -> list[Section]:
     """Cut an input into sections. They are larger if its dictionaries are, since a task may have to load those."""
     dictionary_bytes = sum(column.dictionary.raw for column in store.columns.values() if column.dictionary)
     sizes = store.table.raw.sum(axis=1, dtype=np.int64)
-    section_numbers = (sizes.cumsum() - sizes) // max(SECTION_BYTES, 4 * dictionary_bytes)
-    starts = np.unique(section_numbers, return_index=True)[1].tolist()
+    sections = group_by_size(sizes, max(SECTION_BYTES, 4 * dictionary_bytes))
     unloaded = store.unloaded()
-    return [Section(unloaded, store.table.section(*bounds)) for bounds in pairwise([*starts, len(sizes)])]
+    return [Section(unloaded, store.table.section(*bounds)) for bounds in sections]
 
 
 def read_batches(store: Store, names: Sequence[str]) -> Iterator[list[InputBlock]]:

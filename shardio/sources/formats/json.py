@@ -10,14 +10,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from io import BytesIO
-from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
 import orjson
 
 from shardio.errors import InputError
-from shardio.format.chunk import Array
+from shardio.format.chunk import Array, group_by_size
 from shardio.sources.content import SAMPLE_BYTES, Content, explain_bad_byte, is_mostly_utf8, suffix
 from shardio.sources.formats.base import Fit, InputFormat, data_parts
 from shardio.sources.parts import (
@@ -37,6 +36,7 @@ from shardio.sources.spans import is_annotated_pair
 
 JSON_LAYOUT = Layout("JSON")
 JSON_LINES_LAYOUT = Layout("JSON Lines")
+_RUN_LINES = 4 * RUN_RECORDS  # The kernel makes no Python objects of a run's records, so it can take more at once.
 _BLANK = b" \t\r\n\x0b\x0c\x1a"  # DOS ends a file with Ctrl-Z.
 _MAX_FIRST_LINE = 32 << 20
 _JSON_START = re.compile(
@@ -183,10 +183,7 @@ def _line_place(source: str, line_indices: Sequence[int], index: int) -> Place:
 
 def _run_bounds(sizes: Array) -> Iterator[tuple[int, int]]:
     """The start and stop of each run of lines with these sizes, found with no Python work for each line."""
-    shares = np.maximum(sizes / RUN_BYTES, 1 / RUN_RECORDS)
-    run_numbers = (shares.cumsum() - shares).astype(np.int64)
-    _, starts = np.unique(run_numbers, return_index=True)
-    return pairwise([*starts.tolist(), len(sizes)])
+    return group_by_size(np.maximum(sizes / RUN_BYTES, 1 / _RUN_LINES), 1)
 
 
 @dataclass(frozen=True)
