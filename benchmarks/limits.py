@@ -5,11 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import torch
+from torch.utils.dlpack import from_dlpack
 
 from benchmarks.common import arguments, workspace, write
 from shardio import Loader, ShardDataset
 from shardio.format import frames
+from shardio.format.chunk import group_by_size
+from shardio.kernels import cut_into_views
 from shardio.plan.randomness import make_generator
 from shardio.read.files import DatasetFiles
 from shardio.read.window import decode_rows, read_index
@@ -46,16 +48,31 @@ def steps(dataset: ShardDataset) -> dict[str, Callable[[], object]]:
 
 
 def bare_tensors(dataset: ShardDataset) -> Callable[[], object]:
-    """The least that any loader does for a batch: make two int64 tensors of its shape from values that are at hand."""
-    shapes = [tuple(token.shape) for token, _tag in Loader(dataset)]
-    values = np.ones(max(rows * width for rows, width in shapes), np.uint16)
-    grids = [values[: rows * width].reshape(rows, width) for rows, width in shapes]
+    """The least that the loop's thread does for a batch: make two tensors of its shape, with no values to write."""
+    shapes = np.array([token.shape for token, _tag in Loader(dataset)])
+    sizes = shapes.prod(axis=1)
+    groups = [(shapes[first:last], sizes[first:last].sum()) for first, last in group_by_size(sizes, 1 << 15)]
+    buffer = np.empty(max(size for _, size in groups), np.int64)
 
     def make() -> None:
-        for grid in grids:
-            torch.from_numpy(grid.astype(np.int64)), torch.from_numpy(grid.astype(np.int64))
+        for own_shapes, size in groups:
+            columns = [map(from_dlpack, cut_into_views(buffer[:size], own_shapes)) for _ in COLUMNS]
+            for token, _tag in zip(*columns, strict=True):
+                token.shape  # noqa: B018 - the least that a loop does
 
     return make
+
+
+def bare_padding(dataset: ShardDataset) -> Callable[[], object]:
+    """The least that padding does: write every cell of both columns as int64, from values that are in the cache."""
+    cells = sum(column.numel() for batch in Loader(dataset) for column in batch)
+    values, buffer = np.ones(1 << 15, np.uint16), np.empty(1 << 15, np.int64)
+
+    def write_cells() -> None:
+        for _ in range(cells // len(buffer)):
+            buffer[:] = values
+
+    return write_cells
 
 
 def bare_generators(dataset: ShardDataset) -> Callable[[], object]:
@@ -70,16 +87,19 @@ def bare_generators(dataset: ShardDataset) -> Callable[[], object]:
 
 
 def with_threads(dataset: ShardDataset) -> dict[str, float]:
-    """Times an ordinary epoch. It cannot be shorter than the wait for its first batch and the loop's own CPU time."""
-    began = time.perf_counter()
-    batches = iter(Loader(dataset))
-    next(batches)
-    first, cpu_at_first = time.perf_counter(), time.thread_time()
-    for token, _tag in batches:
+    """Times an ordinary epoch.
+
+    It cannot be shorter than the loop's wait for windows and its own CPU time together, nor than the CPU time of all
+    threads divided by the cores.
+    """
+    began, loop_began, all_began = time.perf_counter(), time.thread_time(), time.process_time()
+    loader = Loader(dataset)
+    for token, _tag in loader:
         token.shape  # noqa: B018 - the least that a loop does
     return {
-        "with threads: the first batch": first - began,
-        "with threads: CPU of the loop's thread": time.thread_time() - cpu_at_first,
+        "with threads: the loop's wait": loader.stats()["wait_seconds"],
+        "with threads: CPU of the loop's thread": time.thread_time() - loop_began,
+        "with threads: CPU of all threads": time.process_time() - all_began,
         "with threads: the whole epoch": time.perf_counter() - began,
     }
 
@@ -88,6 +108,7 @@ def profile(what: str, shards: Path, size: int, repeats: int) -> None:
     dataset = ShardDataset(shards, columns=COLUMNS, batch_size=size)
     floors = {
         "two bare tensors a batch, alone": bare_tensors(dataset),
+        "writing the cells as int64, alone": bare_padding(dataset),
         "a generator a batch, alone": bare_generators(dataset),
     }
     work = steps(dataset) | floors

@@ -19,17 +19,18 @@ if IS_COMPILED and not TYPE_CHECKING:  # mypy takes the signatures from the refe
     _loading = import_module("shardio.kernels._compiled")
 
 checksums = _loading.checksums
+cut_into_views = _loading.cut_into_views
 flatten_ints = _loading.flatten_ints
 gather_rows = _loading.gather_rows
 make_examples = _loading.make_examples
 make_lists = _loading.make_lists
 pad_ints = _loading.pad_ints
 pad_rows = _loading.pad_rows
+ranges = _loading.ranges
 read_origins = _loading.read_origins
 read_ranges = _loading.read_ranges
 seed_state = _loading.seed_state
-
-ranges = reference.ranges  # No profile names this one, so it has no compiled version.
+shuffle_keys = _loading.shuffle_keys
 
 if IS_COMPILED:  # The reference of this one is parsing each line with orjson, as sources/scan.py explains.
     from shardio.kernels._compiled import JsonLinesScanner as JsonLinesScanner

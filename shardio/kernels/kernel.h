@@ -16,8 +16,10 @@ int prepare_arrays(void);
 int add_example_functions(PyObject *module);
 int add_frame_functions(PyObject *module);
 int add_json_lines(PyObject *module);
+int add_order_functions(PyObject *module);
 int add_row_functions(PyObject *module);
 int add_seed_functions(PyObject *module);
+int add_view_functions(PyObject *module);
 
 /* The item types that a dataset can store. */
 typedef enum { BOOL, UINT8, INT8, UINT16, INT16, UINT32, INT32, INT64, FLOAT32, FLOAT64 } ItemType;

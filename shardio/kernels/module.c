@@ -8,8 +8,10 @@ static int add_contents(PyObject *module)
                       || add_example_functions(module) < 0
                       || add_frame_functions(module) < 0
                       || add_json_lines(module) < 0
+                      || add_order_functions(module) < 0
                       || add_row_functions(module) < 0
-                      || add_seed_functions(module) < 0;
+                      || add_seed_functions(module) < 0
+                      || add_view_functions(module) < 0;
     return has_failed ? -1 : 0;
 }
 

@@ -32,12 +32,48 @@ def checksums(frames: Sequence[bytes], /) -> list[int]:
     return list(map(zlib.crc32, frames))
 
 
+# Order: order.c
+
+
+def ranges(starts: Array, lengths: Array, /) -> Array:
+    """Return the concatenation of range(start, start + length) over all pairs of start and length."""
+    ends = lengths.cumsum()
+    positions: Array = (starts + lengths - ends).repeat(lengths)
+    positions += np.arange(len(positions))
+    return positions
+
+
+def splitmix64(positions: Array, seed: int, /) -> Array:
+    """Return the uint64 that the SplitMix64 generator gives at each position. Only `shuffle_keys` has it compiled."""
+    state: Array = positions.astype(np.uint64)
+    state *= np.uint64(0x9E3779B97F4A7C15)
+    state += np.uint64(seed)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        state ^= state >> np.uint64(shift)
+        state *= np.uint64(factor)
+    state ^= state >> np.uint64(31)
+    return state
+
+
+def shuffle_keys(buckets: Array, seed: int, /) -> Array:
+    """Return a key for each position, such that sorting them puts the highest bucket first and shuffles each bucket.
+
+    Buckets are from 0 to 2,047. A key's top 11 bits hold 1,023 minus the bucket, as a signed number. Random bits
+    follow, and then the position, in as many bits as the number of positions has. So no two keys tie.
+    """
+    positions = np.arange(len(buckets), dtype=np.uint64)
+    position_bits = np.uint64(2 ** len(buckets).bit_length() - 1)
+    low_bits = splitmix64(positions, seed) >> np.uint64(11) & ~position_bits | positions
+    keys: Array = (2**10 - 1 - buckets) << 53 | low_bits.view(np.int64)
+    return keys
+
+
 # Rows: rows.c
 
 
 def gather_rows(values: Array, starts: Array, lengths: Array, out: Array, /) -> None:
     """Fill `out` with rows, end to end. Row i is the `lengths[i]` entries of `values` from `starts[i]`."""
-    out[...] = values.take(ranges(starts, lengths), axis=0)
+    out[...] = _take_rows(values, starts, lengths)
 
 
 def pad_rows(values: Array, starts: Array | None, lengths: Array, widths: Array, pad: float, out: Array, /) -> None:
@@ -45,19 +81,29 @@ def pad_rows(values: Array, starts: Array | None, lengths: Array, widths: Array,
 
     Without `starts`, the rows lie end to end in `values`. `out` is int64 for ints, float32 for floats, or bool.
     """
-    items = values[: lengths.sum()] if starts is None else values.take(ranges(starts, lengths), axis=0)
+    items = values[: lengths.sum()] if starts is None else _take_rows(values, starts, lengths)
     run_lengths = np.stack([lengths, widths - lengths], axis=1).ravel()
     is_item = (np.arange(len(run_lengths)) % 2 == 0).repeat(run_lengths)
     out[...] = pad
     out[is_item] = items
 
 
-def ranges(starts: Array, lengths: Array) -> Array:
-    """Return the concatenation of range(start, start + length) over all pairs of start and length."""
-    ends = lengths.cumsum()
-    positions: Array = (starts + lengths - ends).repeat(lengths)
-    positions += np.arange(len(positions))
-    return positions
+def _take_rows(values: Array, starts: Array, lengths: Array) -> Array:
+    stops = starts + lengths
+    if len(starts) and (starts[1:] == stops[:-1]).all():  # The rows lie end to end already.
+        return values[starts[0] : stops[-1]]
+    return values.take(ranges(starts, lengths), axis=0)
+
+
+# Views: views.c
+
+
+def cut_into_views(array: Array, shapes: Array, /) -> list[Any]:
+    """Cut an array's items into views that lie end to end, one for each row of `shapes`. They are DLPack capsules."""
+    sizes = shapes.prod(axis=1)
+    offsets = (sizes.cumsum() - sizes) * array.itemsize
+    pairs = zip(shapes.tolist(), offsets.tolist(), strict=True)
+    return [np.ndarray(shape, array.dtype, array, offset).__dlpack__() for shape, offset in pairs]
 
 
 # Examples: examples.c

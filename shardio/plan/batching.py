@@ -8,6 +8,7 @@ from one epoch to the next.
 import numpy as np
 
 from shardio.format.chunk import Array
+from shardio.kernels import shuffle_keys
 from shardio.plan.options import PlanOptions, padded_widths
 from shardio.plan.randomness import Key, hash_key, permutation, splitmix64
 
@@ -15,7 +16,6 @@ from shardio.plan.randomness import Key, hash_key, permutation, splitmix64
 # examples also get new batch mates in each epoch. Each length below 64 has a bucket of its own.
 _BUCKET_BITS = 6
 _EXACT_BELOW = 2**_BUCKET_BITS
-_LAST_BUCKET = 2**11 - 1
 
 
 def order_examples(lengths: Array, options: PlanOptions, window: int, epoch: int) -> Array:
@@ -109,17 +109,11 @@ def _buckets(lengths: Array) -> Array:
 
 
 def _shuffle_within_buckets(buckets: Array, key: Key) -> Array:
-    """Return the order with the highest bucket first and each bucket shuffled.
-
-    It is one sort of 64-bit keys, which hold the bucket, then random bits, and then the position, so none can tie.
-    """
-    positions = np.arange(len(buckets), dtype=np.uint64)
-    position_bits = np.uint64(2 ** len(buckets).bit_length() - 1)
-    keys = splitmix64(positions, key) >> np.uint64(11) & ~position_bits | positions
-    keys |= (_LAST_BUCKET - buckets).astype(np.uint64) << np.uint64(53)
+    """Return the order with the highest bucket first and each bucket shuffled."""
+    keys = shuffle_keys(buckets, hash_key(key) % 2**64)
     keys.sort()
-    order: Array = (keys & position_bits).view(np.int64)
-    return order
+    keys &= 2 ** len(buckets).bit_length() - 1  # This leaves the position that ends each key.
+    return keys
 
 
 def _fixed_shuffle(count: int, options: PlanOptions, window: int) -> Array:

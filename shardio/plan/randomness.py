@@ -14,6 +14,7 @@ from numpy.random.bit_generator import ISpawnableSeedSequence
 
 from shardio import kernels
 from shardio.format.chunk import Array
+from shardio.kernels import reference
 
 Key = tuple[int | str, ...]
 
@@ -62,14 +63,7 @@ def _digest(key: Key) -> bytes:
 
 def splitmix64(positions: Array, key: Key) -> Array:
     """Return a random uint64 for each position. The function is one to one, so different positions never tie."""
-    state: Array = positions.astype(np.uint64)
-    state *= np.uint64(0x9E3779B97F4A7C15)
-    state += np.uint64(hash_key(key) % 2**64)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        state ^= state >> np.uint64(shift)
-        state *= np.uint64(factor)
-    state ^= state >> np.uint64(31)
-    return state
+    return reference.splitmix64(positions, hash_key(key) % 2**64)
 
 
 def permutation(count: int, key: Key) -> Array:

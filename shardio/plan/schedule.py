@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardio.format.chunk import Array
-from shardio.kernels import ranges
+from shardio.format.chunk import Array, gather
 from shardio.plan.batching import order_examples, sort_batches
 from shardio.plan.layout import EpochLayout, WindowContents
 from shardio.plan.options import Batching, PlanOptions
@@ -137,7 +136,7 @@ class EpochSchedule:
             rows, lengths = self._contents.examples(task.window, block_lengths.take(left))
             rows = left.take(rows)
         order = order_examples(lengths, options, task.window, self.epoch)
-        picked = order.take(ranges(task.bounds[:, 0], task.sizes))
+        picked = gather(order, task.bounds[:, 0].copy(), task.sizes)
         rows, lengths = rows.take(picked), lengths.take(picked)
         if options.sorts_rows:
             sort_batches(rows, lengths, task.sizes, bucketed=options.bucket)

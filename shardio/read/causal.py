@@ -17,7 +17,7 @@ from dataclasses import replace
 import numpy as np
 
 from shardio.errors import UsageError, listing
-from shardio.format.chunk import Chunk
+from shardio.format.chunk import Array, Chunk, bounds_of
 from shardio.format.schema import INTS, LABEL_PAD, ColumnType, pick_length_column
 from shardio.plan.options import PlanOptions
 from shardio.read.columns import Field
@@ -31,7 +31,7 @@ _INT32 = Field(ColumnType("int32"))
 
 def pad_causal_batches(
     rows: Rows,
-    sizes: list[int],
+    sizes: Array,
     fields: Mapping[str, Field],
     length_column: str | None,
     plan: PlanOptions,
@@ -110,7 +110,7 @@ def _add_document_bounds(padded: PaddedBatches, fixed_count: int | None) -> None
     """
     tokens, metadata = padded.columns[_TOKENS], padded.metadata
     assert metadata.packed_cells is not None
-    heights, widths = map(np.array, tokens.axes)
+    heights, widths = tokens.shapes.T
     batches = np.arange(len(heights))
 
     # A key has the batch in its high bits and the cell in its low ones, so one sort orders the bounds of all batches.
@@ -127,8 +127,8 @@ def _add_document_bounds(padded: PaddedBatches, fixed_count: int | None) -> None
         bounds = bounds[firsts[:, None] + np.minimum(np.arange(fixed_count), counts[:, None] - 1)].ravel()
         counts, longest = np.full_like(counts, fixed_count), widths
 
-    cu_seq_lens = PaddedColumn(bounds, _INT32, [0, *counts.cumsum().tolist()], [counts.tolist()])
-    seq_idx = PaddedColumn(numbers.repeat(lengths), _INT32, tokens.bounds, tokens.axes)
+    cu_seq_lens = PaddedColumn(bounds, _INT32, bounds_of(counts), counts[:, None])
+    seq_idx = PaddedColumn(numbers.repeat(lengths), _INT32, tokens.bounds, tokens.shapes)
     padded.columns |= {"seq_idx": seq_idx, "cu_seq_lens_q": cu_seq_lens, "cu_seq_lens_k": cu_seq_lens}
     padded.arguments = {
         "max_length_q": longest.tolist(),

@@ -4,14 +4,14 @@ import copy
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from shardio.errors import CorruptError, InputError, ShardError, StorageError
 from shardio.format import manifest
-from shardio.format.chunk import Array
+from shardio.format.chunk import Array, group_by_size
 from shardio.format.frames import MAX_FRAME, Frame, decoding
 from shardio.format.index import PAGE, BlockTable
 from shardio.format.manifest import Column, File, FrameFile, Manifest
@@ -23,6 +23,7 @@ from shardio.storage.ranges import CheckedRange, Prefetch
 SMALL_INDEX, _LARGE_INDEX = 8 << 20, 256 << 20
 _MANY_PAGES = 2048
 _BATCH_BLOCKS, _BATCH_BYTES = 32, 2 << 20
+_RUN_BYTES = 4 << 20
 
 
 class ReplacedError(StorageError):
@@ -103,9 +104,7 @@ class DatasetFiles:
 
     def batches_of_blocks(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
         share_of_batch = np.maximum(self.table.raw[start:stop].sum(axis=1) / _BATCH_BYTES, 1 / _BATCH_BLOCKS)
-        batch_of_block = (share_of_batch.cumsum() - share_of_batch).astype(np.int64)
-        _, firsts = np.unique(batch_of_block, return_index=True)
-        for first, end in pairwise([*firsts.tolist(), len(batch_of_block)]):
+        for first, end in group_by_size(share_of_batch, 1):
             yield np.arange(start + first, start + end)
 
     def by_file(self, blocks: Array, number: int) -> Iterator[tuple[File, Array]]:
@@ -122,12 +121,8 @@ class DatasetFiles:
     def runs_to_decode(self, blocks: Array, number: int) -> Iterator[tuple[File, Array]]:
         """Like `by_file`, but each run is also small enough to stay in the CPU's cache while it is decoded."""
         for file, run in self.by_file(blocks, number):
-            start = size = 0
-            for stop, raw in enumerate(self.table.raw[run, number].tolist(), 1):
-                size += raw
-                if size >= _BATCH_BYTES or stop == len(run):
-                    yield file, run[start:stop]
-                    start, size = stop, 0
+            for start, stop in group_by_size(self.table.raw[run, number].astype(np.int64), _RUN_BYTES):
+                yield file, run[start:stop]
 
     def read_frames(self, file: File, blocks: Array, number: int) -> list[Frame]:
         """Read the frame of this number from each block of a run that `by_file` gave."""

@@ -5,18 +5,16 @@ a decoded window, and `Collate` calls it for one batch unless there is nothing t
 `PaddedColumn.cells` does that for a few batches at a time, just before their use, so that they stay in the CPU's cache.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from dataclasses import field as dataclass_field
-from itertools import accumulate
-from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardio import kernels
 from shardio.errors import UsageError, listing
-from shardio.format.chunk import Array
+from shardio.format.chunk import Array, bounds_of
 from shardio.format.schema import is_aligned_name, pick_length_column
 from shardio.plan.batching import longest_first, pack_rows
 from shardio.plan.options import PadTo, PlanOptions, padded_widths
@@ -41,9 +39,9 @@ class _Grid:
     """How the rows of some list columns are laid out in their batches, which lie end to end in one array of cells."""
 
     spans: Spans
-    row_bounds: list[int]  # The first example of each batch, and the number of examples last.
-    heights: list[int]
-    widths: list[int]
+    row_bounds: Array  # The first example of each batch, and the number of examples last.
+    heights: Array
+    widths: Array
     row_cells: Array  # The cells that each example takes, with the padding that follows it.
     batch_first: bool
 
@@ -54,14 +52,10 @@ class PaddedColumn:
 
     values: Any  # The values without padding. They are a list if they cannot be a tensor.
     field: Field
-    bounds: list[int]  # Where each batch begins among the cells of all batches, and where the last one ends.
-    axes: list[list[int]]  # For each axis, its size in each batch.
+    bounds: Array  # Where each batch begins among the cells of all batches, and where the last one ends.
+    shapes: Array  # The shape of each batch, as [batches, axes].
     grid: _Grid | None = None  # This is None if each example has one value.
     pads_first_item: bool = False  # Whether each example's first item is replaced by the pad value.
-
-    def shapes(self) -> Iterator[tuple[int, ...]]:
-        """Return the shape of each batch."""
-        return zip(*self.axes)  # noqa: B905 - The axes are equally long, and the keyword would double the cost.
 
     def cells(self, first: int, last: int, out: Array | None = None) -> Any:
         """Return the batches from `first` up to `last`, padded and end to end, in the type of their tensors.
@@ -91,6 +85,7 @@ class PaddedColumn:
 class RowMetadata:
     """What is known of each example of some batches, besides its values."""
 
+    bounds: Array | tuple[int, int]  # The first example of each batch, and the number of examples last.
     origins: Origins  # Where the examples come from.
     lengths: dict[str, Array]  # The examples' lengths in each list column.
     packed_cells: Array | None  # In packed batches, the cell of its batch at which each example begins.
@@ -102,7 +97,7 @@ class PaddedBatches:
 
     columns: dict[str, PaddedColumn]
     length_column: str | None
-    sizes: list[int]
+    sizes: Array
     metadata: RowMetadata
     # These follow the columns in a batch. Each has one plain value for a whole batch.
     arguments: dict[str, list[Any]] = dataclass_field(default_factory=dict)
@@ -111,14 +106,14 @@ class PaddedBatches:
 class _Packing(NamedTuple):
     """The shape of each packed batch, and the cell of its batch at which each example begins."""
 
-    heights: list[int]
-    widths: list[int]
+    heights: Array
+    widths: Array
     cells: Array
 
 
 def pad_batches(
     rows: Rows,
-    sizes: list[int],
+    sizes: Array,
     fields: Mapping[str, Field],
     length_column: str | None,
     plan: PlanOptions,
@@ -136,13 +131,13 @@ def pad_batches(
     elif length_column is not None:
         _check_widths(rows, sizes, length_column, plan, options.pad_to)
         if options.sort:
-            rows = rows.select(longest_first(rows.spans[length_column].lengths, np.array(sizes)))
+            rows = rows.select(longest_first(rows.spans[length_column].lengths, sizes))
 
     # In evaluation a filler has no labels, so that no metric counts it a second time.
     is_filler = rows.origins.is_filler
     hidden_names = label_names if not plan.shuffle and is_filler.any() else ()
 
-    row_bounds = [0, *accumulate(sizes)]
+    row_bounds = bounds_of(sizes)
     columns = {}
     grids: dict[tuple[int, bool], _Grid] = {}  # List columns that have the same spans and widths share their grid.
     for name, field in fields.items():
@@ -152,7 +147,7 @@ def pad_batches(
             values = chunk.values if field.is_tensor else chunk.to_python(absent=None)
             if name in hidden_names and field.is_tensor:
                 values = np.where(is_filler, int(field.pad), chunk.values.astype(np.int64))
-            columns[name] = PaddedColumn(values, field, row_bounds, [sizes])
+            columns[name] = PaddedColumn(values, field, row_bounds, sizes[:, None])
             continue
         # Tags that some examples lack must still be as wide as their tokens.
         follows_tokens = field.optional and is_aligned_name(name)
@@ -165,7 +160,7 @@ def pad_batches(
                 if follows_tokens and length_column is not None:
                     lengths = np.maximum(lengths, rows.spans[length_column].lengths)
                 heights, widths = sizes, batch_widths(lengths, sizes, options.pad_to)
-                row_cells = np.array(widths).repeat(sizes)
+                row_cells = widths.repeat(sizes)
             grid = _Grid(spans, row_bounds, heights, widths, row_cells, options.batch_first)
             grids[id(spans), follows_tokens] = grid
         if name in hidden_names:
@@ -173,17 +168,13 @@ def pad_batches(
         columns[name] = _list_column(rows.chunks[name].values, field, grid)
 
     all_lengths = {name: spans.lengths for name, spans in rows.spans.items()}
-    metadata = RowMetadata(rows.origins, all_lengths, packing.cells if packing else None)
+    metadata = RowMetadata(row_bounds, rows.origins, all_lengths, packing.cells if packing else None)
     return PaddedBatches(columns, length_column, sizes, metadata)
 
 
-def batch_widths(lengths: Array, sizes: list[int], pad_to: PadTo) -> list[int]:
+def batch_widths(lengths: Array, sizes: Array, pad_to: PadTo) -> Array:
     """Return the width to which each batch is padded."""
-    if len(sizes) == 1:  # For one batch, numpy's overhead would be most of the cost of a reduction.
-        longest = [lengths.item(lengths.argmax())]
-    else:
-        longest = np.maximum.reduceat(lengths, [0, *accumulate(sizes[:-1])]).tolist()
-    return longest if pad_to is None else list(padded_widths(np.array(longest), pad_to).tolist())
+    return padded_widths(np.maximum.reduceat(lengths, bounds_of(sizes)[:-1]), pad_to)
 
 
 def check_max_tokens(height: int, width: int, plan: PlanOptions, first_id: int) -> None:
@@ -214,23 +205,22 @@ def with_pad_values(fields: Mapping[str, Field], pad: float | Mapping[str, float
     return {name: field._replace(pad=pad.get(name, field.pad)) for name, field in fields.items()}
 
 
-def _check_widths(rows: Rows, sizes: list[int], length_column: str, plan: PlanOptions, pad_to: PadTo) -> None:
+def _check_widths(rows: Rows, sizes: Array, length_column: str, plan: PlanOptions, pad_to: PadTo) -> None:
     """Refuse batches that are wider than every listed width, or that break the token budget."""
     if not plan.max_tokens and not isinstance(pad_to, tuple):
         return
     widths = batch_widths(rows.spans[length_column].lengths, sizes, pad_to)
-    heights = np.array(sizes)
-    is_bounded = (heights > 1) | (plan.overlong != "alone")
+    is_bounded = (sizes > 1) | (plan.overlong != "alone")
     bounded_widths = np.where(is_bounded, widths, 0)
     if isinstance(pad_to, tuple) and bounded_widths.max() > pad_to[-1]:
         raise UsageError(f"an example has {bounded_widths.max()} tokens, but the widest of pad_to is {pad_to[-1]}")
-    largest = int(np.argmax(heights * bounded_widths))
-    check_max_tokens(sizes[largest], widths[largest], plan, rows.origins.ids[heights[:largest].sum()])
+    largest = int(np.argmax(sizes * bounded_widths))
+    check_max_tokens(sizes[largest], widths[largest], plan, rows.origins.ids[sizes[:largest].sum()])
 
 
 def _pack(
     rows: Rows,
-    sizes: list[int],
+    sizes: Array,
     fields: Mapping[str, Field],
     length_column: str | None,
     plan: PlanOptions,
@@ -252,9 +242,9 @@ def _pack(
                 "or have the transform change both"
             )
     if options.flatten:
-        return _flatten(lengths, np.array(sizes), plan, rows.origins.ids)
+        return _flatten(lengths, sizes, plan, rows.origins.ids)
     assert plan.pack_to is not None
-    cells, heights = pack_rows(np.minimum(lengths, plan.pack_to), np.array(sizes), plan.pack_to)
+    cells, heights = pack_rows(np.minimum(lengths, plan.pack_to), sizes, plan.pack_to)
     if lengths.max() > plan.pack_to or heights.max() > plan.planned_batch_size:
         raise UsageError(
             f"the batch with example {rows.origins.ids[lengths.argmax()]} does not fit in {plan.batch_size} rows of "
@@ -263,7 +253,7 @@ def _pack(
         )
     if options.fills_batches:
         heights[:] = plan.planned_batch_size
-    return _Packing(heights.tolist(), [plan.pack_to] * len(sizes), cells)
+    return _Packing(heights, np.full_like(sizes, plan.pack_to), cells)
 
 
 def _flatten(lengths: Array, sizes: Array, plan: PlanOptions, ids: Array) -> _Packing:
@@ -277,27 +267,27 @@ def _flatten(lengths: Array, sizes: Array, plan: PlanOptions, ids: Array) -> _Pa
                 f"the batch with example {ids[firsts[is_over.argmax()]]} has more than the {plan.budget} tokens that "
                 "were planned from the stored lengths, so a transform may not make examples longer"
             )
-    return _Packing([1] * len(sizes), widths.tolist(), tokens_before - tokens_before[firsts].repeat(sizes))
+    return _Packing(np.ones_like(sizes), widths, tokens_before - tokens_before[firsts].repeat(sizes))
 
 
-def _packed_row_cells(packing: _Packing, sizes: list[int]) -> Array:
+def _packed_row_cells(packing: _Packing, sizes: Array) -> Array:
     """Return the `row_cells` of a grid. An example's cells reach up to the next example."""
-    bounds = np.cumsum([0, *map(mul, packing.heights, packing.widths)])
+    bounds = bounds_of(packing.heights * packing.widths)
     row_cells: Array = np.diff(packing.cells + bounds[:-1].repeat(sizes), append=bounds[-1])
     return row_cells
 
 
 def _list_column(values: Array, field: Field, grid: _Grid) -> PaddedColumn:
-    axes = [grid.heights, grid.widths] if grid.batch_first else [grid.widths, grid.heights]
-    for vector_size in values.shape[1:]:
-        axes.append([vector_size] * len(grid.heights))
-    return PaddedColumn(values, field, [0, *accumulate(map(mul, grid.heights, grid.widths))], axes, grid)
+    shapes = np.empty((len(grid.heights), 1 + values.ndim), np.int64)
+    shapes[:, 0], shapes[:, 1] = (grid.heights, grid.widths) if grid.batch_first else (grid.widths, grid.heights)
+    shapes[:, 2:] = values.shape[1:]
+    return PaddedColumn(values, field, bounds_of(grid.heights * grid.widths), shapes, grid)
 
 
-def _transpose_batches(cells: Array, heights: list[int], widths: list[int]) -> None:
+def _transpose_batches(cells: Array, heights: Array, widths: Array) -> None:
     """Turn batches that lie end to end from [height, width] into [width, height], in place."""
     start = 0
-    for height, width in zip(heights, widths, strict=True):
+    for height, width in zip(heights.tolist(), widths.tolist(), strict=True):
         batch = cells[start : start + height * width]
         batch[:] = batch.reshape(height, width, *cells.shape[1:]).swapaxes(0, 1).reshape(batch.shape)
         start += height * width

@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardio.format.chunk import Array, Chunk, concat, gather, objects
+from shardio.format.chunk import Array, Chunk, bounds_of, concat, gather, objects
 from shardio.format.schema import JSON
 from shardio.kernels import ranges
 from shardio.plan.options import PlanOptions
 from shardio.plan.pieces import cut_into_pieces
 from shardio.read.columns import ColumnSet
 from shardio.read.source import StoredBlocks
+
+_LONGEST_SHORT_ROW = 64  # This is in items, on average over a window.
 
 
 @dataclass(slots=True)
@@ -48,7 +50,7 @@ class Origins(NamedTuple):
 class Rows:
     """Examples in their order of delivery. Their values stay in the chunks until they are padded."""
 
-    chunks: Mapping[str, Chunk]  # The decoded columns.
+    chunks: Mapping[str, Chunk]  # The decoded columns. Only `spans` says where the rows of a list column are.
     positions: Array  # The row of the chunks that each example is.
     # For each list column, where the examples' items are. Columns with equal lengths share one object, and so they
     # share the work of padding.
@@ -142,6 +144,7 @@ def decode_rows(columns: ColumnSet, index: WindowIndex, chosen: Array, options: 
         for cut in {id(own): own for name, own in spans.items() if name in cut_names}.values():
             skipped = np.minimum(offsets, cut.lengths)
             cut.starts, cut.lengths = cut.resolve_starts() + skipped, np.minimum(cut.lengths - skipped, limit)
+    _put_short_rows_in_order(chunks, spans)
     return Rows(chunks, positions, spans, origins, has_repeats=bool(origins.copies.any()))
 
 
@@ -199,6 +202,20 @@ def _find_spans(chunks: Mapping[str, Chunk], positions: Array, cut_names: Contai
             candidates.append((chunk.lengths, shared))
         spans[name] = shared
     return spans
+
+
+def _put_short_rows_in_order(chunks: Mapping[str, Chunk], spans: Mapping[str, Spans]) -> None:
+    """Leave only the chosen rows in the values of list columns, end to end, if those rows are short.
+
+    Padding a short row takes less time than finding it in memory, and padding is done in the training loop's thread.
+    """
+    for shared in {id(own): own for own in spans.values()}.values():
+        sharing = [chunks[name] for name, own in spans.items() if own is shared]
+        is_short = len(sharing[0].values) <= _LONGEST_SHORT_ROW * len(sharing[0])
+        if is_short and not any(chunk.type.is_object for chunk in sharing):
+            for chunk in sharing:
+                chunk.values = gather(chunk.values, shared.resolve_starts(), shared.lengths)
+            shared.starts = bounds_of(shared.lengths)[:-1]
 
 
 def _are_equal(first: Array, second: Array) -> bool:

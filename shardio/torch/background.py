@@ -13,6 +13,9 @@ from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 from shardio.parallel import cancel_io
 
+# The thread wakes when half of the buffer is left, which must last while it decodes a round of windows.
+_LEAST_SECONDS_AHEAD = 0.1
+
 
 class _Group(Protocol):
     """Some batches, which can be handed over together or in parts."""
@@ -81,7 +84,8 @@ class PrefetchDepth(NamedTuple):
 class Prefetcher(Generic[Group]):
     """Runs an iterator over groups of batches in a background thread, a bounded way ahead of its consumer.
 
-    It holds about `depth` batches ready, and doubles that depth whenever the consumer empties a full buffer.
+    It holds about `depth` batches ready. It doubles that depth whenever the consumer empties a full buffer, or takes
+    half of one so quickly that the rest might not last.
     """
 
     def __init__(self, depth: PrefetchDepth) -> None:
@@ -127,12 +131,15 @@ class Prefetcher(Generic[Group]):
 
     def _wait(self) -> Group | BaseException | None:
         if self._was_full:
-            self.depth = min(2 * self.depth, self._most_depth)
+            self._deepen()
             self._was_full = False
         began = time.perf_counter()
         group = self._ready.get()
         self.wait_seconds += time.perf_counter() - began
         return group
+
+    def _deepen(self) -> None:
+        self.depth = min(2 * self.depth, self._most_depth)
 
     def _is_half_empty(self) -> bool:
         return (
@@ -165,6 +172,9 @@ class Prefetcher(Generic[Group]):
         self._ready.put(group)
         if is_full:  # Sleeping until half is gone lets the thread wake seldom, and then do a longer run of work.
             self._was_full = self._is_sleeping = True
+            began = time.perf_counter()
             while not (self._is_stopped or self._is_half_empty()):
                 self._wake_producer.get()
+            if time.perf_counter() - began < _LEAST_SECONDS_AHEAD:
+                self._deepen()
             self._is_sleeping = False

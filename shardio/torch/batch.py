@@ -1,19 +1,18 @@
 """Batch, and the cutting of padded columns into batches of tensors."""
 
-from bisect import bisect_right
 from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping
-from itertools import accumulate, chain, islice, pairwise, repeat
-from math import prod
+from itertools import chain, pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+from torch.utils.dlpack import from_dlpack
 
 from shardio.errors import NoColumnError, UsageError, listing
-from shardio.format.chunk import Array
-from shardio.kernels import ranges
+from shardio.format.chunk import Array, bounds_of, group_by_size
+from shardio.kernels import cut_into_views, ranges
 from shardio.plan.options import PadTo, padded_widths
 from shardio.read.pad import PaddedBatches, PaddedColumn, RowMetadata
 from shardio.read.window import Origins
@@ -53,14 +52,14 @@ class Batch:
         (4, True)
     """
 
-    __slots__ = ("_mask", "_metadata", "_rows", "_spec", "_values")
+    __slots__ = ("_mask", "_metadata", "_number", "_spec", "_values")
 
-    def __init__(self, values: tuple[Any, ...], spec: BatchSpec, metadata: RowMetadata, rows: slice) -> None:
+    def __init__(self, values: tuple[Any, ...], spec: BatchSpec, metadata: RowMetadata, number: int) -> None:
         self._values = values
         self._spec = spec
         # The metadata is shared with neighbouring batches. This batch's rows are copied out of it only on demand.
         self._metadata = metadata
-        self._rows = rows
+        self._number = number
         self._mask: Tensor | None = None
 
     def __getitem__(self, name: str) -> Any:
@@ -115,7 +114,8 @@ class Batch:
     @property
     def size(self) -> int:
         """The number of examples. Each has a row of its own, unless the rows are packed."""
-        return int(self._rows.stop - self._rows.start)
+        rows = self._rows
+        return int(rows.stop - rows.start)
 
     @property
     def ids(self) -> Tensor | None:
@@ -170,7 +170,7 @@ class Batch:
     @property
     def cu_seqlens(self) -> Tensor:
         """0 and the running sum of `lengths`, as int32 on the columns' device, which is what attention kernels take."""
-        return _send(torch.from_numpy(np.append(0, self.lengths.numpy().cumsum())).int(), self._device)
+        return _send(torch.from_numpy(bounds_of(self.lengths.numpy())).int(), self._device)
 
     def attention_bias(self, *, causal: bool, dtype: torch.dtype = torch.float32) -> Tensor:
         """Return a mask to add to attention scores, so that each token sees only its own example.
@@ -271,7 +271,7 @@ class Batch:
         return map_columns(self, Tensor.pin_memory, pins=True) if torch.cuda.is_available() else self
 
     def __copy__(self) -> "Batch":
-        return Batch(self._values, self._spec, self._metadata, self._rows)
+        return Batch(self._values, self._spec, self._metadata, self._number)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A tensor would leave a worker through shared memory, which costs a millisecond and a file descriptor. An array
@@ -284,6 +284,11 @@ class Batch:
             arrays.append(packed_cells)
         table = np.array([array[self._rows] for array in arrays], np.int64)
         return _unpickle_batch, (values, as_array, self._spec._replace(is_pinned=False), tuple(lengths), table)
+
+    @property
+    def _rows(self) -> slice:
+        bounds = self._metadata.bounds
+        return slice(bounds[self._number], bounds[self._number + 1])
 
     @property
     def _device(self) -> torch.device:
@@ -337,7 +342,7 @@ def map_columns(batch: Batch, function: Callable[[Tensor], Tensor], *, pins: boo
     """Return a batch with the function applied to each tensor. If it `pins` them, the lengths come pinned too."""
     values = tuple(function(value) if isinstance(value, Tensor) else value for value in batch)
     spec = batch._spec._replace(is_pinned=True) if pins else batch._spec
-    return Batch(values, spec, batch._metadata, batch._rows)
+    return Batch(values, spec, batch._metadata, batch._number)
 
 
 def _describe(value: Any) -> str:
@@ -362,10 +367,9 @@ def _unpickle_batch(
     columns = (torch.from_numpy(value) if convert else value for value, convert in zip(values, as_array, strict=True))
     ids, sources, copies, is_filler, *rest = table
     lengths = dict(zip(list_columns, rest, strict=False))
-    metadata = RowMetadata(
-        Origins(ids, sources, copies, is_filler), lengths, rest[-1] if len(rest) > len(lengths) else None
-    )
-    return Batch(tuple(columns), spec, metadata, slice(0, len(ids)))
+    packed_cells = rest[-1] if len(rest) > len(lengths) else None
+    metadata = RowMetadata((0, len(ids)), Origins(ids, sources, copies, is_filler), lengths, packed_cells)
+    return Batch(tuple(columns), spec, metadata, 0)
 
 
 def only_batch(padded: PaddedBatches, spec: BatchSpec) -> Batch:
@@ -373,9 +377,9 @@ def only_batch(padded: PaddedBatches, spec: BatchSpec) -> Batch:
     values = []
     for column in padded.columns.values():
         cells = column.cells(0, 1)
-        values.append(cells if isinstance(cells, list) else torch.from_numpy(cells.reshape(next(column.shapes()))))
+        values.append(cells if isinstance(cells, list) else torch.from_numpy(cells.reshape(column.shapes[0])))
     values += [value for (value,) in padded.arguments.values()]
-    return Batch(tuple(values), spec, padded.metadata, slice(0, padded.sizes[0]))
+    return Batch(tuple(values), spec, padded.metadata, 0)
 
 
 def cut_batches(padded: PaddedBatches, spec: BatchSpec, moved: Mapping[str, Tensor] | None = None) -> Iterator[Batch]:
@@ -386,32 +390,20 @@ def cut_batches(padded: PaddedBatches, spec: BatchSpec, moved: Mapping[str, Tens
     columns = [_cut_column(column, moved.get(name) if moved else None) for name, column in padded.columns.items()]
     columns += map(iter, padded.arguments.values())
     values = zip(*columns, strict=True) if columns else repeat(())
-    bounds = [0, *accumulate(padded.sizes)]
-    return map(Batch, values, repeat(spec), repeat(padded.metadata), map(slice, bounds, bounds[1:]))
+    return map(Batch, values, repeat(spec), repeat(padded.metadata), range(len(padded.sizes)))
 
 
 def _cut_column(column: PaddedColumn, moved: Tensor | None) -> Iterator[Any]:
-    bounds = pairwise(column.bounds)
     if isinstance(column.values, list):
-        return (column.values[start:stop] for start, stop in bounds)
-    if moved is not None:
-        # `.data` has a version counter of its own, so a change to one batch cannot fail another's backward pass.
-        return (
-            moved[start:stop].view(shape).data for (start, stop), shape in zip(bounds, column.shapes(), strict=True)
-        )
-    return map(torch.from_numpy, chain.from_iterable(_pad_in_buffers(column)))
+        return (column.values[start:stop] for start, stop in pairwise(column.bounds.tolist()))
+    if moved is None:
+        return map(from_dlpack, chain.from_iterable(_pad_in_buffers(column)))
+    # `.data` has a version counter of its own, so a change to one batch cannot fail another's backward pass.
+    bounds, shapes = pairwise(column.bounds.tolist()), column.shapes.tolist()
+    return (moved[start:stop].view(shape).data for (start, stop), shape in zip(bounds, shapes, strict=True))
 
 
-def _pad_in_buffers(column: PaddedColumn) -> Iterator[Iterator[Array]]:
-    """Pad a few batches at a time into one buffer, and yield an iterator over views of those batches."""
-    bounds, shapes = column.bounds, column.shapes()
-    cells_per_buffer = _VALUES_PER_BUFFER // max(prod(column.values.shape[1:]), 1)
-    first = 0
-    while first < len(bounds) - 1:
-        start = bounds[first]
-        last = max(bisect_right(bounds, start + cells_per_buffer) - 1, first + 1)
-        buffer = column.cells(first, last)
-        cell_bytes = prod(buffer.shape[1:]) * buffer.itemsize
-        offsets = [(bound - start) * cell_bytes for bound in bounds[first:last]]
-        yield map(np.ndarray, islice(shapes, last - first), repeat(buffer.dtype), repeat(buffer), offsets)
-        first = last
+def _pad_in_buffers(column: PaddedColumn) -> Iterator[list[Any]]:
+    """Pad a few batches at a time into one buffer, and yield views of those batches as DLPack capsules."""
+    for first, last in group_by_size(column.shapes.prod(axis=1), _VALUES_PER_BUFFER):
+        yield cut_into_views(column.cells(first, last), column.shapes[first:last])

@@ -17,7 +17,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from shardio import kernels
 from shardio.errors import ShardWarning, UsageError, listing
-from shardio.format.chunk import Chunk, marks_ignored_items, objects
+from shardio.format.chunk import Array, Chunk, marks_ignored_items, objects
 from shardio.format.infer import infer
 from shardio.format.schema import EMPTY, INTS, JSON, LABEL_PAD, STRINGS, ColumnType, is_label_name, pick_length_column
 from shardio.format.vocab import Vocab
@@ -123,7 +123,7 @@ class Collate:
             if chunk.lengths is not None:
                 spans[name] = spans_by_lengths.setdefault(chunk.lengths.tobytes(), Spans(None, chunk.lengths))
         rows = Rows(chunks, np.arange(size), spans, origins)
-        return only_batch(*pad_with_options(self, rows, [size], fields, schema))
+        return only_batch(*pad_with_options(self, rows, np.array([size]), fields, schema))
 
     def _warn_of_ignored_items(self, name: str, chunk: Chunk) -> None:
         """Warn of ints that no dataset describes, and that look like labels. One batch cannot decide for the others."""
@@ -176,11 +176,11 @@ def _pad_directly(values_by_name: dict[str, list[Any]], origins: Origins, schema
         not schema.plan.shuffle,  # masks_fillers
         len(schema.length_columns) > 1,  # has_several_lengths
     )
-    return Batch(tuple(columns), spec, RowMetadata(origins, lengths, None), slice(0, len(origins.ids)))
+    return Batch(tuple(columns), spec, RowMetadata((0, len(origins.ids)), origins, lengths, None), 0)
 
 
 def pad_with_options(
-    collate: Collate, rows: Rows, sizes: list[int], fields: Mapping[str, Field], schema: ExampleSchema
+    collate: Collate, rows: Rows, sizes: Array, fields: Mapping[str, Field], schema: ExampleSchema
 ) -> tuple[PaddedBatches, BatchSpec]:
     """Pad rows into batches of these sizes with the options of a `Collate`."""
     if collate.vocab and schema.vocabs is not collate._checked_vocabs:

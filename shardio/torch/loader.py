@@ -27,7 +27,7 @@ from shardio.torch.transform import CollateFunction, TransformPool
 
 # Without user code, batches come in bursts, between which a round of windows is decoded, so the buffer must be deep.
 # With it, the size of a batch is unknown, so the buffer must be shallow.
-_AUTO_DEPTH = PrefetchDepth(first=128, most=8192)
+_AUTO_DEPTH = PrefetchDepth(first=128, most=65536)
 _AUTO_DEPTH_WITH_USER_CODE = PrefetchDepth(first=8, most=64)
 
 

@@ -17,13 +17,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, count, islice, pairwise, repeat, takewhile
+from itertools import count, islice, repeat, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardio.errors import ShardWarning, UsageError
-from shardio.format.chunk import Array
+from shardio.format.chunk import Array, bounds_of, group_by_size
 from shardio.format.schema import JSON, STRINGS
 from shardio.plan.batching import pack_rows
 from shardio.plan.layout import EpochLayout, LengthIndex
@@ -55,6 +55,9 @@ from shardio.torch.transform import (
 # takes each batch, and must be small if they are all copied at once.
 _LARGE_GROUP_VALUES = 1 << 22
 _SMALL_GROUP_VALUES = 1 << 19
+# torch releases the GIL to make a tensor. Making them in runs keeps two threads from trading it for every batch.
+_TASKS_AT_ONCE = 32
+_EXAMPLES_AT_ONCE = 96  # With thousands, their lists would set off full garbage collections.
 _INDEX_BYTES_PER_EXAMPLE = 48  # A decoded window also has each example's id, place, length and so on.
 
 
@@ -74,7 +77,7 @@ class RowGroup(NamedTuple):
     """The rows of some batches from one window that are padded together."""
 
     rows: Rows
-    sizes: list[int]  # The examples in each batch.
+    sizes: Array  # The examples in each batch.
     counts: BatchCounts
     batch_bytes: int  # The mean size of a batch.
 
@@ -260,10 +263,8 @@ class BatchPipeline:
         builder = self.builder(schedule)
         fetched = self._fetch(schedule, tasks)
         windows = _decode_ahead(fetched, partial(self._decode, schedule, None, True), threads=None)
-        groups = _interleave(windows, lambda group: _batch_tasks(group, _cut_columns(group), schedule.epoch))
-        for group in groups:
-            for task in group.items:
-                yield builder.examples(task)  # Under `map`, a StopIteration from the transform would end the epoch.
+        for group in _interleave(windows, partial(_make_examples, builder, schedule.epoch)):
+            yield from group.items
 
     def _needs_examples(self, collate: CollateFunction) -> bool:
         """Return whether the examples must be made, because the batches cannot be padded straight from the window."""
@@ -295,7 +296,7 @@ class BatchPipeline:
         rows = decode_rows(self.columns, index, selection.rows, self.options, task.is_filler)
 
         sizes, pack_to = task.sizes, self.options.pack_to
-        bounds = np.append(0, sizes.cumsum())
+        bounds = bounds_of(sizes)
         tokens = np.add.reduceat(selection.lengths, bounds[:-1])
         is_flattened = isinstance(collate, Collate) and collate.flatten
         if is_flattened:
@@ -305,7 +306,7 @@ class BatchPipeline:
         elif pack_to:
             cells = pack_rows(selection.lengths, sizes, pack_to)[1] * pack_to
         else:
-            cells = sizes * batch_widths(selection.lengths, sizes.tolist(), _pad_to(collate))
+            cells = sizes * batch_widths(selection.lengths, sizes, _pad_to(collate))
         values = _count_values(rows, sizes, cells if pack_to or is_flattened else None)
         # The stored bytes stand in for what cannot be counted in values, such as text and objects.
         stored_bytes = schedule.layout.bytes_per_example
@@ -319,11 +320,10 @@ class BatchPipeline:
 
         groups = []
         turns, table = np.array(task.turns), np.stack([sizes, tokens, cells], axis=1)
-        firsts = np.unique((values.cumsum() - values) // group_values, return_index=True)[1].tolist()
-        for first, last in pairwise([*firsts, len(sizes)]):
+        for first, last in group_by_size(values, group_values):
             group_rows = rows.select(slice(bounds[first], bounds[last]))
             counts = BatchCounts(turns[first:last], table[first:last])
-            groups.append(RowGroup(group_rows, sizes[first:last].tolist(), counts, int(batch_bytes[first:last].mean())))
+            groups.append(RowGroup(group_rows, sizes[first:last], counts, int(batch_bytes[first:last].mean())))
         return groups
 
 
@@ -395,24 +395,38 @@ def _transform(
         for group in groups:
             in_pool.append((group.batch_bytes, group.counts))
             in_pool.extend(repeat((group.batch_bytes, None), group.size - 1))
-            yield from group.items
+            items = iter(group.items)
+            while some := list(islice(items, _TASKS_AT_ONCE)):
+                yield from some
 
     for batch in pool.map(tasks()):
         yield BatchGroup(transfer.send_batch(batch) if transfer else [batch], 1, *in_pool.popleft())
 
 
+def _make_examples(builder: BatchBuilder, epoch: int, group: RowGroup) -> Iterator[list[Example]]:
+    """Yield the examples of each batch. Those of a few small, full batches are made together, which is quicker."""
+    size = builder.schema.batch_size
+    if builder.transform or size is None or (group.sizes != size).any():
+        for task in _batch_tasks(group, _cut_columns(group), epoch):
+            yield builder.examples(task)  # Under `map`, a StopIteration from the transform would end the epoch.
+        return
+    batches_together = [stop - start for start, stop in group_by_size(group.sizes, _EXAMPLES_AT_ONCE)]
+    group = group._replace(sizes=np.array(batches_together) * size)
+    for task in _batch_tasks(group, _cut_columns(group), epoch):
+        examples = builder.examples(task)
+        for start in range(0, len(examples), size):
+            yield examples[start : start + size]
+
+
 def _batch_tasks(group: RowGroup, data: Iterable[UnpaddedBatch | Batch], epoch: int) -> Iterator[BatchTask]:
-    first = group.rows.origins.select(np.cumsum([0, *group.sizes[:-1]]))
+    first = group.rows.origins.select(bounds_of(group.sizes)[:-1])
     firsts = zip(first.ids.tolist(), first.sources.tolist(), first.copies.tolist(), strict=True)
     return map(BatchTask, data, repeat(epoch), firsts)
 
 
 def _cut_columns(group: RowGroup) -> Iterator[UnpaddedBatch]:
-    """Return each batch's unpadded columns.
-
-    Examples are made from them one batch at a time. Thousands of lists at once would set off full garbage collections.
-    """
-    bounds = [0, *accumulate(group.sizes)]
+    """Return each batch's unpadded columns, from which its examples are made when its turn comes."""
+    bounds = bounds_of(group.sizes).tolist()
     chunks = {name: group.rows.column(name).cut(bounds) for name in group.rows.chunks}
     columns = ({name: next(own) for name, own in chunks.items()} for _ in group.sizes)
     slices = list(map(slice, bounds, bounds[1:]))

@@ -66,7 +66,7 @@ class BatchBuilder:
         """Return the task's examples, after the transform."""
         data, schema = task.data, self.schema
         assert isinstance(data, UnpaddedBatch)
-        if schema.batch_size not in (None, len(data.ids)):  # The plan made this batch short, so Collate must not warn.
+        if schema.batch_size and len(data.ids) < schema.batch_size:  # The plan made it short, so Collate must not warn.
             schema = replace(schema, batch_size=None)
         origins = zip(data.ids, data.is_filler, data.sources, repeat(schema))
         columns = {name: chunk.to_python() for name, chunk in data.columns.items()}

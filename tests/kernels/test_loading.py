@@ -2,12 +2,15 @@
 
 import os
 import sys
+import threading
 import tracemalloc
+import weakref
 from collections import UserList
 from contextlib import suppress
 
 import numpy as np
 import pytest
+import torch
 
 from shardio import kernels
 from shardio.kernels import reference
@@ -117,6 +120,72 @@ def test_pad_rows_refuses(changes):
 def test_gather_rows_refuses(starts, lengths, out):
     with pytest.raises((TypeError, ValueError)):
         kernels.gather_rows(np.zeros(5, "u2"), np.array(starts), np.array(lengths), np.asarray(out))
+
+
+def test_ranges():
+    for seed in range(100):
+        _, starts, lengths = random_rows(seed, "u1")
+        starts -= seed % 3 * 2**40
+        assert_same(kernels.ranges(starts, lengths), reference.ranges(starts, lengths))
+
+
+@pytest.mark.parametrize(
+    ("starts", "lengths"), [([0], [-1]), ([0, 0], [1]), ([0], [1, 1]), ([0, 0], [HUGE, 2]), ([0], [HUGE]), ([0], [1.0])]
+)
+def test_ranges_refuses(starts, lengths):
+    with pytest.raises((TypeError, ValueError)):
+        kernels.ranges(np.array(starts), np.array(lengths))
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 255, 256, 257, 5000])
+def test_shuffle_keys(count):
+    rng = np.random.default_rng(count)
+    for seed in (0, 2**64 - 1, *rng.integers(2**63, size=5).tolist()):
+        buckets = rng.choice([0, 1, 40, 1023, 1024, 2047], count)
+        keys = kernels.shuffle_keys(buckets, seed)
+        assert_same(keys, reference.shuffle_keys(buckets, seed))
+        assert buckets[keys.argsort()].tolist() == sorted(buckets, reverse=True)
+    with pytest.raises(TypeError):
+        kernels.shuffle_keys(buckets.astype(np.int32), 0)
+
+
+@pytest.mark.parametrize("dtype", STORED_TYPES)
+def test_cut_into_views(dtype):
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        shapes = rng.integers(0, 4, (rng.integers(6), 1 + seed % 4))
+        values = random_values(rng, np.dtype(dtype), shapes.prod(axis=1).sum())
+        found, expected = (map(torch.from_dlpack, each.cut_into_views(values, shapes)) for each in (kernels, reference))
+        for own, other, shape in zip(found, expected, shapes.tolist(), strict=True):
+            assert list(own.shape) == shape and own.is_contiguous()
+            assert_same(own.numpy(), other.numpy())
+
+
+@pytest.mark.parametrize(
+    ("values", "shapes"),
+    [
+        *[(np.zeros(6), shapes) for shapes in ([[2, 2]], [[2, 4]], [[-2, -3]], [[-1], [7]], [[2**62, 4], [6, 1]])],
+        *[(np.zeros(6), shapes) for shapes in ([6], [[6.0]], [[[6]]], [[6] + [1] * 64], np.zeros((6, 0), int))],
+        *[(values, [[6]]) for values in (np.zeros(12)[::2], np.frombuffer(bytes(48)), np.zeros(6, object), None)],
+    ],
+    ids=str,
+)
+def test_cut_into_views_refuses(values, shapes):
+    with pytest.raises((TypeError, ValueError)):
+        kernels.cut_into_views(values, np.array(shapes))
+
+
+def test_an_array_lives_as_long_as_any_of_its_views_in_any_thread():
+    values = np.arange(6)
+    is_alive = weakref.ref(values)
+    views = kernels.cut_into_views(values, np.array([[1], [2], [3]]))
+    tensors = [torch.from_dlpack(view) for view in views[1:]]  # The first view is never taken over.
+    del values, views, tensors[0]
+    assert is_alive() is not None and tensors[0].tolist() == [3, 4, 5]
+    thread = threading.Thread(target=tensors.clear)
+    thread.start()
+    thread.join()
+    assert is_alive() is None
 
 
 @pytest.mark.parametrize("dtype", STORED_TYPES)
@@ -229,8 +298,12 @@ def test_no_call_leaks_memory_or_references(tmp_path):
         kernels.pad_rows(values, None, lengths, lengths, 2**40, np.empty(3, int))
         kernels.gather_rows(values, np.array([0, 1]), lengths, np.empty(3, int))
         kernels.checksums(kernels.read_ranges(descriptor, [(0, 50), (90, 50)])), kernels.seed_state(bytes(16))
+        kernels.ranges(lengths, lengths), kernels.shuffle_keys(lengths, 2**40)
+        kernels.cut_into_views(values, lengths[:, None])
         with suppress(ValueError):
             kernels.make_lists(values, lengths * 2)
+        with suppress(ValueError):
+            kernels.cut_into_views(values, lengths[None])
 
     with open(tmp_path / "file", "rb") as file:
         tracemalloc.start()

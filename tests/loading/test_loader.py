@@ -44,6 +44,20 @@ def test_prefetch_runs_ahead_and_is_bounded(shards, prefetch, least, most):
         assert enough.wait(60) and settled(made.__len__) <= most
 
 
+@pytest.mark.parametrize(("least_seconds", "depths"), [(0, (8, 16)), (float("inf"), (64,))])
+def test_prefetch_deepens_before_a_quick_loop_has_to_wait(shards, monkeypatch, least_seconds, depths):
+    monkeypatch.setattr("shardio.torch.background._LEAST_SECONDS_AHEAD", least_seconds)
+    made = threading.Semaphore(0)
+    with Loader(ShardDataset(shards, batch_size=2), collate=lambda examples: made.release()) as loader:
+        batches = iter(loader)
+        next(batches)
+        assert made.acquire(timeout=60) and made.acquire(timeout=60)
+        for _ in range(200):
+            assert made.acquire(timeout=60)  # The batch after the next is being made, so the next is ready.
+            next(batches)
+        assert loader.stats()["prefetch"] in depths
+
+
 def fail_at_500(example, rng):
     if example.id == 500:
         raise ZeroDivisionError("mine")
