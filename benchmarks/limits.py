@@ -15,6 +15,7 @@ from shardio.kernels import cut_into_views
 from shardio.plan.randomness import make_generator
 from shardio.read.files import DatasetFiles
 from shardio.read.window import decode_rows, read_index
+from shardio.torch.batch import _VALUES_PER_BUFFER
 from shardio.torch.checkpoint import Position
 from tools.make_corpus import make_corpus
 
@@ -51,7 +52,7 @@ def bare_tensors(dataset: ShardDataset) -> Callable[[], object]:
     """The least that the loop's thread does for a batch: make two tensors of its shape, with no values to write."""
     shapes = np.array([token.shape for token, _tag in Loader(dataset)])
     sizes = shapes.prod(axis=1)
-    groups = [(shapes[first:last], sizes[first:last].sum()) for first, last in group_by_size(sizes, 1 << 15)]
+    groups = [(shapes[first:last], sizes[first:last].sum()) for first, last in group_by_size(sizes, _VALUES_PER_BUFFER)]
     buffer = np.empty(max(size for _, size in groups), np.int64)
 
     def make() -> None:
@@ -66,7 +67,7 @@ def bare_tensors(dataset: ShardDataset) -> Callable[[], object]:
 def bare_padding(dataset: ShardDataset) -> Callable[[], object]:
     """The least that padding does: write every cell of both columns as int64, from values that are in the cache."""
     cells = sum(column.numel() for batch in Loader(dataset) for column in batch)
-    values, buffer = np.ones(1 << 15, np.uint16), np.empty(1 << 15, np.int64)
+    values, buffer = np.ones(_VALUES_PER_BUFFER, np.uint16), np.empty(_VALUES_PER_BUFFER, np.int64)
 
     def write_cells() -> None:
         for _ in range(cells // len(buffer)):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardio.format import frames
-from shardio.format.chunk import Array
+from shardio.format.chunk import Array, bounds_of
 from shardio.format.frames import Frame
 from shardio.format.manifest import MAX_BLOCK_EXAMPLES, Manifest
 
@@ -63,7 +63,7 @@ class BlockTable:
     @cached_property
     def starts(self) -> Array:
         """The position of each block's first example, and the total last."""
-        return np.append(0, self.examples.cumsum())
+        return bounds_of(self.examples)
 
     @cached_property
     def page_offsets(self) -> Array:

@@ -44,7 +44,8 @@ def ranges(starts: Array, lengths: Array, /) -> Array:
 
 
 def splitmix64(positions: Array, seed: int, /) -> Array:
-    """Return the uint64 that the SplitMix64 generator gives at each position. Only `shuffle_keys` has it compiled."""
+    """Return the uint64 that the SplitMix64 generator gives at each position."""
+    # The kernel has no function of this name, and computes the same numbers within `shuffle_keys`.
     state: Array = positions.astype(np.uint64)
     state *= np.uint64(0x9E3779B97F4A7C15)
     state += np.uint64(seed)

@@ -136,7 +136,7 @@ class EpochSchedule:
             rows, lengths = self._contents.examples(task.window, block_lengths.take(left))
             rows = left.take(rows)
         order = order_examples(lengths, options, task.window, self.epoch)
-        picked = gather(order, task.bounds[:, 0].copy(), task.sizes)
+        picked = gather(order, np.ascontiguousarray(task.bounds[:, 0]), task.sizes)
         rows, lengths = rows.take(picked), lengths.take(picked)
         if options.sorts_rows:
             sort_batches(rows, lengths, task.sizes, bucketed=options.bucket)

@@ -92,7 +92,7 @@ def _check_columns(rows: Rows, fields: Mapping[str, Field], tokens: str | None) 
                 f"the batch has {name!r} but no {_LABELS!r}, so the model would learn the prompts too. "
                 f"Make {_LABELS!r} from it, with {LABEL_PAD} where it is 0, or leave it out of columns"
             )
-    if _MASK in fields and not rows.chunks[_MASK].values.all():
+    if _MASK in fields and not rows.column(_MASK).values.all():
         raise UsageError(
             f"{_MASK!r} has zeros, so the examples were padded when they were tokenized, and the model would learn "
             "to predict that padding: tokenize them without padding"

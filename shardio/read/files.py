@@ -23,7 +23,7 @@ from shardio.storage.ranges import CheckedRange, Prefetch
 SMALL_INDEX, _LARGE_INDEX = 8 << 20, 256 << 20
 _MANY_PAGES = 2048
 _BATCH_BLOCKS, _BATCH_BYTES = 32, 2 << 20
-_RUN_BYTES = 4 << 20
+_DECODE_RUN_BYTES = 4 << 20  # Each run has a fixed cost, and is copied a few times on its way.
 
 
 class ReplacedError(StorageError):
@@ -119,9 +119,9 @@ class DatasetFiles:
             start = stop
 
     def runs_to_decode(self, blocks: Array, number: int) -> Iterator[tuple[File, Array]]:
-        """Like `by_file`, but each run is also small enough to stay in the CPU's cache while it is decoded."""
+        """Like `by_file`, but each run is also small, so that decoding it needs little extra memory."""
         for file, run in self.by_file(blocks, number):
-            for start, stop in group_by_size(self.table.raw[run, number].astype(np.int64), _RUN_BYTES):
+            for start, stop in group_by_size(self.table.raw[run, number].astype(np.int64), _DECODE_RUN_BYTES):
                 yield file, run[start:stop]
 
     def read_frames(self, file: File, blocks: Array, number: int) -> list[Frame]:

@@ -257,8 +257,7 @@ def _pack(
 
 
 def _flatten(lengths: Array, sizes: Array, plan: PlanOptions, ids: Array) -> _Packing:
-    firsts = sizes.cumsum() - sizes
-    tokens_before = lengths.cumsum() - lengths
+    firsts, tokens_before = bounds_of(sizes)[:-1], bounds_of(lengths)[:-1]
     widths = np.add.reduceat(lengths, firsts)
     if plan.budget:
         is_over = (widths > plan.budget) & ((sizes > 1) | (plan.overlong != "alone"))

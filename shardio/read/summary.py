@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardio.errors import CorruptError, ShardError, UsageError
-from shardio.format.chunk import Chunk
+from shardio.format.chunk import Chunk, bounds_of
 from shardio.format.index import LengthHistogram
 from shardio.format.manifest import Column, require_same_tokenizer
 from shardio.format.schema import CODE, CODES, EMPTY, INTS, JSON, STRINGS, is_label_name
@@ -150,7 +150,7 @@ def _describe_lengths(histogram: LengthHistogram) -> Summary:
     shortest = int(lengths[0])
     median, p99 = lengths[counts.cumsum().searchsorted([total / 2, total * 0.99])].tolist()
     edges = _bin_edges(shortest, p99, histogram.longest)
-    shorter_than_edge = np.append(0, counts.cumsum())[lengths.searchsorted(edges)]
+    shorter_than_edge = bounds_of(counts)[lengths.searchsorted(edges)]
     bins = zip(pairwise(edges), np.diff(shorter_than_edge).tolist(), strict=True)
     return {
         "min": shortest,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardio.errors import UsageError
-from shardio.format.chunk import Array
+from shardio.format.chunk import Array, bounds_of
 from shardio.format.schema import CODES, INTS, STRINGS
 from shardio.format.vocab import Vocab
 from shardio.kernels import ranges
@@ -58,7 +58,7 @@ class TokenText:
         self.tokens = int(block_tokens.sum())
         blocks = np.flatnonzero(block_tokens)
         self._blocks = np.append(blocks, blocks[:1])  # The text's first token follows its last.
-        self._block_starts = np.append(0, block_tokens[self._blocks].cumsum())
+        self._block_starts = bounds_of(block_tokens[self._blocks])
 
     def warn_of_other_ids(self) -> None:
         """Warn if the ids disagree with those of a dataset that was opened earlier."""

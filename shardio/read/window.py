@@ -1,6 +1,6 @@
 """The decode stage: from a window's stored blocks to flat arrays, and the rows of them that are to be delivered."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import reduce
@@ -16,8 +16,6 @@ from shardio.plan.pieces import cut_into_pieces
 from shardio.read.columns import ColumnSet
 from shardio.read.source import StoredBlocks
 
-_LONGEST_SHORT_ROW = 64  # This is in items, on average over a window.
-
 
 @dataclass(slots=True)
 class Spans:
@@ -28,7 +26,7 @@ class Spans:
 
     def resolve_starts(self) -> Array:
         """Return the starts, even if they are implied."""
-        return self.lengths.cumsum() - self.lengths if self.starts is None else self.starts
+        return bounds_of(self.lengths)[:-1] if self.starts is None else self.starts
 
 
 class Origins(NamedTuple):
@@ -50,7 +48,7 @@ class Origins(NamedTuple):
 class Rows:
     """Examples in their order of delivery. Their values stay in the chunks until they are padded."""
 
-    chunks: Mapping[str, Chunk]  # The decoded columns. Only `spans` says where the rows of a list column are.
+    chunks: Mapping[str, Chunk]  # The decoded columns.
     positions: Array  # The row of the chunks that each example is.
     # For each list column, where the examples' items are. Columns with equal lengths share one object, and so they
     # share the work of padding.
@@ -60,12 +58,14 @@ class Rows:
 
     def select(self, rows: Array | slice) -> "Rows":
         """Return some of the examples. No values are copied."""
-        selected: dict[int, Spans] = {}
-        for spans in self.spans.values():
-            if id(spans) not in selected:
-                selected[id(spans)] = Spans(spans.resolve_starts()[rows], spans.lengths[rows])
-        by_name = {name: selected[id(spans)] for name, spans in self.spans.items()}
+        by_name = self._change_spans(lambda spans: Spans(spans.resolve_starts()[rows], spans.lengths[rows]))
         return Rows(self.chunks, self.positions[rows], by_name, self.origins.select(rows), self.has_repeats)
+
+    def compact(self) -> "Rows":
+        """Return a copy whose chunks hold just these examples, in their order of delivery."""
+        chunks = {name: self.column(name) for name in self.chunks}
+        by_name = self._change_spans(lambda spans: Spans(bounds_of(spans.lengths)[:-1], spans.lengths))
+        return Rows(chunks, np.arange(len(self.positions)), by_name, self.origins)
 
     def column(self, name: str) -> Chunk:
         """Return a copy of one column that holds just these examples."""
@@ -79,6 +79,12 @@ class Rows:
         if self.has_repeats and chunk.type == JSON:  # A change to one copy of an example must not reach another.
             chunk.values = objects([deepcopy(value) for value in chunk.values])
         return chunk
+
+    def _change_spans(self, change: Callable[[Spans], Spans]) -> dict[str, Spans]:
+        """Return new spans for each list column. Columns that share their spans go on sharing them."""
+        distinct = {id(spans): spans for spans in self.spans.values()}
+        changed = {key: change(spans) for key, spans in distinct.items()}
+        return {name: changed[id(spans)] for name, spans in self.spans.items()}
 
 
 class WindowIndex(NamedTuple):
@@ -144,7 +150,6 @@ def decode_rows(columns: ColumnSet, index: WindowIndex, chosen: Array, options: 
         for cut in {id(own): own for name, own in spans.items() if name in cut_names}.values():
             skipped = np.minimum(offsets, cut.lengths)
             cut.starts, cut.lengths = cut.resolve_starts() + skipped, np.minimum(cut.lengths - skipped, limit)
-    _put_short_rows_in_order(chunks, spans)
     return Rows(chunks, positions, spans, origins, has_repeats=bool(origins.copies.any()))
 
 
@@ -202,20 +207,6 @@ def _find_spans(chunks: Mapping[str, Chunk], positions: Array, cut_names: Contai
             candidates.append((chunk.lengths, shared))
         spans[name] = shared
     return spans
-
-
-def _put_short_rows_in_order(chunks: Mapping[str, Chunk], spans: Mapping[str, Spans]) -> None:
-    """Leave only the chosen rows in the values of list columns, end to end, if those rows are short.
-
-    Padding a short row takes less time than finding it in memory, and padding is done in the training loop's thread.
-    """
-    for shared in {id(own): own for own in spans.values()}.values():
-        sharing = [chunks[name] for name, own in spans.items() if own is shared]
-        is_short = len(sharing[0].values) <= _LONGEST_SHORT_ROW * len(sharing[0])
-        if is_short and not any(chunk.type.is_object for chunk in sharing):
-            for chunk in sharing:
-                chunk.values = gather(chunk.values, shared.resolve_starts(), shared.lengths)
-            shared.starts = bounds_of(shared.lengths)[:-1]
 
 
 def _are_equal(first: Array, second: Array) -> bool:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, Protocol
 PART_BYTES = 8 << 20  # About this much input is one task for one worker.
 MAX_RECORD_BYTES = 256 << 20  # This is ten times a book of a million tagged tokens.
 TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB"
-# A run is short, so that its objects are still in the CPU's cache when they are converted to columns.
+# A run is short, so that its objects are still in the CPU's cache when they are converted to columns. All sources
+# must use these limits, because a field's shape is that of most records in the first run that has it.
 RUN_RECORDS = 256
 RUN_BYTES = 256 << 10
 LINE_END = re.compile(b"\n")

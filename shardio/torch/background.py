@@ -89,7 +89,7 @@ class Prefetcher(Generic[Group]):
     """
 
     def __init__(self, depth: PrefetchDepth) -> None:
-        self.depth = depth.first
+        self.depth = depth.first  # Both threads may double this. If two doublings count as one, no harm is done.
         self.wait_seconds = 0.0
         self._most_depth = depth.most
         self._most_bytes = depth.most_bytes
@@ -175,6 +175,6 @@ class Prefetcher(Generic[Group]):
             began = time.perf_counter()
             while not (self._is_stopped or self._is_half_empty()):
                 self._wake_producer.get()
-            if time.perf_counter() - began < _LEAST_SECONDS_AHEAD:
+            if not self._is_stopped and time.perf_counter() - began < _LEAST_SECONDS_AHEAD:
                 self._deepen()
             self._is_sleeping = False

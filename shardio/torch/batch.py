@@ -17,8 +17,8 @@ from shardio.plan.options import PadTo, padded_widths
 from shardio.read.pad import PaddedBatches, PaddedColumn, RowMetadata
 from shardio.read.window import Origins
 
-# About this many values of a column are padded at once. They stay in the CPU's cache, and they are all the memory that
-# a kept batch holds on to.
+# A column's batches are padded into one buffer until it has this many values, so that they stay in the CPU's cache.
+# A batch that is kept holds on to that buffer and no other.
 _VALUES_PER_BUFFER = 1 << 15
 _NO_DEFAULT = object()
 _NUMPY_DTYPES = (torch.int64, torch.int32, torch.float32, torch.bool)
@@ -59,7 +59,7 @@ class Batch:
         self._spec = spec
         # The metadata is shared with neighbouring batches. This batch's rows are copied out of it only on demand.
         self._metadata = metadata
-        self._number = number
+        self._number = number  # Which of the metadata's batches this is.
         self._mask: Tensor | None = None
 
     def __getitem__(self, name: str) -> Any:
@@ -385,7 +385,7 @@ def only_batch(padded: PaddedBatches, spec: BatchSpec) -> Batch:
 def cut_batches(padded: PaddedBatches, spec: BatchSpec, moved: Mapping[str, Tensor] | None = None) -> Iterator[Batch]:
     """Return the batches, which are made only as they are asked for. `moved` has the cells that are on a device.
 
-    This is the inner loop of a `Loader`. It is built from `map` and `zip`, which run no Python code for a batch.
+    This is the inner loop of a `Loader`. It is built from `map` and `zip`, which are quicker than a loop in Python.
     """
     columns = [_cut_column(column, moved.get(name) if moved else None) for name, column in padded.columns.items()]
     columns += map(iter, padded.arguments.values())

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import Dataset
 
 from shardio.errors import UsageError
-from shardio.format.chunk import Array, Chunk, concat, objects
+from shardio.format.chunk import Array, Chunk, bounds_of, concat, objects
 from shardio.format.schema import JSON
 from shardio.read.reader import PositionError
 from shardio.read.window import Origins, decode_rows, read_index
@@ -143,7 +143,7 @@ class IndexedDataset(Dataset[Example]):
         index = read_index(columns, 0, np.array([number]))
         rows = decode_rows(columns, index, np.arange(len(index.lengths)), self._pipeline.options, is_filler=False)
         chunks = {name: rows.column(name) for name in columns.fields}
-        item_bounds = {name: np.append(0, spans.lengths.cumsum()) for name, spans in rows.spans.items()}
+        item_bounds = {name: bounds_of(spans.lengths) for name, spans in rows.spans.items()}
         size = sum(array.nbytes for array in rows.origins) + sum(2 * bounds.nbytes for bounds in item_bounds.values())
         size += sum(chunk.values.nbytes for chunk in chunks.values())
         if object_count := sum(chunk.values.size for chunk in chunks.values() if chunk.type.is_object):

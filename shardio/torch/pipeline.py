@@ -55,9 +55,10 @@ from shardio.torch.transform import (
 # takes each batch, and must be small if they are all copied at once.
 _LARGE_GROUP_VALUES = 1 << 22
 _SMALL_GROUP_VALUES = 1 << 19
-# torch releases the GIL to make a tensor. Making them in runs keeps two threads from trading it for every batch.
-_TASKS_AT_ONCE = 32
+# Preparing many batches and then transforming them all is quicker than alternating between the two.
+_TASKS_AT_ONCE = 128
 _EXAMPLES_AT_ONCE = 96  # With thousands, their lists would set off full garbage collections.
+_SHORT_MEAN_LENGTH = 64
 _INDEX_BYTES_PER_EXAMPLE = 48  # A decoded window also has each example's id, place, length and so on.
 
 
@@ -294,6 +295,8 @@ class BatchPipeline:
         index = read_index(self.columns, schedule.sample, task.blocks, self.options.split_at)
         selection = schedule.select(task, index.lengths)
         rows = decode_rows(self.columns, index, selection.rows, self.options, task.is_filler)
+        if collate is not None and not self._needs_examples(collate) and _has_short_rows(rows):
+            rows = rows.compact()
 
         sizes, pack_to = task.sizes, self.options.pack_to
         bounds = bounds_of(sizes)
@@ -312,7 +315,7 @@ class BatchPipeline:
         stored_bytes = schedule.layout.bytes_per_example
         if is_copied_early:
             batch_bytes, group_values = 8 * values + sizes * stored_bytes, _SMALL_GROUP_VALUES
-        else:  # These batches keep their whole window in memory, with the examples of other ranks too.
+        else:  # These batches cost their whole window to decode, and may keep it, with other ranks' examples too.
             decoded_bytes = sum(chunk.values.nbytes for chunk in rows.chunks.values())
             window_bytes = max(decoded_bytes, len(index.lengths) * stored_bytes)
             batch_bytes = window_bytes / len(sizes) + sizes * _INDEX_BYTES_PER_EXAMPLE
@@ -434,9 +437,17 @@ def _cut_columns(group: RowGroup) -> Iterator[UnpaddedBatch]:
     return map(UnpaddedBatch, columns, *origins)
 
 
+def _has_short_rows(rows: Rows) -> bool:
+    """Return whether the rows are so short that finding each in its window would take longer than padding it.
+
+    Such rows are better put in order by the thread that decodes them, since the training loop's thread pads them.
+    """
+    return all(spans.lengths.sum() <= _SHORT_MEAN_LENGTH * len(spans.lengths) for spans in rows.spans.values())
+
+
 def _count_values(rows: Rows, sizes: Array, packed_cells: Array | None) -> Array:
     """Return about how many values each batch holds in all its columns, once it is padded or packed."""
-    starts = sizes.cumsum() - sizes
+    starts = bounds_of(sizes)[:-1]
     values: Array = sizes * len(rows.chunks)
     for name, spans in rows.spans.items():
         cells = sizes * np.maximum.reduceat(spans.lengths, starts) if packed_cells is None else packed_cells

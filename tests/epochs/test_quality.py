@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from shardio import Loader, ShardDataset
+from shardio import Loader, ShardDataset, mix
 from shardio.read.store import Store
 from shardio.torch.background import PrefetchDepth
 from tests.epochs.runs import loaders, seen, take
@@ -160,6 +160,13 @@ def test_memory_is_bounded_in_bytes_where_long_examples_lie_together(tmp_path, m
     path = write_lengths(tmp_path / "data", [2] * 60_000 + [20_000] * 200, [0] * 60_200)
     options = {"max_tokens": 20_000, "shuffle": shuffle}
     assert peak_memory(path, **options) < peak_memory(path, window=60_200, **options) / 3
+
+
+def test_long_examples_that_a_mixture_repeats_among_short_ones_are_held_once(tmp_path):
+    short = write_lengths(tmp_path / "short", [2] * 8_000, [0] * 8_000)
+    long = write_lengths(tmp_path / "long", [20_000] * 2, [0] * 2)
+    bytes_of_all_copies = 2_000 * 20_000
+    assert peak_memory(mix([short, long], [0.75, 0.25]), batch_size=2, window=8_000) < bytes_of_all_copies / 8
 
 
 def test_prefetching_counts_the_windows_that_a_rank_shares_with_others(by_label, decoded, monkeypatch):

@@ -191,7 +191,7 @@ def test_options_that_change_nothing_give_the_default_batch(tmp_path, change, ch
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("run_bytes", [1, 10_000, 1 << 30])
 def test_blocks_that_are_stored_in_unlike_types_join_without_loss(tmp_path, monkeypatch, way, run_bytes):
-    monkeypatch.setattr("shardio.read.files._BATCH_BYTES", run_bytes)
+    monkeypatch.setattr("shardio.read.files._DECODE_RUN_BYTES", run_bytes)
     stretches = [
         {"ints": [200, 1], "floats": [0.5], "number": 1},
         {"ints": [-3], "floats": [0.1, 2], "number": 300},

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from shardio import Collate, InputError, Loader, ShardDataset, ShardWarning, UsageError, mix, select
+from shardio import Collate, InputError, Loader, ShardDataset, ShardWarning, UsageError, head, mix, select
 from tests.epochs.runs import loaders
 from tests.loading.draws import add_draw
 from tests.support import write
@@ -221,3 +221,13 @@ def test_split_documents_need_under_one_percent_of_padding(tmp_path, world):
     ranks = loaders(path, world, columns=None, batch_size=8, pack_to=2048, overlong="split")
     cells = [batch["input_ids"] for loader in ranks for batch in loader]
     assert sum(own.sum() for own in cells) == lengths.sum() > 0.99 * sum(own.numel() for own in cells)
+
+
+@pytest.mark.parametrize("length", [3, 300])
+def test_a_padded_example_is_refused_only_if_it_is_delivered(tmp_path, length):
+    records = [{"input_ids": [5] * length, "attention_mask": [1] * (length - 1) + [last]} for last in (1, 1, 1, 0)]
+    path = write(tmp_path / "data", records)
+    (batch,) = Loader(ShardDataset(head(path, 3), batch_size=4), collate=Collate(causal=True))
+    assert batch.size == 3
+    with pytest.raises(UsageError, match="without padding"):
+        list(Loader(ShardDataset(path, batch_size=4), collate=Collate(causal=True)))

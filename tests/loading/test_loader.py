@@ -58,6 +58,17 @@ def test_prefetch_deepens_before_a_quick_loop_has_to_wait(shards, monkeypatch, l
         assert loader.stats()["prefetch"] in depths
 
 
+def test_closing_a_pass_leaves_its_depth_of_prefetch_as_it_was(shards, monkeypatch):
+    monkeypatch.setattr("shardio.torch.background._LEAST_SECONDS_AHEAD", float("inf"))
+    made = []
+    with Loader(ShardDataset(shards, batch_size=2), collate=made.append) as loader:
+        batches = iter(loader)
+        next(batches)
+        settled(made.__len__)
+        depth = loader.stats()["prefetch"]
+    assert loader.stats()["prefetch"] == depth
+
+
 def fail_at_500(example, rng):
     if example.id == 500:
         raise ZeroDivisionError("mine")

@@ -112,3 +112,12 @@ def test_a_clash_names_the_first_line_that_had_a_shape(tmp_path, first, shape):
     texts = ["{}", '{"tag": null}', "", *[f'{{"tag": {first}, "text": "{"a" * 2000}"}}'] * 600, '{"tag": [1]}']
     with pytest.raises(InputError, match=f"line 604: .* but {shape} at .*, line 4$"):
         write_shards(save(tmp_path / "in.jsonl", "\n".join(texts)), tmp_path / "out")
+
+
+@pytest.mark.filterwarnings("ignore::shardio.ShardWarning")
+def test_a_large_file_and_a_list_agree_on_which_records_are_bad(tmp_path):
+    records = [{"token": [1, 2] if 300 <= number < 900 else ["a", "b"]} for number in range(60_000)]
+    source = save(tmp_path / "in.jsonl", "\n".join(map(json.dumps, records)).encode())
+    for name, given in (("file", source), ("list", records)):
+        write_shards(given, tmp_path / name, skip_bad=True)
+        assert len(ShardReader(tmp_path / name)) == 59_400

@@ -36,7 +36,7 @@ from shardio.sources.spans import is_annotated_pair
 
 JSON_LAYOUT = Layout("JSON")
 JSON_LINES_LAYOUT = Layout("JSON Lines")
-_RUN_LINES = 4 * RUN_RECORDS  # The kernel makes no Python objects of a run's records, so it can take more at once.
+
 _BLANK = b" \t\r\n\x0b\x0c\x1a"  # DOS ends a file with Ctrl-Z.
 _MAX_FIRST_LINE = 32 << 20
 _JSON_START = re.compile(
@@ -183,7 +183,7 @@ def _line_place(source: str, line_indices: Sequence[int], index: int) -> Place:
 
 def _run_bounds(sizes: Array) -> Iterator[tuple[int, int]]:
     """The start and stop of each run of lines with these sizes, found with no Python work for each line."""
-    return group_by_size(np.maximum(sizes / RUN_BYTES, 1 / _RUN_LINES), 1)
+    return group_by_size(np.maximum(sizes / RUN_BYTES, 1 / RUN_RECORDS), 1)
 
 
 @dataclass(frozen=True)
