@@ -22,7 +22,9 @@ import zstandard
 
 from benchmarks.common import arguments, in_turns, paired_ratio, verdict, workspace, write
 from benchmarks.scaling import peak
+from shardio import kernels
 from shardio.read.store import Store
+from shardio.sources.parts import PART_BYTES, RUN_RECORDS
 from shardio.storage.folder import open_folder
 
 PARQUET = """
@@ -93,6 +95,19 @@ def floor_seconds(dataset: Path) -> float:
     return seconds
 
 
+def scanning_seconds(corpus: Path) -> float:
+    """The CPU time of only cutting the lines into columns in the kernel, with the scanner new for each part."""
+    seconds = 0.0
+    with corpus.open("rb") as file:
+        while lines := file.readlines(PART_BYTES):
+            runs = [b"".join(lines[start : start + RUN_RECORDS]) for start in range(0, len(lines), RUN_RECORDS)]
+            scanner, began = kernels.JsonLinesScanner(), time.process_time()
+            for run in runs:
+                scanner.scan(run)
+            seconds += time.process_time() - began
+    return seconds
+
+
 def sparse_write(scratch: Path, fields: int, kind: str, in_runs: bool = False, shuffle: bool = False) -> float:
     """Write records that each have `token` and one of so many other fields. Print the cost, and return CPU seconds."""
     rng, source, out = random.Random(0), scratch / "sparse.jsonl", scratch / "sparse"
@@ -134,6 +149,9 @@ def compare_speeds(scratch: Path, corpus: Path, repeats: int) -> bool:
     writes["orjson.loads alone"] = partial(subprocess.run, [sys.executable, "-c", PARSE, corpus], check=True)
     for name, work in writes.items():
         print(f"{name}: {cpu_seconds(work):.1f} s of CPU")
+    if kernels.IS_COMPILED:
+        print(f"scanning alone: {scanning_seconds(corpus):.1f} s of CPU")
+    print(f"packing and compressing alone: {floor_seconds(shards):.1f} s of CPU")
 
     uneven = with_uneven_keys(corpus, scratch / "uneven.jsonl")
     cases = {f"--fields {WORDS}": (corpus, ["--fields", WORDS], WORDS), "uneven keys": (uneven, [], "*")}
