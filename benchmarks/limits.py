@@ -1,10 +1,13 @@
 """Where the CPU time of an epoch goes, what its steps cost when nothing else is done, and what threads hide."""
 
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
+from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.dlpack import from_dlpack
 
 from benchmarks.common import arguments, workspace, write
@@ -20,6 +23,16 @@ from shardio.torch.checkpoint import Position
 from tools.make_corpus import make_corpus
 
 COLUMNS = ["token_idx", "tag_idx"]
+
+
+class EmptyExamples(IterableDataset[None]):
+    """Examples that cost nothing to make, which shows what a DataLoader costs by itself."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def __iter__(self) -> Iterator[None]:
+        return repeat(None, self.count)
 
 
 def steps(dataset: ShardDataset) -> dict[str, Callable[[], object]]:
@@ -105,6 +118,16 @@ def with_threads(dataset: ShardDataset) -> dict[str, float]:
     }
 
 
+def least_cpu_seconds(work: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+    best = dict.fromkeys(work, float("inf"))
+    for _ in range(repeats):
+        for name, step in work.items():
+            began = time.process_time()
+            step()
+            best[name] = min(best[name], time.process_time() - began)
+    return best
+
+
 def profile(what: str, shards: Path, size: int, repeats: int) -> None:
     dataset = ShardDataset(shards, columns=COLUMNS, batch_size=size)
     floors = {
@@ -113,12 +136,7 @@ def profile(what: str, shards: Path, size: int, repeats: int) -> None:
         "a generator a batch, alone": bare_generators(dataset),
     }
     work = steps(dataset) | floors
-    best = dict.fromkeys(work, float("inf"))
-    for _ in range(repeats):
-        for name, step in work.items():
-            began = time.process_time()
-            step()
-            best[name] = min(best[name], time.process_time() - began)
+    best = least_cpu_seconds(work, repeats)
     alone = {name: best.pop(name) for name in floors}
     threaded = [with_threads(dataset) for _ in range(repeats)]
     alone |= {name: min(run[name] for run in threaded) for name in threaded[0]}
@@ -126,6 +144,20 @@ def profile(what: str, shards: Path, size: int, repeats: int) -> None:
     print(f"{what}, batch {size}: {whole:.2f} s, {len(dataset) / whole:,.0f} examples a second")
     for name, share in (*zip(best, shares, strict=True), *alone.items()):
         print(f"  {name:<40} {share:.3f} s {share / whole:4.0%}")
+
+
+def profile_data_loader(shards: Path, size: int, repeats: int) -> None:
+    """Time a bare DataLoader, and the two parts that any dataset of dicts pays for before it can pad them."""
+    dataset = ShardDataset(shards, columns=COLUMNS)
+    torch_alone = DataLoader(EmptyExamples(len(dataset)), size, collate_fn=len)
+    work: dict[str, Callable[[], object]] = {
+        "the whole epoch": lambda: deque(DataLoader(dataset, size), maxlen=0),
+        "making the examples as dicts, alone": lambda: deque(dataset, maxlen=0),
+        "torch's DataLoader with no data, alone": lambda: deque(torch_alone, maxlen=0),
+    }
+    print(f"sentences through a bare DataLoader, batch {size}")
+    for name, seconds in least_cpu_seconds(work, repeats).items():
+        print(f"  {name:<40} {seconds:.3f} s")
 
 
 def main() -> None:
@@ -136,6 +168,7 @@ def main() -> None:
             shards = write(source, scratch / what, "--fields", ",".join(COLUMNS))
             for size in (24, 256):
                 profile(what, shards, size, 2 * args.repeats)
+        profile_data_loader(scratch / "sentences", 24, args.repeats)
 
 
 if __name__ == "__main__":
