@@ -62,7 +62,8 @@ integration: $(VENV)/.integration test-sanitized test-reference
 # The quick tests of all that the kernel takes part in, without the kernel.
 test-reference: $(VENV)/.dev
 	SHARDIO_KERNEL=off $(BIN)/python -m pytest -m 'not integration' --numprocesses 2 --dist loadfile \
-		tests/loading tests/release tests/sources/test_json.py tests/storage/test_damage.py tests/storage/test_round_trip.py
+		tests/loading tests/epochs/test_quality.py tests/release tests/sources/test_json.py \
+		tests/storage/test_damage.py tests/storage/test_round_trip.py
 
 # The kernel's tests on a copy that is built with AddressSanitizer and UBSan, and with warnings as errors. Needs gcc.
 test-sanitized: $(VENV)/.dev

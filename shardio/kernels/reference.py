@@ -18,6 +18,9 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Record = TypeVar("Record", bound=dict[str, Any])
 
+# Gathering makes an int64 index of the items. For a whole window, that would be many times the size of its values.
+_ITEMS_AT_ONCE = 1 << 15
+
 
 # Frames: frames.c
 
@@ -74,7 +77,10 @@ def shuffle_keys(buckets: Array, seed: int, /) -> Array:
 
 def gather_rows(values: Array, starts: Array, lengths: Array, out: Array, /) -> None:
     """Fill `out` with rows, end to end. Row i is the `lengths[i]` entries of `values` from `starts[i]`."""
-    out[...] = _take_rows(values, starts, lengths)
+    bounds = np.append(0, lengths.cumsum())
+    first_rows = bounds.searchsorted(np.arange(0, len(out), _ITEMS_AT_ONCE))
+    for first, stop in pairwise([*first_rows.tolist(), len(lengths)]):
+        out[bounds[first] : bounds[stop]] = _take_rows(values, starts[first:stop], lengths[first:stop])
 
 
 def pad_rows(values: Array, starts: Array | None, lengths: Array, widths: Array, pad: float, out: Array, /) -> None:

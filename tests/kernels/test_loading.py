@@ -48,7 +48,9 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("dtype", STORED_TYPES)
-def test_gather_rows(dtype):
+@pytest.mark.parametrize("items_at_once", [1, 7, 100_000])
+def test_gather_rows(dtype, items_at_once, monkeypatch):
+    monkeypatch.setattr(reference, "_ITEMS_AT_ONCE", items_at_once)
     for seed in range(100):
         values, starts, lengths = random_rows(seed, dtype)
         found, expected = (np.full((lengths.sum(), *values.shape[1:]), fill, dtype) for fill in (0, 1))
