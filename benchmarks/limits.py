@@ -119,6 +119,7 @@ def with_threads(dataset: ShardDataset) -> dict[str, float]:
 
 
 def least_cpu_seconds(work: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+    """Run the functions in turn, and return the least CPU time that each took."""
     best = dict.fromkeys(work, float("inf"))
     for _ in range(repeats):
         for name, step in work.items():
@@ -147,7 +148,7 @@ def profile(what: str, shards: Path, size: int, repeats: int) -> None:
 
 
 def profile_data_loader(shards: Path, size: int, repeats: int) -> None:
-    """Time a bare DataLoader, and the two parts that any dataset of dicts pays for before it can pad them."""
+    """Time a bare DataLoader, and two of its parts alone: making the examples, and torch's own work for each batch."""
     dataset = ShardDataset(shards, columns=COLUMNS)
     torch_alone = DataLoader(EmptyExamples(len(dataset)), size, collate_fn=len)
     work: dict[str, Callable[[], object]] = {

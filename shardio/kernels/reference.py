@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Record = TypeVar("Record", bound=dict[str, Any])
 
-# Gathering makes an int64 index of the items. For a whole window, that would be many times the size of its values.
+# `gather_rows` copies about this many items at a time. It needs an int64 index for each, and indexing all of them at
+# once would take many times the memory of the items themselves.
 _ITEMS_AT_ONCE = 1 << 15
 
 
